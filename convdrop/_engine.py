@@ -1,0 +1,179 @@
+"""The backward pass: walks a graph without recursion, and checks every gradient that a rule returns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from convdrop import _host, _layout
+from convdrop._graph.mode import Recording
+from convdrop._graph.record import record
+from convdrop._graph.variable import Edge, Node, V, Variable
+from convdrop._ops.arithmetic import add
+from convdrop._ops.inplace import update
+
+# A leaf or a node, by identity, and which of its outputs.
+Place = tuple[int, int]
+
+
+def _place(edge: Edge) -> Place:
+    return id(edge.target), edge.output
+
+
+def _nodes_below(roots: Sequence[Edge]) -> list[Node]:
+    """Oldest first, which puts operands before results and fixes the order of every sum of gradients."""
+    found: dict[int, Node] = {}
+    pending: list[Edge | None] = list(roots)
+    while pending:
+        edge = pending.pop()
+        if edge is not None and isinstance(edge.target, Node) and id(edge.target) not in found:
+            found[id(edge.target)] = edge.target
+            pending.extend(edge.target.edges)
+    return sorted(found.values(), key=lambda node: node.sequence)
+
+
+def _check(who: str, edge: Edge, gradient: object) -> None:
+    start = f"{who} gradient for {edge.argument}"
+    if not isinstance(gradient, Variable):
+        raise TypeError(f"{start} is a {type(gradient).__name__}. It must be a Tensor, or None for zero.")
+    array = gradient._array
+    if array.shape != edge.shape:
+        raise RuntimeError(
+            f"{start} has shape {array.shape}, but {edge.argument} has shape {edge.shape}. "
+            "They must be equal: sum over broadcast axes, check keepdim, or reshape."
+        )
+    if array.dtype is not edge.dtype:
+        raise RuntimeError(
+            f"{start} has dtype {array.dtype}, but {edge.argument} is {edge.dtype}. Convert it with .to()."
+        )
+    if array.storage.backend.device != edge.device:
+        device = array.storage.backend.device
+        raise RuntimeError(f"{start} is on {device}, but {edge.argument} is on {edge.device}. Move it with .to().")
+
+
+def _run_node(node: Node, cotangents: list[Any], wanted: list[bool]) -> Sequence[Any]:
+    gradients = node.backward(cotangents, wanted)
+    if len(gradients) != len(node.edges):
+        raise RuntimeError(
+            f"backward of {node.name}: it returned {len(gradients)} gradients for {len(node.edges)} arguments. "
+            "Return one for each argument of forward, with None for those that have none."
+        )
+    for edge, gradient in zip(node.edges, gradients, strict=True):
+        if edge is not None and gradient is not None:
+            _check(f"backward of {node.name}: the", edge, gradient)
+    return gradients
+
+
+def _seeds(call: str, outputs: Sequence[V], cotangents: Sequence[V | None]) -> list[tuple[Edge, V]]:
+    if len(cotangents) != len(outputs):
+        raise ValueError(
+            f"{call}: there are {len(cotangents)} gradients for {len(outputs)} outputs. Pass one for each."
+        )
+    seeds = []
+    for index, (output, cotangent) in enumerate(zip(outputs, cotangents, strict=True)):
+        edge = Edge.to(output, f"output {index}")
+        if not output._requires_grad:
+            raise RuntimeError(
+                f"{call}: output {index} does not require a gradient, so it has no graph. Set requires_grad=True on "
+                "an input and compute outside no_grad(). To differentiate a gradient, take it with create_graph=True."
+            )
+        if cotangent is None:
+            if output._array.size != 1:
+                raise RuntimeError(
+                    f"{call}: output {index} has shape {edge.shape}, and only a scalar has an implied gradient. "
+                    "Pass a gradient of that shape, or call .sum() first."
+                )
+            cotangent = output._of(_host.fill(output._array.empty_like(), 1))
+        _check(f"{call}: the given", edge, cotangent)
+        seeds.append((edge, cotangent))
+    return seeds
+
+
+def _propagate(
+    seeds: list[tuple[Edge, V]], nodes: list[Node], targets: Sequence[Edge], retain_graph: bool
+) -> list[V | None]:
+    """The gradient that reaches each target. Only what leads to one is computed."""
+    kept = {_place(edge) for edge in targets}
+    wanted: dict[int, list[bool]] = {}
+    for node in nodes:
+        needs = [edge is not None and (id(edge.target) in wanted or _place(edge) in kept) for edge in node.edges]
+        if any(needs):
+            wanted[id(node)] = needs
+
+    totals: dict[Place, V] = {}
+
+    def send(edge: Edge, gradient: V) -> None:
+        place = _place(edge)
+        totals[place] = add(totals[place], gradient) if place in totals else gradient
+
+    for edge, cotangent in seeds:
+        send(edge, cotangent)
+    for node in reversed(nodes):
+        places = [(id(node), index) for index in range(node.output_count)]
+        if id(node) not in wanted or not any(place in totals for place in places):
+            continue
+        cotangents = [totals.get(place) if place in kept else totals.pop(place, None) for place in places]
+        needs = wanted[id(node)]
+        for operand, gradient, needed in zip(node.edges, _run_node(node, cotangents, needs), needs, strict=True):
+            if needed and operand is not None and gradient is not None:
+                send(operand, gradient)
+        if not retain_graph:
+            node.release()
+    return [totals.get(_place(edge)) for edge in targets]
+
+
+def gradients(
+    call: str,
+    outputs: Sequence[V],
+    cotangents: Sequence[V | None],
+    inputs: Sequence[V],
+    retain_graph: bool | None,
+    create_graph: bool,
+) -> list[V | None]:
+    """The gradient of each input, or None if the outputs do not depend on it."""
+    for index, operand in enumerate(inputs):
+        if not operand._requires_grad:
+            raise RuntimeError(
+                f"{call}: input {index} does not require a gradient. Call requires_grad_() before using it."
+            )
+    seeds = _seeds(call, outputs, cotangents)
+    nodes, targets = _nodes_below([edge for edge, _ in seeds]), [Edge.to(operand, "") for operand in inputs]
+    with Recording(create_graph):
+        return _propagate(seeds, nodes, targets, create_graph if retain_graph is None else retain_graph)
+
+
+def backward(
+    call: str,
+    outputs: Sequence[V],
+    cotangents: Sequence[V | None],
+    inputs: Sequence[V] | None,
+    retain_graph: bool | None,
+    create_graph: bool,
+) -> None:
+    """Adds to the `.grad` of `inputs`, or of every leaf. None is touched if the pass fails."""
+    receivers: list[Any] = list(inputs or ())
+    if inputs is None:
+        roots = [Edge.to(output, "") for output in outputs]
+        edges = [*roots, *(edge for node in _nodes_below(roots) for edge in node.edges if edge is not None)]
+        receivers = [edge.target for edge in edges if isinstance(edge.target, Variable) and edge.target._requires_grad]
+    receivers = list({id(receiver): receiver for receiver in receivers}.values())
+    found = gradients(call, outputs, cotangents, receivers, retain_graph, create_graph)
+    with Recording(create_graph):
+        for receiver, gradient in zip(receivers, found, strict=True):
+            if gradient is not None:
+                _accumulate(receiver, gradient, create_graph)
+
+
+def _accumulate(receiver: V, gradient: V, create_graph: bool) -> None:
+    held = receiver._grad
+    if held is None:
+        # A copy, since one gradient may have been passed on to several operands.
+        copy = receiver._array.empty_like().assign("copy", gradient._array)
+        receiver._grad = record("clone", copy, ("input", gradient, lambda c: c))
+    elif (
+        create_graph
+        or held._requires_grad
+        or not held._array.storage.writable
+        or _layout.may_overlap(held._array.shape, held._array.strides)
+    ):
+        receiver._grad = add(held, gradient)
+    else:
+        update("backward", "add", add, held, gradient)

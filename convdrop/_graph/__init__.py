@@ -1,0 +1,1 @@
+"""The recorded graph: values, the nodes that made them, and whether recording is on."""

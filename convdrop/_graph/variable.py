@@ -1,0 +1,128 @@
+"""Values and the nodes between them.
+
+References only run from results to operands, so a graph is freed as soon as its last result is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any, NamedTuple, Self, TypeVar
+from weakref import WeakValueDictionary
+
+from convdrop._arguments import DType
+from convdrop._array import Array
+from convdrop._layout import Shape
+
+_sequence = count()
+
+
+class Variable:
+    """An array and its history. `Tensor` adds the public methods, on top of the operations."""
+
+    __slots__ = (
+        "__weakref__",
+        "_array",
+        "_base",
+        "_grad",
+        "_index",
+        "_node",
+        "_requires_grad",
+        "_tracks_base",
+        "_views",
+    )
+
+    _array: Array
+    _node: Node | None
+    _index: int  # among the node's outputs
+    _requires_grad: bool
+    _grad: Self | None
+    # A write in place changes the history of every variable on the same elements.
+    _base: Self | None
+    _tracks_base: bool  # False for a view made while no graph was recorded
+    _views: WeakValueDictionary[int, Self] | None
+
+    @classmethod
+    def _of(cls, array: Array, node: Node | None = None, index: int = 0) -> Self:
+        self = object.__new__(cls)
+        self._array, self._node, self._index, self._requires_grad = array, node, index, node is not None
+        self._grad = self._base = self._views = None
+        self._tracks_base = False
+        return self
+
+    def _become_view(self, of: Self, tracked: bool) -> Self:
+        base = self._base = of if of._base is None else of._base
+        self._tracks_base = tracked and (of._base is None or of._tracks_base)
+        if base._views is None:
+            base._views = WeakValueDictionary()
+        base._views[id(self)] = self
+        return self
+
+
+V = TypeVar("V", bound=Variable)
+
+
+class Edge(NamedTuple):
+    """Where an operand's gradient goes, and what it must look like."""
+
+    target: Node | Variable  # a Variable is a leaf
+    output: int
+    argument: str
+    shape: Shape
+    dtype: DType
+    device: str
+
+    @staticmethod
+    def to(operand: Variable, argument: str) -> Edge:
+        array, target = operand._array, operand if operand._node is None else operand._node
+        return Edge(target, operand._index, argument, array.shape, array.dtype, array.storage.backend.device)
+
+
+class Node:
+    """One recorded operation. An edge is None where an argument needs no gradient."""
+
+    __slots__ = ("__weakref__", "edges", "name", "output_count", "sequence")
+
+    def __init__(self, name: str, edges: Sequence[Edge | None], output_count: int = 1) -> None:
+        self.name, self.edges, self.output_count = name, edges, output_count
+        self.sequence = next(_sequence)
+
+    def backward(self, cotangents: Sequence[Any], wanted: Sequence[bool]) -> Sequence[object]:
+        """One gradient or None for each edge. A cotangent is None for an output that nothing used."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Lets go of saved values."""
+
+    def __repr__(self) -> str:
+        return f"<{self.name} backward>"
+
+
+class Saved:
+    """A value kept for a backward pass, with the history that it had then."""
+
+    __slots__ = ("array", "index", "kind", "origin", "version")
+
+    def __init__(self, variable: Variable, own_output: int | None = None) -> None:
+        """A node's own output must not hold on to that node, so it is saved by its index."""
+        self.array, self.version, self.kind = variable._array, variable._array.storage.version, type(variable)
+        self.index = variable._index if own_output is None else own_output
+        self.origin = None if own_output is not None else variable if variable._node is None else variable._node
+
+    def restore(self, node: Node) -> Any:
+        if self.array.storage.version != self.version:
+            raise RuntimeError(
+                f"backward of {node.name}: a saved tensor of shape {self.array.shape} was changed in place "
+                f"(it is at version {self.array.storage.version}, and was saved at {self.version}). "
+                "Change a clone() of it, or make the change after the backward pass."
+            )
+        if isinstance(self.origin, Variable):
+            return self.origin
+        return self.kind._of(self.array, node if self.origin is None else self.origin, self.index)
+
+
+def released(node: Node) -> RuntimeError:
+    return RuntimeError(
+        f"backward of {node.name}: an earlier backward pass has freed its saved tensors. "
+        "Pass retain_graph=True to that pass to go through the graph a second time."
+    )

@@ -1,0 +1,1 @@
+"""The compiled modules of pyx/."""

@@ -1,0 +1,1 @@
+"""Each primitive beside its derivative rule. Rules call primitives, so every order of derivative exists."""

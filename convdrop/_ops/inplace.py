@@ -1,0 +1,109 @@
+"""Writes in place, and what they do to the history of every view of the same elements."""
+
+from collections.abc import Callable
+
+from convdrop import _layout
+from convdrop._graph.mode import state
+from convdrop._graph.record import record
+from convdrop._graph.variable import V, Variable
+from convdrop._ops.operands import check_same_device
+from convdrop._ops.regions import Region, put_rules, scatter, zeros
+from convdrop._ops.views import cast, clone, sum_to
+
+
+def check_writable(call: str, target: Variable, source: Variable | None = None) -> bool:
+    """Raises unless `target` may be overwritten. Returns whether the write has to be recorded."""
+    array, base = target._array, target if target._base is None else target._base
+    if not array.storage.writable:
+        raise ValueError(f"{call}: the tensor's memory is read-only. Work on a copy, or do not work in place.")
+    if source is not None:
+        check_same_device(call, "the tensor", target, "the other operand", source)
+        if _layout.broadcast_shapes(call, array.shape, source._array.shape) != array.shape:
+            raise ValueError(
+                f"{call}: {source._array.shape} does not broadcast to {array.shape}. Do not work in place."
+            )
+    recorded = state.recording and any(x is not None and x._requires_grad for x in (target, base, source))
+    for written in (array, base._array) if recorded else (array,):
+        if _layout.may_overlap(written.shape, written.strides):
+            raise ValueError(
+                f"{call}: with shape {written.shape} and strides {written.strides}, elements overlap in memory "
+                "and could be written twice. Work on a copy, or do not work in place."
+            )
+    if recorded and base._requires_grad and base._node is None:
+        raise RuntimeError(
+            f"{call}: a leaf tensor that requires a gradient, or a view of one, cannot be changed in place. "
+            "Do it under convdrop.no_grad(), or do not work in place."
+        )
+    if recorded and base is not target and not target._tracks_base:
+        raise RuntimeError(
+            f"{call}: this view was made under no_grad() or by a custom Function, so a change in place "
+            "cannot be differentiated. Change a clone() of it."
+        )
+    return recorded
+
+
+def rebase(target: V, value: V) -> V:
+    """Notes that `target` has been overwritten with `value`, which is not a leaf."""
+    target._array.storage.version += 1
+    if value._node is None:
+        return target
+    base = target if target._base is None else target._base
+    if base is not target:
+        value = record("write to a view", base._array, *put_rules(base, value, _region(base, target)))
+    _adopt(base, value)
+    for view in list(base._views.values() if base._views else ()):
+        if view._base is base and (view._tracks_base or view._requires_grad):
+            gradient = _view_gradient(_region(base, view)) if view._tracks_base else _lost_history
+            _adopt(view, record("view", view._array, ("input", base, gradient)))
+    return target
+
+
+def _adopt(target: V, value: V) -> None:
+    target._node, target._index, target._requires_grad = value._node, value._index, True
+
+
+def _region(base: V, view: V) -> Region:
+    whole, part = base._array, view._array
+    offset = (part.address - whole.address) // whole.dtype.itemsize
+    return Region(whole.shape, whole.strides, part.shape, part.strides, offset)
+
+
+def _view_gradient(region: Region) -> Callable[[V], V]:
+    distinct = tuple(
+        size if stride else min(size, 1) for size, stride in zip(region.shape, region.strides, strict=True)
+    )
+    return lambda c: scatter(sum_to(c, distinct), region._replace(shape=distinct))
+
+
+def _lost_history(cotangent: V) -> V:
+    raise RuntimeError(
+        "backward: a custom Function returned a view of its input, and that input was then changed in place. "
+        "Return a clone() from the Function."
+    )
+
+
+def copy_into(call: str, target: V, source: V) -> V:
+    check_writable(call, target, source)
+    out, shape, dtype = target._array, source._array.shape, source._array.dtype
+    out.assign("copy", source._array.apart_from(out))
+    return rebase(
+        target,
+        record(
+            call,
+            out,
+            ("input", target, lambda c: zeros(c, c._array.shape)),
+            ("source", source, lambda c: cast(sum_to(c, shape), dtype)),
+        ),
+    )
+
+
+def update(call: str, name: str, operation: Callable[[V, V], V], target: V, other: V) -> V:
+    """target = operation(target, other), where `name` is the same operator in the backend's table."""
+    out = target._array
+    if check_writable(call, target, other) or other._array.dtype is not out.dtype:
+        # The derivative may need the values that are about to be overwritten.
+        aliased = other._array.storage is out.storage
+        return copy_into(call, target, operation(clone(target), clone(other) if aliased else other))
+    out.assign(name, out, other._array.apart_from(out))
+    out.storage.version += 1
+    return target

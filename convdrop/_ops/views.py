@@ -1,0 +1,90 @@
+"""Operations that only rearrange elements, and the sum, which is the adjoint of broadcasting."""
+
+from collections.abc import Callable
+from math import prod
+
+from convdrop import _host, _layout
+from convdrop._arguments import DType
+from convdrop._array import Array
+from convdrop._graph.mode import state
+from convdrop._graph.record import record
+from convdrop._graph.variable import V
+from convdrop._layout import Shape
+
+
+def view(name: str, x: V, array: Array, gradient: Callable[[V], V]) -> V:
+    return record(name, array, ("input", x, gradient))._become_view(x, state.recording)
+
+
+def clone(x: V) -> V:
+    return record("clone", x._array.copy(), ("input", x, lambda c: c))
+
+
+def contiguous(x: V) -> V:
+    if _layout.is_dense(x._array.shape, x._array.strides):
+        return x
+    return record("contiguous", x._array.row_major_copy(), ("input", x, lambda c: c))
+
+
+def cast(x: V, dtype: DType) -> V:
+    source = x._array.dtype
+    return x if dtype is source else record("to", x._array.copy(dtype), ("input", x, lambda c: cast(c, source)))
+
+
+def reshape(x: V, shape: Shape) -> V:
+    """A view where the strides allow one."""
+    source = x._array.shape
+    strides = _layout.reshaped_strides(source, x._array.strides, shape)
+    if strides is None:
+        return reshape(contiguous(x), shape)
+    return view("reshape", x, x._array.view(shape, strides), lambda c: reshape(c, source))
+
+
+def permute(x: V, order: Shape) -> V:
+    array = x._array
+    inverse = tuple(order.index(axis) for axis in range(len(order)))
+    permuted = array.view(tuple(array.shape[axis] for axis in order), tuple(array.strides[axis] for axis in order))
+    return view("permute", x, permuted, lambda c: permute(c, inverse))
+
+
+def expand(x: V, shape: Shape) -> V:
+    source = x._array.shape
+    return view("expand", x, x._array.broadcast_to(shape), lambda c: sum_to(c, source))
+
+
+def sum_axes(x: V, axes: Shape, keep: bool) -> V:
+    """`axes` ascend."""
+    array, source = x._array, x._array.shape
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(source))
+    out = array.empty_like(kept)
+    if 0 in source:
+        _host.fill(out, 0)
+    else:
+        array.storage.backend.sum(out, array, axes)
+    if not keep:
+        others = [axis for axis in range(len(source)) if axis not in axes]
+        out = out.view(tuple(source[axis] for axis in others), tuple(out.strides[axis] for axis in others))
+    return record("sum", out, ("input", x, lambda c: expand(reshape(c, kept), source)))
+
+
+def sum_to(x: V, shape: Shape) -> V:
+    """Undoes a broadcast from `shape`."""
+    source = x._array.shape
+    if source == shape:
+        return x
+    padded = (1,) * (len(source) - len(shape)) + shape
+    axes = tuple(axis for axis, size in enumerate(source) if padded[axis] != size)
+    return reshape(sum_axes(x, axes, True) if axes else x, shape)
+
+
+def infer_shape(call: str, source: Shape, shape: Shape) -> Shape:
+    """Fills in a -1."""
+    known, count = prod(size for size in shape if size != -1), prod(source)
+    if shape.count(-1) == 1 and min(shape) == -1 and known and count % known == 0:
+        return tuple(count // known if size == -1 else size for size in shape)
+    if min(shape, default=0) < 0 or known != count:
+        raise ValueError(
+            f"{call}: shape {shape} does not fit the {count} elements of {source}. "
+            "The sizes must multiply to that, and one of them may be -1."
+        )
+    return shape

@@ -1,0 +1,4 @@
+__version__ = "0.1.0"
+
+# Rises whenever any result's bits change. tests/golden.json holds this version's hashes.
+NUMERICS_VERSION = 1

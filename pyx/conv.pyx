@@ -1,0 +1,261 @@
+"""Forward convolution and the input gradient. Both gather: each output is one chain over taps and channels.
+
+A task is one box of outputs, for a block of groups and a block of output channels. Within a box,
+the outputs that use the same taps form a class: one for each stride phase of a transposed axis,
+and one for each way of touching the border where padded taps are skipped.
+"""
+
+from libc.stdint cimport int64_t
+
+from convdrop._native.kernels cimport Kernels, Point, Run, ceil_div, kPointLanes
+from convdrop._native.memory cimport Buffer, allocate, whole_lines
+from convdrop._native.panels cimport Panels, Tables, add_points, add_run, add_vectors, multiply_panels, pack_panels
+from convdrop._native.runtime cimport kernels_for, run_tasks
+from convdrop._native.strided cimport Blocked, kAxes, kChannel, kGroup, pack, unpack
+from convdrop._native.window cimport (
+    Axis, Box, Filling, Window, fill_window, first_step_from, floor_div, locate_box, tap_place,
+)
+
+
+cdef struct Tiling:
+    Window window
+    Panels panels  # the weights: three kernel axes, the input channel, the group, the output channel
+    int64_t groups, channels, outs
+    int64_t boxes, group_block, group_blocks, out_block, out_blocks
+    int64_t out_strides[kAxes]
+    Blocked results[kAxes]  # of the staging area, or of the output if there is none
+    int64_t staging_bytes, max_points, max_runs
+    bint shares_panels, skips
+    int workers
+
+
+cdef struct Worker:
+    Filling filling
+    int64_t packed_block
+    bint met_nonfinite
+    char* window
+    char* panels
+    char* staging
+    Tables tables
+
+
+cdef struct Job:
+    const Kernels* kernels
+    Tiling* tiling
+    const char* source
+    const char* weight
+    const char* bias
+    int64_t bias_stride
+    char* out
+    char* shared_panels
+    char* rooms
+    int64_t room_bytes
+
+
+cdef struct Span:
+    # One axis of a class: `count` steps of one phase from `step`, and the taps that they use.
+    int64_t phase, step, count, first_tap, taps
+    int64_t window, out
+
+
+cdef void describe_span(const Axis* axis, const Blocked* result, int64_t start, int64_t size, Span* span) noexcept nogil:
+    """Completes a span from its phase and step, which count from the box's start."""
+    cdef int64_t index, tap, enters, leaves, inside = 0, first_inside = 0
+    cdef int64_t step = floor_div(start + span.phase, axis.phases) + span.step
+    span.count = ceil_div(size - span.phase, axis.phases) - span.step
+    span.window = (step - floor_div(start, axis.phases)) * axis.step_bytes
+    span.out = span.phase * result.inner + span.step * result.outer
+    span.first_tap, span.taps = 0, axis.taps
+    if axis.phases > 1:
+        span.taps = 0
+        for tap in range(min(axis.taps, axis.tap_period)):
+            if (start + span.phase + axis.padding - tap * axis.dilation) % axis.phases == 0:
+                span.first_tap, span.taps = tap, ceil_div(axis.taps - tap, axis.tap_period)
+    if axis.skips:
+        for index in range(span.taps):
+            tap = span.first_tap + index * axis.tap_period
+            enters, leaves = first_step_from(axis, tap, 0), first_step_from(axis, tap, axis.source_size)
+            if step < enters:
+                span.count = min(span.count, enters - step)
+            elif step < leaves:
+                span.count = min(span.count, leaves - step)
+                first_inside = first_inside if inside else tap
+                inside += 1
+        span.first_tap, span.taps = first_inside, inside
+
+
+cdef bint next_class(Tiling* tiling, const Box* box, Span* spans) noexcept nogil:
+    cdef const Axis* axis
+    cdef Span* span
+    cdef int level
+    cdef bint wrapped
+    for level in range(3, -1, -1):
+        axis, span = &tiling.window.axes[level], &spans[level]
+        if span.count == box.size[level]:
+            continue
+        span.step += span.count
+        if span.phase + span.step * axis.phases >= box.size[level]:
+            span.phase, span.step = span.phase + 1, 0
+        wrapped = span.phase == min(axis.phases, box.size[level])
+        if wrapped:
+            span.phase = 0
+        describe_span(axis, &tiling.results[level], box.start[level], box.size[level], span)
+        if not wrapped:
+            return True
+    return False
+
+
+cdef void list_points(const Job* job, const Span* spans, Tables* tables) noexcept nogil:
+    cdef const Axis* axes = job.tiling.window.axes
+    cdef const Blocked* results = job.tiling.results
+    cdef int64_t n, d, h, window, out
+    cdef int64_t first_window = spans[0].window + spans[1].window + spans[2].window + spans[3].window
+    cdef int64_t first_out = spans[0].out + spans[1].out + spans[2].out + spans[3].out
+    tables.point_count = 0
+    for n in range(spans[0].count):
+        for d in range(spans[1].count):
+            for h in range(spans[2].count):
+                window = first_window + n * axes[0].step_bytes + d * axes[1].step_bytes + h * axes[2].step_bytes
+                out = first_out + n * results[0].outer + d * results[1].outer + h * results[2].outer
+                if job.tiling.panels.lanes == kPointLanes:
+                    add_vectors(job.kernels, tables, window, out, spans[3].count, not job.tiling.staging_bytes)
+                else:
+                    add_points(tables, window, axes[3].step_bytes, out, results[3].outer, spans[3].count)
+
+
+cdef void list_runs(Tiling* tiling, const Span* spans, Tables* tables, int level, int64_t window, int64_t panel) noexcept nogil:
+    cdef const Axis* axis = &tiling.window.axes[level]
+    cdef int64_t index, tap, tap_bytes = tiling.panels.layout[level - 1].outer
+    for index in range(spans[level].taps):
+        tap = spans[level].first_tap + index * axis.tap_period
+        if level == 3:
+            add_run(&tiling.panels, tables, window + tap_place(axis, tap), panel + tap * tap_bytes, tiling.channels)
+        else:
+            list_runs(tiling, spans, tables, level + 1, window + tap_place(axis, tap), panel + tap * tap_bytes)
+
+
+cdef inline int64_t locate_block(Tiling* tiling, int64_t block, const int64_t* strides, int64_t* sizes) noexcept nogil:
+    """Sets the block's groups and output channels in `sizes`, and returns its offset under `strides`."""
+    cdef int64_t group = block // tiling.out_blocks * tiling.group_block, out = block % tiling.out_blocks * tiling.out_block
+    sizes[kGroup], sizes[kChannel] = min(tiling.group_block, tiling.groups - group), min(tiling.out_block, tiling.outs - out)
+    return group * strides[kGroup] + out * strides[kChannel]
+
+
+cdef void pack_weights(const Job* job, Worker* worker, int64_t block, char* room) noexcept nogil:
+    cdef Tiling* tiling = job.tiling
+    cdef const Panels* panels = &tiling.panels
+    cdef int64_t sizes[kAxes]
+    cdef int64_t strides[kAxes]
+    cdef int level
+    cdef const char* weight = job.weight + locate_block(tiling, block, panels.source_strides, sizes)
+    for level in range(3):
+        sizes[level] = tiling.window.axes[level + 1].taps
+    sizes[3] = tiling.channels
+    cdef int64_t used = sizes[kGroup] * sizes[kChannel] * (sizes[0] * sizes[1] * sizes[2] * sizes[3] + 1) * job.kernels.itemsize
+    pack_panels(job.kernels, panels, room, weight, sizes, used < panels.bytes)
+    for level in range(4):
+        sizes[level], strides[level] = 1, 0
+    strides[kGroup], strides[kChannel] = tiling.outs * job.bias_stride, job.bias_stride
+    pack(job.kernels, room, panels.layout, job.bias + locate_block(tiling, block, strides, sizes), strides, sizes)
+    if tiling.skips and not job.kernels.all_finite(room, panels.bytes):
+        worker.met_nonfinite = True
+
+
+cdef inline Worker* worker_of(const Job* job, int index) noexcept nogil:
+    return <Worker*>(job.rooms + index * job.room_bytes)
+
+
+cdef void pack_shared_block(void* shared, int64_t block, int index) noexcept nogil:
+    cdef Job* job = <Job*>shared
+    pack_weights(job, worker_of(job, index), block, job.shared_panels + block * job.tiling.panels.bytes)
+
+
+cdef void convolve_box(void* shared, int64_t task, int index) noexcept nogil:
+    cdef Job* job = <Job*>shared
+    cdef Tiling* tiling = job.tiling
+    cdef Worker* worker = worker_of(job, index)
+    cdef int64_t blocks = tiling.group_blocks * tiling.out_blocks, block = task % blocks, group_block = block // tiling.out_blocks
+    cdef int64_t sizes[kAxes]
+    cdef Span spans[4]
+    cdef Box box
+    cdef int level
+    cdef char* out = job.out + locate_block(tiling, block, tiling.out_strides, sizes)
+    locate_box(&tiling.window, task // blocks, &box)
+    for level in range(4):
+        out += box.start[level] * tiling.out_strides[level]
+        sizes[level], spans[level].phase, spans[level].step = box.size[level], 0, 0
+        describe_span(&tiling.window.axes[level], &tiling.results[level], box.start[level], box.size[level], &spans[level])
+
+    cdef const char* window = fill_window(
+        job.kernels, &tiling.window, &worker.filling, worker.window,
+        job.source + group_block * tiling.group_block * tiling.window.source_strides[kGroup],
+        &box, task // blocks, group_block, sizes[kGroup], tiling.channels,
+    )
+    cdef char* panels = job.shared_panels + block * tiling.panels.bytes if tiling.shares_panels else worker.panels
+    if not tiling.shares_panels and worker.packed_block != block:
+        pack_weights(job, worker, block, panels)
+        worker.packed_block = block
+
+    while True:
+        list_points(job, spans, &worker.tables)
+        worker.tables.run_count = 0
+        list_runs(tiling, spans, &worker.tables, 1, 0, tiling.panels.header)
+        multiply_panels(
+            job.kernels, &tiling.panels, &worker.tables, window, panels, worker.staging if tiling.staging_bytes else out,
+            sizes[kGroup], sizes[kChannel], False,
+        )
+        if not next_class(tiling, &box, spans):
+            break
+    if tiling.staging_bytes:
+        unpack(job.kernels, worker.staging, tiling.results, out, tiling.out_strides, sizes)
+
+
+cdef double NO_BIAS = 0
+
+
+cdef class Plan:
+    """One tiled forward convolution or input gradient, for fixed shapes and strides."""
+
+    cdef Tiling tiling
+    cdef const Kernels* kernels
+    cdef int64_t shared_bytes, room_bytes
+    cdef readonly int64_t workspace
+
+    def __init__(self, dict tiling, int itemsize):
+        self.tiling, self.kernels = tiling, kernels_for(itemsize)
+        cdef Tiling* sizes = &self.tiling
+        self.shared_bytes = whole_lines(sizes.shares_panels * sizes.group_blocks * sizes.out_blocks * sizes.panels.bytes)
+        self.room_bytes = (
+            whole_lines(sizeof(Worker)) + whole_lines(sizes.window.bytes) + whole_lines(sizes.staging_bytes)
+            + whole_lines((not sizes.shares_panels) * sizes.panels.bytes)
+            + whole_lines(sizes.max_points * sizeof(Point) + sizes.max_runs * sizeof(Run))
+        )
+        self.workspace = self.shared_bytes + sizes.workers * self.room_bytes
+
+    def run(self, size_t out, size_t source, size_t weight, size_t bias=0, int64_t bias_stride=0):
+        """False if padded taps were skipped though a weight is not finite. The output is then wrong."""
+        cdef Tiling* tiling = &self.tiling
+        cdef Buffer scratch = allocate(self.workspace)
+        cdef Job job = Job(
+            self.kernels, tiling, <const char*>source, <const char*>weight,
+            <const char*>(bias or <size_t>&NO_BIAS), bias_stride * self.kernels.itemsize,
+            <char*>out, scratch.data, scratch.data + self.shared_bytes, self.room_bytes,
+        )
+        cdef Worker* worker
+        cdef int index
+        cdef bint exact = True
+        with nogil:
+            for index in range(tiling.workers):
+                worker = worker_of(&job, index)
+                worker.filling.box, worker.packed_block, worker.met_nonfinite = -1, -1, False
+                worker.window = <char*>worker + whole_lines(sizeof(Worker))
+                worker.staging = worker.window + whole_lines(tiling.window.bytes)
+                worker.panels = worker.staging + whole_lines(tiling.staging_bytes)
+                worker.tables.points = <Point*>(worker.panels + whole_lines((not tiling.shares_panels) * tiling.panels.bytes))
+                worker.tables.runs = <Run*>(worker.tables.points + tiling.max_points)
+            if tiling.shares_panels:
+                run_tasks(pack_shared_block, &job, tiling.group_blocks * tiling.out_blocks, tiling.workers)
+            run_tasks(convolve_box, &job, tiling.boxes * tiling.group_blocks * tiling.out_blocks, tiling.workers)
+            for index in range(tiling.workers):
+                exact = exact and not worker_of(&job, index).met_nonfinite
+        return exact

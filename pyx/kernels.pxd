@@ -1,0 +1,74 @@
+# The C++ side: see kernels/kernels.h and kernels/machine.h.
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+
+cdef extern from "machine.h" namespace "convdrop" nogil:
+    enum Lanes:
+        kChannelLanes
+        kPointLanes
+        kGroupLanes
+
+    enum:
+        kMaxTileWidth
+        kOperatorCount
+        kSumChunk
+        kSumLanes
+        kWeightGradChunk
+
+    const char** kOperatorNames
+
+    struct Point:
+        int64_t window, out
+
+    struct Run:
+        int64_t window, panel, count
+
+    struct Product:
+        const char* window
+        const char* panel
+        char* out
+        const Point* points
+        const Run* runs
+        int64_t point_count, run_count
+        int64_t window_step, panel_step, out_step
+        int64_t repeats, next_window, next_panel, next_out
+        int lanes, width
+        bint resume, biased
+
+    struct Loop:
+        int64_t size
+        int64_t stride[3]
+
+    struct Stream:
+        uint64_t seed, call
+        uint32_t threshold
+        double scale
+
+    ctypedef void (*Elementwise)(char*, const char*, const char*, const Loop*) noexcept nogil
+
+    struct Kernels:
+        int itemsize, vector_lanes
+        int* tile_points
+        void (*multiply)(const Product*) noexcept nogil
+        bint (*all_finite)(const char*, int64_t) noexcept nogil
+        Elementwise copy, convert
+        Elementwise* operators
+        void (*accumulate)(char*, const char*, int64_t, int64_t) noexcept nogil
+        void (*sum_chunk)(char*, const char*, int64_t) noexcept nogil
+        void (*random_words)(uint32_t*, uint64_t, int64_t, const Stream*) noexcept nogil
+        void (*dropout_run)(char*, const char*, uint64_t, int64_t, const Stream*) noexcept nogil
+        void (*dropout_select)(char*, const char*, const char*, const Loop*, const Stream*) noexcept nogil
+        void (*draw)(char*, int64_t, int64_t, bint, const Stream*) noexcept nogil
+
+    struct FloatMode:
+        pass
+
+    const Kernels* find_kernels(const char* name)
+    FloatMode enter_standard_mode()
+    void set_float_mode(FloatMode mode)
+    int64_t take_next(int64_t* counter)
+
+
+cdef inline int64_t ceil_div(int64_t a, int64_t b) noexcept nogil:
+    """For a >= 0 and b > 0."""
+    return a if b == 1 else (a + b - 1) // b

@@ -1,0 +1,147 @@
+// Strided copies. Packing, unpacking and `contiguous` all end here.
+// A ragged edge is covered by a last block that overlaps the one before, so nothing outside is touched.
+#pragma once
+#include "vector.h"
+
+namespace convdrop {
+namespace {
+
+template <int Half>
+struct Zip {
+    static constexpr unsigned source(int i, int lanes, int) { return Half * lanes / 2 + i / 2 + i % 2 * lanes; }
+};
+
+// Every second element, where the second vector starts on the last element of the first.
+struct EverySecond {
+    static constexpr unsigned source(int i, int lanes, int) { return 2 * i + (2 * i >= lanes); }
+};
+
+// Two separate 16 bytes as one vector of 32.
+template <class V>
+CONVDROP_INLINE V load_halves(const char* low, const char* high) {
+#ifdef __AVX2__
+    return V(_mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(low)), load<__m128i>(high), 1));
+#else
+    const char* halves[2] = {low, high};
+    V joined;
+    for (int half = 0; half < 2; ++half) __builtin_memcpy(reinterpret_cast<char*>(&joined) + 16 * half, halves[half], 16);
+    return joined;
+#endif
+}
+
+// U is an unsigned integer of the element's size, and Bytes the vector size to work in.
+template <class U, int Bytes>
+struct Copier {
+    using V = Vector<U, Bytes>;
+    static constexpr int64_t kSize = sizeof(U), kCount = Bytes / kSize, kColumns = 16 / kSize;
+
+    // Fills each destination row, a vector at a time, with block(source row, first element).
+    template <class Block>
+    static void rows(char* to, const char* from, const Loop* loops, Block block) {
+        const Loop middle = loops[1], outer = loops[2];
+        const int64_t last = loops[0].size - kCount;
+        for (int64_t k = 0; k < outer.size; ++k, to += outer.stride[0], from += outer.stride[1]) {
+            char* row = to;
+            const char* source = from;
+            for (int64_t j = 0; j < middle.size; ++j, row += middle.stride[0], source += middle.stride[1]) {
+                for (int64_t i = 0; i < last; i += kCount) store(row + i * kSize, block(source, i));
+                store(row + last * kSize, block(source, last));
+            }
+        }
+    }
+
+    static void interleave(char* to, const char* from, const Loop* loops) {
+        const Loop outer = loops[2];
+        const int64_t apart = loops[0].stride[1], size = loops[1].size;
+        for (int64_t k = 0; k < outer.size; ++k, to += outer.stride[0], from += outer.stride[1])
+            for (int64_t j = 0; j < size; j += kCount) {
+                int64_t at = smaller(j, size - kCount) * kSize;
+                V a = load<V>(from + at), b = load<V>(from + apart + at);
+                store(to + 2 * at, shuffle<Zip<0>>(a, b));
+                store(to + 2 * at + Bytes, shuffle<Zip<1>>(a, b));
+            }
+    }
+
+    // Transposes kCount source rows of 16 bytes.
+    CONVDROP_INLINE void transpose_block(char* to, int64_t to_row, const char* from, int64_t from_row) {
+        V v[kColumns], zipped[kColumns];
+        CONVDROP_UNROLL for (int i = 0; i < kColumns; ++i) {
+            if constexpr (Bytes == 16) v[i] = load<V>(from + i * from_row);
+            else v[i] = load_halves<V>(from + i * from_row, from + (i + kColumns) * from_row);
+        }
+        CONVDROP_UNROLL for (int round = 1; round < kColumns; round *= 2) {
+            CONVDROP_UNROLL for (int i = 0; i < kColumns / 2; ++i) {
+                zipped[2 * i] = shuffle<ZipWithin16<0>>(v[i], v[i + kColumns / 2]);
+                zipped[2 * i + 1] = shuffle<ZipWithin16<1>>(v[i], v[i + kColumns / 2]);
+            }
+            CONVDROP_UNROLL for (int i = 0; i < kColumns; ++i) v[i] = zipped[i];
+        }
+        CONVDROP_UNROLL for (int i = 0; i < kColumns; ++i) store(to + i * to_row, v[i]);
+    }
+
+    // Loop 0 is dense in the destination and loop 1 in the source. The side whose rows lie
+    // further apart is walked along its rows, so that the prefetcher sees a few long streams.
+    static void transpose(char* to, const char* from, const Loop* loops) {
+        const Loop outer = loops[2];
+        const int64_t rows = loops[0].size, columns = loops[1].size, from_row = loops[0].stride[1], to_row = loops[1].stride[0];
+        auto block = [&](int64_t i, int64_t j, int64_t k) __attribute__((always_inline)) {
+            transpose_block(to + k * outer.stride[0] + j * to_row + i * kSize, to_row,
+                            from + k * outer.stride[1] + i * from_row + j * kSize, from_row);
+        };
+        if (__builtin_llabs(from_row) >= __builtin_llabs(to_row)) {
+            for (int64_t i = 0; i < rows; i += kCount)
+                for (int64_t k = 0, row = smaller(i, rows - kCount); k < outer.size; ++k) {
+                    for (int64_t j = 0; j < columns - kColumns; j += kColumns) block(row, j, k);
+                    block(row, columns - kColumns, k);
+                }
+        } else {
+            for (int64_t j = 0; j < columns; j += kColumns)
+                for (int64_t k = 0, column = smaller(j, columns - kColumns); k < outer.size; ++k) {
+                    for (int64_t i = 0; i < rows - kCount; i += kCount) block(i, column, k);
+                    block(rows - kCount, column, k);
+                }
+        }
+    }
+
+    // False if no vector form fits these loops.
+    static bool copy(char* to, const char* from, const Loop* loops) {
+        const Loop &inner = loops[0], &middle = loops[1];
+        const bool whole_vector = inner.size >= kCount, dense_columns = middle.stride[1] == kSize;
+        if (inner.stride[0] != kSize) return false;
+        if (whole_vector && inner.stride[1] == kSize) {
+            rows(to, from, loops, [](const char* row, int64_t i) { return load<V>(row + i * kSize); });
+        } else if (whole_vector && inner.stride[1] == 0) {
+            rows(to, from, loops, [](const char* row, int64_t) { return V{} + load<U>(row); });
+        } else if (whole_vector && inner.stride[1] == 2 * kSize) {
+            rows(to, from, loops, [](const char* row, int64_t i) {
+                return shuffle<EverySecond>(load<V>(row + 2 * i * kSize), load<V>(row + (2 * i - 1) * kSize + Bytes));
+            });
+        } else if (dense_columns && inner.size == 2 && middle.stride[0] == 2 * kSize && middle.size >= kCount) {
+            interleave(to, from, loops);
+        } else if (dense_columns && whole_vector && middle.size >= kColumns) {
+            transpose(to, from, loops);
+        } else {
+            return false;
+        }
+        return true;
+    }
+};
+
+template <class T>
+void copy(char* to, const char* from, const char*, const Loop* loops) {
+    using U = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+    if (Copier<U, kShuffleBytes>::copy(to, from, loops)) return;
+    if (kShuffleBytes > 16 && Copier<U, 16>::copy(to, from, loops)) return;
+    const bool swap = loops[0].size < 8 && loops[1].size > loops[0].size;
+    const Loop inner = loops[swap], middle = loops[!swap], outer = loops[2];
+    for (int64_t k = 0; k < outer.size; ++k)
+        for (int64_t j = 0; j < middle.size; ++j) {
+            char* row = to + k * outer.stride[0] + j * middle.stride[0];
+            const char* source = from + k * outer.stride[1] + j * middle.stride[1];
+            _Pragma("GCC unroll 4") for (int64_t i = 0; i < inner.size; ++i)
+                store(row + i * inner.stride[0], load<U>(source + i * inner.stride[1]));
+        }
+}
+
+}  // namespace
+}  // namespace convdrop

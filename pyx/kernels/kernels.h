@@ -1,0 +1,79 @@
+// What the Cython modules may ask of an instruction set. All offsets and strides count bytes,
+// so only the kernels know the element type, and no operand has to be aligned.
+#pragma once
+#include <stdint.h>
+
+#include "elementwise.h"
+
+namespace convdrop {
+
+// What the lanes of a vector span. They never span one sum.
+enum Lanes {
+    kChannelLanes,  // a window element is broadcast; the panel holds vectors
+    kPointLanes,    // the window holds vectors; a panel element is broadcast
+    kGroupLanes,    // both hold vectors, one group in each lane
+};
+
+constexpr int kMaxTilePoints = 10, kMaxTileWidth = 6;
+
+// One row of the im2col matrix: where it starts in the window, and where its results go.
+struct Point {
+    int64_t window, out;
+};
+
+// A stretch of the reduction along which both operands advance by a fixed step. `count` is positive.
+struct Run {
+    int64_t window, panel, count;
+};
+
+// out[point, j] = the chain of window[point, k] * panel[k, j] over the runs, for j < width.
+// It is repeated `repeats` times, with the three operands advanced by their `next_` strides.
+struct Product {
+    const char *window, *panel;
+    char* out;
+    const Point* points;
+    const Run* runs;
+    int64_t point_count, run_count;
+    int64_t window_step, panel_step, out_step;
+    int64_t repeats, next_window, next_panel, next_out;
+    int lanes, width;
+    bool resume;  // continue the chains in `out`
+    bool biased;  // add the panel's first row at the end
+};
+
+struct Loop {
+    int64_t size, stride[3];  // operand 0 is written
+};
+
+struct Stream {
+    uint64_t seed, call;
+    uint32_t threshold;
+    double scale;
+};
+
+#define CONVDROP_COUNT(name, value) +1
+constexpr int kOperatorCount = 0 CONVDROP_ELEMENTWISE(CONVDROP_COUNT);
+#define CONVDROP_NAME(name, value) #name,
+constexpr const char* kOperatorNames[] = {CONVDROP_ELEMENTWISE(CONVDROP_NAME)};
+
+// Runs over three nested loops, innermost first.
+typedef void (*Elementwise)(char* out, const char* a, const char* b, const Loop* loops);
+
+struct Kernels {
+    int itemsize, vector_lanes;
+    int tile_points[kMaxTileWidth + 1];  // the most points that fit in registers, by tile width
+    void (*multiply)(const Product* product);
+    bool (*all_finite)(const char* values, int64_t bytes);
+    Elementwise copy, convert, operators[kOperatorCount];
+    void (*accumulate)(char* total, const char* values, int64_t stride, int64_t count);
+    void (*sum_chunk)(char* total, const char* values, int64_t count);
+    void (*random_words)(uint32_t* words, uint64_t first, int64_t count, const Stream* stream);
+    void (*dropout_run)(char* out, const char* x, uint64_t first, int64_t count, const Stream* stream);
+    void (*dropout_select)(char* out, const char* x, const char* words, const Loop* loops, const Stream* stream);
+    void (*draw)(char* out, int64_t first, int64_t count, bool normal, const Stream* stream);
+};
+
+// Each table has float32, then float64.
+extern const Kernels kScalarKernels[2], kAvx2Kernels[2], kAvx512Kernels[2], kNeonKernels[2];
+
+}  // namespace convdrop

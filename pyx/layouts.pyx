@@ -1,0 +1,223 @@
+"""The shapes of packed memory: windows, panels and staged results.
+
+This runs once for each plan. The dictionaries that it returns become the structs of window.pxd and panels.pxd.
+"""
+
+from math import gcd, prod
+
+from convdrop._native.kernels cimport kChannelLanes, kGroupLanes, kPointLanes
+from convdrop._native.runtime import register_file
+
+CHANNEL_LANES, POINT_LANES, GROUP_LANES = <int>kChannelLanes, <int>kPointLanes, <int>kGroupLanes
+
+# A window's innermost axis.
+PLANAR, INTERLEAVED, UNITS, GROUPS, IN_PLACE = "positions", "channels", "one vector of groups", "all groups", "the source's"
+
+
+cpdef ceil_div(a, b):
+    return -(-a // b)
+
+
+cpdef round_up(a, b):
+    return -(-a // b) * b
+
+
+def blocked(outer, width=1, inner=0):
+    return {"width": width, "inner": inner, "outer": outer}
+
+
+def spread(size):
+    """A row pitch that does not send a column to a few cache sets."""
+    return size + 64 if size % 512 == 0 else size
+
+
+class Axis:
+    """One axis of the positions. `strides` are in bytes: of the source, of the positions' array, and of the weights."""
+
+    def __init__(self, size, source_size, taps, stride, dilation, padding, transposed, strides):
+        self.size, self.source_size, self.taps, self.dilation, self.padding = size, source_size, taps, dilation, padding
+        self.transposed, self.strides = transposed, strides
+        self.phases, self.stride = (stride, 1) if transposed else (1, stride)
+        self.pointwise = taps == stride == 1 and padding == 0 and size == source_size
+        self.steps = ceil_div(size, self.phases)
+        first, last = sorted((self.offset(0), self.offset(taps - 1)))
+        self.reach = last - first
+        self.pads = first < 0 or (self.steps - 1) * self.stride + last >= source_size
+
+    def offset(self, tap):
+        reach = tap * self.dilation - self.padding
+        return -(reach // self.phases) if self.transposed else reach
+
+    def padded_share(self):
+        """How many of the (step, tap) pairs read padding."""
+        inside = 0
+        for tap in range(self.taps):
+            offset = self.offset(tap)
+            inside += max(0, min(self.steps, ceil_div(self.source_size - offset, self.stride)) - max(0, ceil_div(-offset, self.stride)))
+        return 1 - inside / (self.steps * self.taps)
+
+    def steps_in(self, box):
+        # A box shorter than the stride may straddle two steps.
+        return ceil_div(box, self.phases) + (box < self.size and box % self.phases != 0)
+
+    def strips(self, box, dense):
+        """The count, length and spacing of the strips for a box. Unless `dense`, each step is one entry on."""
+        steps = self.steps_in(box)
+        if dense and self.dilation == 1 and self.taps >= self.stride:
+            return 1, (steps - 1) * self.stride + 1 + self.reach, 1
+        if self.transposed:
+            return (1, steps + self.reach, 1) if self.dilation <= steps * self.phases else (self.taps, steps, 1)
+        common = gcd(self.stride, self.dilation)
+        period, gap = self.stride // common, self.dilation // common
+        if gap > steps:
+            return self.taps, steps, self.stride
+        return min(period, self.taps), steps + (self.taps - 1) // period * gap, self.stride
+
+
+class Problem:
+    """A convolution primitive, reduced to four position axes and the channels of one group.
+
+    `arrays` holds (group stride, channel stride) of the source and of the positions' array,
+    then (group stride, output channel stride, input channel stride) of the weights.
+    """
+
+    def __init__(self, axes, groups, channels, outs, arrays, itemsize):
+        kept = []
+        for axis in axes:
+            if axis.size == axis.taps == 1 and axis.padding == 0:
+                continue
+            if kept and axis.pointwise and kept[-1].pointwise:
+                if all([outer == inner * axis.size for outer, inner in zip(kept[-1].strides[:2], axis.strides)]):
+                    size = kept.pop().size * axis.size
+                    axis = Axis(size, size, 1, 1, 1, 0, False, axis.strides)
+            kept.append(axis)
+        self.axes = [Axis(1, 1, 1, 1, 1, 0, False, (0, 0, 0))] * (4 - len(kept)) + kept
+        self.groups, self.channels, self.outs, self.itemsize = groups, channels, outs, itemsize
+        source, positions, (weight_group, weight_out, weight_channel) = arrays
+        self.source_strides = [axis.strides[0] for axis in self.axes] + list(source)
+        self.position_strides = [axis.strides[1] for axis in self.axes] + list(positions)
+        self.weight_strides = [axis.strides[2] for axis in self.axes[1:]] + [weight_channel, weight_group, weight_out]
+        self.positions = prod([axis.size for axis in self.axes])
+        self.taps = prod([axis.taps for axis in self.axes])
+        self.vector, self.tile_points = register_file(itemsize)
+
+    def is_planar(self, strides, channels):
+        """Whether neighbouring positions lie closer than neighbouring channels."""
+        if channels * self.groups == 1:
+            return True
+        return self.positions > 1 and abs(strides[3]) < abs(strides[5 if channels > 1 else 4])
+
+    def box_of(self, positions, row_multiple=1):
+        """The most even boxes of at most about `positions`. Each is a consecutive range in row-major order."""
+        box = []
+        for axis in reversed(self.axes):
+            # Keep the phases of a transposed axis together, unless its stride is enormous.
+            whole = axis.phases if axis.phases <= 16 or positions >= axis.phases else 1
+            multiple = whole * (1 if box else row_multiple)
+            size = axis.size
+            if positions < size:
+                size = min(size, round_up(ceil_div(size, ceil_div(size, max(multiple, positions // multiple * multiple))), multiple))
+                if size > axis.phases and size < axis.size:
+                    size = size // axis.phases * axis.phases
+            box.append(size)
+            positions = max(1, positions // axis.size)
+        return box[::-1]
+
+    def boxes(self, box):
+        return prod([ceil_div(axis.size, size) for axis, size in zip(self.axes, box)])
+
+    def entries(self, box, dense):
+        """Positions in a box's window."""
+        entries = 1
+        for axis, size in zip(self.axes, box):
+            count, length, _ = axis.strips(size, dense)
+            entries *= count * length
+        return entries
+
+
+def window_layout(problem, box, order, groups, channels, skips, dense, overread):
+    """A Window struct for a block of `groups` and `channels`."""
+    size, vector = problem.itemsize, problem.vector
+    pitch = {
+        PLANAR: size,
+        INTERLEAVED: spread(channels * size) if channels >= 256 else channels * size,
+        UNITS: channels * vector * size,
+        GROUPS: spread(channels * round_up(groups, vector) * size),
+        IN_PLACE: 0,
+    }[order]
+    axes = []
+    for axis, length, skip in reversed(list(zip(problem.axes, box, skips))):
+        count, entries, spacing = (1, 0, 1) if order == IN_PLACE else axis.strips(length, dense)
+        entry = axis.strides[0] if order == IN_PLACE else pitch
+        axes.append({
+            "size": axis.size, "source_size": axis.source_size, "taps": axis.taps, "stride": axis.stride,
+            "dilation": axis.dilation, "padding": axis.padding, "transposed": axis.transposed, "phases": axis.phases,
+            "tap_period": axis.phases // gcd(axis.phases, axis.dilation), "box": length, "boxes": ceil_div(axis.size, length),
+            "strips": count, "length": entries, "spacing": spacing,
+            "entry_bytes": entry, "step_bytes": entry * (axis.stride // spacing),
+            "skips": skip, "reads_padding": axis.pads and not skip,
+        })
+        pitch *= entries
+    for described in axes:
+        described["strip_bytes"] = pitch
+        pitch *= described["strips"]
+    axes.reverse()
+
+    if order == IN_PLACE:
+        group, channel, total = blocked(problem.source_strides[4]), blocked(problem.source_strides[5]), 0
+    elif order == PLANAR:
+        plane = spread(round_up(pitch, 64 if pitch > 256 else size))
+        group, channel, total = blocked(channels * plane), blocked(plane), groups * channels * plane
+    elif order == INTERLEAVED:
+        group, channel, total = blocked(pitch), blocked(size), groups * pitch
+    elif order == UNITS:
+        group, channel, total = blocked(pitch, vector, size), blocked(vector * size), ceil_div(groups, vector) * pitch
+    else:
+        group, channel, total = blocked(size), blocked(round_up(groups, vector) * size), pitch
+    return {
+        "axes": axes,
+        "source_strides": problem.source_strides,
+        "layout": [blocked(described["entry_bytes"]) for described in axes] + [group, channel],
+        "bytes": total and total + vector * size,
+        "overread": overread,
+    }
+
+
+def unit_stride(layout, group_lanes):
+    """Bytes between the units of a group axis."""
+    return layout["outer"] * group_lanes // layout["width"]
+
+
+def panel_layout(problem, lanes, width, sizes, groups, outs, source_strides, biased):
+    """The part of a Panels struct that describes the packing of a reduction over four axes of `sizes`."""
+    size, vector = problem.itemsize, problem.vector
+    out_lanes, group_lanes = lane_counts(problem, lanes)
+    row = width * out_lanes * group_lanes * size
+    layout, pitch = [], row
+    for length in reversed(sizes):
+        layout.insert(0, blocked(pitch))
+        pitch *= length
+    pitch += row * biased
+    unit = pitch * ceil_div(outs, width * out_lanes)
+    layout += [blocked(unit, group_lanes, size), blocked(pitch, width * out_lanes, vector * size if lanes == GROUP_LANES else size)]
+    return {
+        "lanes": lanes, "width": width, "group_lanes": group_lanes, "out_lanes": out_lanes,
+        "source_strides": source_strides, "layout": layout, "header": row * biased,
+        "bytes": unit * ceil_div(groups, group_lanes), "panel_unit": unit,
+    }
+
+
+def lane_counts(problem, lanes):
+    """Output channels and groups in one vector."""
+    return problem.vector if lanes == CHANNEL_LANES else 1, problem.vector if lanes == GROUP_LANES else 1
+
+
+def connect(panels, window, results, window_step, sweep, depth):
+    """Completes a Panels struct with the strides of its other operand and of its results."""
+    panels.update(
+        window_unit=unit_stride(window["layout"][4], panels["group_lanes"]),
+        out_unit=unit_stride(results[4], panels["group_lanes"]),
+        out_column=results[5]["outer"] * panels["out_lanes"],
+        window_step=window_step, sweep=max(1, sweep), depth=max(1, depth),
+    )
+    return panels

@@ -1,0 +1,121 @@
+"""The instruction set in use, and the one OpenMP loop that every kernel runs under."""
+
+from cython.parallel cimport parallel, threadid
+from libc.stdint cimport int64_t
+
+from convdrop._native.kernels cimport (
+    FloatMode, Kernels, enter_standard_mode, find_kernels, kMaxTileWidth, set_float_mode, take_next,
+)
+
+
+cdef extern from "<pthread.h>":
+    int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil, void (*child)() noexcept nogil)
+
+
+cdef enum:
+    kMaxThreads = 1024
+
+
+cdef struct Share:
+    int64_t next, end
+    int64_t rest_of_cache_line[6]
+
+
+MAX_THREADS = kMaxThreads
+
+cdef const Kernels* active_kernels = find_kernels(b"scalar")
+cdef str active_isa = "scalar"
+cdef int thread_count = 1
+cdef bint forked = False
+
+
+cdef void note_fork() noexcept nogil:
+    # libgomp waits for ever on the parent's threads, which a child does not have.
+    global forked
+    forked = True
+
+
+pthread_atfork(NULL, NULL, note_fork)
+
+
+def available_isas():
+    """The instruction sets that this processor can run, fastest first."""
+    return tuple([name for name in ("avx512", "avx2", "neon", "scalar") if find_kernels(name.encode()) != NULL])
+
+
+def get_isa():
+    return active_isa
+
+
+def set_isa(str name):
+    global active_kernels, active_isa
+    if name not in available_isas():
+        raise ValueError(f"{name!r} is not among {available_isas()}")
+    active_kernels, active_isa = find_kernels(name.encode()), name
+
+
+def register_file(int itemsize):
+    """The lanes in a vector, and the most points in a register tile of each width."""
+    cdef const Kernels* kernels = kernels_for(itemsize)
+    return kernels.vector_lanes, {width: kernels.tile_points[width] for width in range(1, kMaxTileWidth + 1)}
+
+
+def get_num_threads():
+    return 1 if forked else thread_count
+
+
+def set_num_threads(int count):
+    global thread_count
+    thread_count = max(1, min(count, kMaxThreads))
+
+
+cdef class StandardFloatMode:
+    """A `with` block in which Python's and NumPy's arithmetic ignores the caller's floating-point mode."""
+
+    cdef FloatMode found
+
+    def __enter__(self):
+        self.found = enter_standard_mode()
+
+    def __exit__(self, *exception):
+        set_float_mode(self.found)
+
+
+cdef const Kernels* kernels_for(int itemsize) noexcept:
+    return active_kernels + (itemsize == 8)
+
+
+cdef int workers_for(int64_t work, int64_t least_each) noexcept nogil:
+    return 1 if forked else <int>max(1, min(thread_count, work // least_each))
+
+
+cdef void work_through(Task task, void* job, Share* shares, int workers, int worker) noexcept nogil:
+    """Finishes this worker's own share, then helps with the others'."""
+    cdef FloatMode found = enter_standard_mode()
+    cdef Share* share
+    cdef int64_t index
+    cdef int turn
+    for turn in range(workers):
+        share = &shares[(worker + turn) % workers]
+        index = take_next(&share.next)
+        while index < share.end:
+            task(job, index, worker)
+            index = take_next(&share.next)
+    set_float_mode(found)
+
+
+cdef void run_tasks(Task task, void* job, int64_t count, int workers) noexcept nogil:
+    """Calls task(job, i, worker) for each i < count, with worker < workers. Neighbours tend to share a worker."""
+    cdef Share shares[kMaxThreads]
+    cdef int worker
+    workers = 1 if forked else <int>max(1, min(workers, count))
+    for worker in range(workers):
+        shares[worker].next = count * worker // workers
+        shares[worker].end = count * (worker + 1) // workers
+    if workers == 1:
+        work_through(task, job, shares, 1, 0)
+        return
+    # Always the whole team: libgomp ends the threads that a smaller one leaves out.
+    with parallel(num_threads=max(workers, thread_count)):
+        if threadid() < workers:
+            work_through(task, job, shares, workers, threadid())

@@ -1,0 +1,282 @@
+"""The weight gradient: the same product as conv.pyx, with taps and channels as points and positions as the reduction.
+
+A task is a block of the weights and a range of chunks. It packs one box of positions at a time.
+Boxes suit the cache and chunks are fixed by the contract, so a chain may resume across boxes.
+"""
+
+from libc.stdint cimport int64_t
+
+from convdrop._native.kernels cimport Kernels, Point, Run, ceil_div, kPointLanes, kWeightGradChunk
+from convdrop._native.memory cimport Buffer, allocate, whole_lines
+from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, plant, push_chunk, slots_needed
+from convdrop._native.panels cimport Panels, Tables, add_points, add_run, add_vectors, multiply_panels, pack_panels
+from convdrop._native.runtime cimport kernels_for, run_tasks
+from convdrop._native.strided cimport Blocked, kAxes, kChannel, kGroup, unpack
+from convdrop._native.window cimport Axis, Box, Filling, Window, fill_window, first_step_from, locate_box, tap_place
+
+
+cdef struct Tiling:
+    Window window
+    Panels panels  # the output gradient: four position axes, the group, the output channel
+    int64_t groups, channels, outs, positions
+    int64_t group_block, group_blocks, channel_block, channel_blocks, out_block, out_blocks, parts
+    int64_t out_strides[kAxes]  # three kernel axes, the input channel, the group, the output channel
+    Blocked results[kAxes]
+    int64_t result_bytes, max_points, max_runs
+    bint skips
+    int workers
+
+
+cdef struct Worker:
+    Filling filling
+    int64_t packed_box, packed_block
+    bint met_nonfinite
+    char* window
+    char* panels
+    Tables tables
+
+
+cdef struct Job:
+    const Kernels* kernels
+    Tiling* tiling
+    const char* source
+    const char* gradient
+    char* out
+    char* rooms
+    int64_t room_bytes
+    char* slots
+    int64_t tree_bytes
+    Tree* trees
+
+
+cdef struct Block:
+    int64_t group, channel, out
+    int64_t sizes[kAxes]  # in the order of out_strides
+
+
+cdef struct Taps:
+    # A class: on each axis that skips padding one tap, and on the others all of them.
+    int64_t first[4]
+    int64_t end[4]
+
+
+cdef void locate_block(Tiling* tiling, int64_t index, Block* block) noexcept nogil:
+    cdef int level
+    block.out = index % tiling.out_blocks * tiling.out_block
+    block.channel = index // tiling.out_blocks % tiling.channel_blocks * tiling.channel_block
+    block.group = index // (tiling.out_blocks * tiling.channel_blocks) * tiling.group_block
+    for level in range(3):
+        block.sizes[level] = tiling.window.axes[level + 1].taps
+    block.sizes[3] = min(tiling.channel_block, tiling.channels - block.channel)
+    block.sizes[kGroup] = min(tiling.group_block, tiling.groups - block.group)
+    block.sizes[kChannel] = min(tiling.out_block, tiling.outs - block.out)
+
+
+cdef int64_t find_box(const Window* window, int64_t position, int64_t* inside) noexcept nogil:
+    """The box that holds a position, and the position's index in it. Each box is a consecutive range."""
+    cdef const Axis* axis
+    cdef int64_t index = 0, boxes = 1, volume = 1, coordinate
+    cdef int level
+    inside[0] = 0
+    for level in range(3, -1, -1):
+        axis = &window.axes[level]
+        coordinate, position = position % axis.size, position // axis.size
+        index += coordinate // axis.box * boxes
+        inside[0] += coordinate % axis.box * volume
+        boxes, volume = boxes * axis.boxes, volume * axis.size
+    return index
+
+
+cdef void list_points(const Job* job, const Taps* taps, int64_t channels, Tables* tables) noexcept nogil:
+    cdef const Axis* axes = job.tiling.window.axes
+    cdef const Blocked* results = job.tiling.results
+    cdef int64_t d, h, w, window, out, channel_bytes = job.tiling.window.layout[kChannel].outer
+    tables.point_count = 0
+    for d in range(taps.first[1], taps.end[1]):
+        for h in range(taps.first[2], taps.end[2]):
+            for w in range(taps.first[3], taps.end[3]):
+                window = tap_place(&axes[1], d) + tap_place(&axes[2], h) + tap_place(&axes[3], w)
+                out = d * results[0].outer + h * results[1].outer + w * results[2].outer
+                if job.tiling.panels.lanes == kPointLanes:
+                    add_vectors(job.kernels, tables, window, out, channels, False)
+                else:
+                    add_points(tables, window, channel_bytes, out, results[3].outer, channels)
+
+
+cdef void list_runs(Tiling* tiling, const Box* box, const Taps* taps, int64_t first, int64_t count, Tables* tables) noexcept nogil:
+    """The reduction over `count` positions of the box from `first`, less those that these taps read as padding."""
+    cdef const Axis* axes = tiling.window.axes
+    cdef int64_t at[4]
+    cdef int64_t low[4]
+    cdef int64_t high[4]
+    cdef int64_t start, end, window, panel
+    cdef int level
+    cdef bint inside
+    for level in range(3, -1, -1):
+        at[level], first = first % box.size[level], first // box.size[level]
+        low[level], high[level] = 0, box.size[level]
+        if axes[level].skips:
+            low[level] = first_step_from(&axes[level], taps.first[level], 0) - box.start[level]
+            high[level] = first_step_from(&axes[level], taps.first[level], axes[level].source_size) - box.start[level]
+    tables.run_count = 0
+    while count > 0:
+        start, end = max(at[3], low[3]), min(at[3] + count, box.size[3], high[3])
+        inside, window, panel = start < end, start * axes[3].step_bytes, start * tiling.panels.layout[3].outer
+        for level in range(3):
+            inside = inside and low[level] <= at[level] < high[level]
+            window += at[level] * axes[level].step_bytes
+            panel += at[level] * tiling.panels.layout[level].outer
+        if inside:
+            add_run(&tiling.panels, tables, window, panel, end - start)
+        count -= box.size[3] - at[3]
+        at[3] = 0
+        for level in range(2, -1, -1):
+            at[level] += 1
+            if at[level] < box.size[level]:
+                break
+            at[level] = 0
+
+
+cdef bint next_class(const Axis* axes, Taps* taps) noexcept nogil:
+    cdef int level
+    for level in range(3, 0, -1):
+        if axes[level].skips:
+            taps.first[level] = taps.end[level] % axes[level].taps
+            taps.end[level] = taps.first[level] + 1
+            if taps.first[level]:
+                return True
+    return False
+
+
+cdef const char* pack_gradient(const Job* job, Worker* worker, const Block* block, const Box* box, int64_t index) noexcept nogil:
+    cdef const Panels* panels = &job.tiling.panels
+    cdef const char* source = job.gradient + block.group * panels.source_strides[kGroup] + block.out * panels.source_strides[kChannel]
+    cdef int64_t sizes[kAxes]
+    cdef int64_t key = block.group * job.tiling.outs + block.out
+    cdef int level
+    for level in range(4):
+        sizes[level] = box.size[level]
+        source += box.start[level] * panels.source_strides[level]
+    if not panels.bytes:
+        return source
+    if worker.packed_box != index or worker.packed_block != key:
+        sizes[kGroup], sizes[kChannel] = block.sizes[kGroup], block.sizes[kChannel]
+        # Whatever a smaller box or block leaves behind has already been checked.
+        pack_panels(job.kernels, panels, worker.panels, source, sizes, worker.packed_box < 0)
+        worker.packed_box, worker.packed_block = index, key
+        if job.tiling.skips and not job.kernels.all_finite(worker.panels, panels.bytes):
+            worker.met_nonfinite = True
+    return worker.panels
+
+
+cdef void write_block(void* shared, int64_t index, int worker) noexcept nogil:
+    cdef Job* job = <Job*>shared
+    cdef Tiling* tiling = job.tiling
+    cdef const int64_t* strides = tiling.out_strides
+    cdef Block block
+    locate_block(tiling, index, &block)
+    cdef char* out = job.out + block.channel * strides[3] + block.group * strides[kGroup] + block.out * strides[kChannel]
+    cdef Tree* trees = &job.trees[index * tiling.parts if tiling.parts > 1 else worker]
+    unpack(job.kernels, merge_trees(trees, tiling.parts), tiling.results, out, strides, block.sizes)
+
+
+cdef inline int64_t part_start(Tiling* tiling, int64_t part) noexcept nogil:
+    """The chunk edge nearest to an even share of the positions."""
+    if part == tiling.parts:
+        return tiling.positions
+    return (tiling.positions * part // tiling.parts + kWeightGradChunk // 2) // kWeightGradChunk * kWeightGradChunk
+
+
+cdef void sum_part(void* shared, int64_t task, int index) noexcept nogil:
+    cdef Job* job = <Job*>shared
+    cdef Tiling* tiling = job.tiling
+    cdef const Window* shape = &tiling.window
+    cdef Worker* worker = <Worker*>(job.rooms + index * job.room_bytes)
+    cdef int64_t blocks = tiling.group_blocks * tiling.channel_blocks * tiling.out_blocks
+    cdef int64_t part = task // blocks, block_index = task % blocks
+    cdef int64_t owner = block_index * tiling.parts + part if tiling.parts > 1 else index
+    cdef int64_t position = part_start(tiling, part), end = part_start(tiling, part + 1), box_index, first, count
+    cdef Tree* tree = &job.trees[owner]
+    cdef const char* window
+    cdef const char* panels
+    cdef Block block
+    cdef Taps taps
+    cdef Box box
+    cdef int level
+    locate_block(tiling, block_index, &block)
+    cdef const char* source = job.source + block.group * shape.source_strides[kGroup] + block.channel * shape.source_strides[kChannel]
+    plant(tree, job.kernels, job.slots + owner * job.tree_bytes, tiling.result_bytes, tiling.result_bytes // job.kernels.itemsize)
+    for level in range(4):
+        taps.first[level], taps.end[level] = 0, 1 if shape.axes[level].skips else shape.axes[level].taps
+
+    while position < end:
+        box_index = find_box(shape, position, &first)
+        locate_box(shape, box_index, &box)
+        count = min(box.size[0] * box.size[1] * box.size[2] * box.size[3] - first, kWeightGradChunk - position % kWeightGradChunk)
+        window = fill_window(
+            job.kernels, shape, &worker.filling, worker.window, source,
+            &box, box_index, block_index // tiling.out_blocks, block.sizes[kGroup], block.sizes[3],
+        )
+        panels = pack_gradient(job, worker, &block, &box, box_index)
+        while True:
+            list_points(job, &taps, block.sizes[3], &worker.tables)
+            list_runs(tiling, &box, &taps, first, count, &worker.tables)
+            multiply_panels(
+                job.kernels, &tiling.panels, &worker.tables, window, panels, next_slot(tree),
+                block.sizes[kGroup], block.sizes[kChannel], position % kWeightGradChunk != 0,
+            )
+            if not next_class(shape.axes, &taps):
+                break
+        position += count
+        if position % kWeightGradChunk == 0 or position == end:
+            push_chunk(tree, (position - 1) // kWeightGradChunk)
+    if tiling.parts == 1:
+        write_block(job, block_index, index)
+
+
+cdef class Plan:
+    """One tiled weight gradient, for fixed shapes and strides."""
+
+    cdef Tiling tiling
+    cdef const Kernels* kernels
+    cdef int64_t blocks, owners, room_bytes, tree_bytes
+    cdef readonly int64_t workspace
+
+    def __init__(self, dict tiling, int itemsize):
+        self.tiling, self.kernels = tiling, kernels_for(itemsize)
+        cdef Tiling* sizes = &self.tiling
+        self.blocks = sizes.group_blocks * sizes.channel_blocks * sizes.out_blocks
+        self.owners = self.blocks * sizes.parts if sizes.parts > 1 else sizes.workers
+        self.tree_bytes = slots_needed(ceil_div(sizes.positions, kWeightGradChunk), sizes.parts) * sizes.result_bytes
+        self.room_bytes = (
+            whole_lines(sizeof(Worker)) + whole_lines(sizes.window.bytes) + whole_lines(sizes.panels.bytes)
+            + whole_lines(sizes.max_points * sizeof(Point) + sizes.max_runs * sizeof(Run))
+        )
+        self.workspace = sizes.workers * self.room_bytes + self.owners * (self.tree_bytes + sizeof(Tree))
+
+    def run(self, size_t out, size_t source, size_t gradient):
+        """False if padded taps were skipped though the gradient is not finite. The output is then wrong."""
+        cdef Tiling* tiling = &self.tiling
+        cdef Buffer scratch = allocate(self.workspace)
+        cdef char* slots = scratch.data + tiling.workers * self.room_bytes
+        cdef Job job = Job(
+            self.kernels, tiling, <const char*>source, <const char*>gradient, <char*>out,
+            scratch.data, self.room_bytes, slots, self.tree_bytes, <Tree*>(slots + self.owners * self.tree_bytes),
+        )
+        cdef Worker* worker
+        cdef int index
+        cdef bint exact = True
+        with nogil:
+            for index in range(tiling.workers):
+                worker = <Worker*>(job.rooms + index * job.room_bytes)
+                worker.filling.box, worker.packed_box, worker.met_nonfinite = -1, -1, False
+                worker.window = <char*>worker + whole_lines(sizeof(Worker))
+                worker.panels = worker.window + whole_lines(tiling.window.bytes)
+                worker.tables.points = <Point*>(worker.panels + whole_lines(tiling.panels.bytes))
+                worker.tables.runs = <Run*>(worker.tables.points + tiling.max_points)
+            run_tasks(sum_part, &job, self.blocks * tiling.parts, tiling.workers)
+            if tiling.parts > 1:
+                run_tasks(write_block, &job, self.blocks, tiling.workers)
+            for index in range(tiling.workers):
+                exact = exact and not (<Worker*>(job.rooms + index * job.room_bytes)).met_nonfinite
+        return exact

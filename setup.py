@@ -1,0 +1,71 @@
+"""Builds pyx/ as convdrop._native, with one copy of the micro-kernels for each instruction set."""
+
+import os
+import platform
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+INCLUDE_DIRS = ["pyx/kernels", "convdrop/include"]
+HEADERS = sorted(str(path) for folder in INCLUDE_DIRS for path in Path(folder).glob("*.h"))
+
+# None of these may change a value: no contraction, no -ffast-math, no -march=native.
+FLAGS = ["-std=c++17", "-g0", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
+
+X86 = {"avx512": ["-mavx512f", "-mavx2", "-mfma"], "avx2": ["-mavx2", "-mfma"]}
+ARM: dict[str, list[str]] = {"neon": []}
+ISAS = {**{"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {}), "scalar": []}
+
+
+class BuildWithKernels(build_ext):
+    """Links the micro-kernels into `runtime`. Each needs flags of its own, which an Extension cannot give."""
+
+    def build_extensions(self) -> None:
+        self.parallel = self.parallel or os.cpu_count()
+        with ThreadPoolExecutor(self.parallel) as pool:
+            objects = list(pool.map(self.compile_kernels, ISAS))
+        runtime = next(extension for extension in self.extensions if extension.name.endswith(".runtime"))
+        runtime.extra_objects = objects
+        runtime.depends = [*runtime.depends, *objects]
+        super().build_extensions()
+
+    def compile_kernels(self, isa: str) -> str:
+        source = f"pyx/kernels/{isa}.cpp"
+        (target,) = self.compiler.object_filenames([source], output_dir=self.build_temp)
+        newest = max(os.path.getmtime(path) for path in (source, *HEADERS))
+        if self.force or not os.path.exists(target) or os.path.getmtime(target) < newest:
+            flags = [*FLAGS, "-O3", *ISAS[isa]]
+            self.compiler.compile([source], self.build_temp, include_dirs=INCLUDE_DIRS, extra_postargs=flags)
+        return str(target)
+
+
+def extensions() -> list[Extension]:
+    # Cython finds a cimported module by its package path, so give it the sources under that path.
+    root = Path("build/cython")
+    staged = root / "convdrop/_native"
+    staged.mkdir(parents=True, exist_ok=True)
+    for package in (staged.parent, staged):
+        (package / "__init__.py").touch()
+    for source in Path("pyx").glob("*.p[xy][dx]"):
+        shutil.copy2(source, staged)
+    modules = [
+        Extension(
+            f"convdrop._native.{source.stem}",
+            [str(staged / source.name)],
+            include_dirs=INCLUDE_DIRS,
+            depends=HEADERS,
+            language="c++",
+            extra_compile_args=[*FLAGS, "-O2"],
+            extra_link_args=["-fopenmp"],
+        )
+        for source in sorted(Path("pyx").glob("*.pyx"))
+    ]
+    directives = {"language_level": 3, "cdivision": True, "auto_pickle": False}
+    return list(cythonize(modules, include_path=[str(root)], compiler_directives=directives, quiet=True))
+
+
+setup(ext_modules=extensions(), cmdclass={"build_ext": BuildWithKernels})

@@ -1,0 +1,109 @@
+"""Every convolution kernel equals the plain reference bit for bit."""
+
+import numpy as np
+import pytest
+
+import convdrop as cd
+import reference
+from cases import (
+    DTYPES,
+    LAYOUTS,
+    Layer,
+    assert_primitives_match_reference,
+    assert_same_bits,
+    laid_out,
+    pick,
+    random_layer,
+)
+from convdrop._backend import HOST
+from convdrop._native import layouts
+from convdrop._native.planner import Budget
+
+LANES = {"channels": layouts.CHANNEL_LANES, "points": layouts.POINT_LANES, "groups": layouts.GROUP_LANES}
+
+
+def random_operands(layer, rng):
+    shared = pick(rng, ["default", "channels_last", None])
+    return [laid_out(array, shared or pick(rng, LAYOUTS), rng) for array in layer.operands(rng, pick(rng, DTYPES))]
+
+
+def small_budget(rng, lanes):
+    """Caches so small that a quick case has many boxes, blocks and tasks."""
+    sizes = {name: pick(rng, [64, 1 << 10, 8 << 10, 128 << 10]) for name in ("panels", "window", "largest_window")}
+    share = pick(rng, [0, 0, 2])
+    return Budget(lanes=(lanes,), cycles_per_worker=1, cycles_per_task=100, skip_share=share, skip_work=0, **sizes)
+
+
+def test_random_layers_match_the_reference(isa, threads, seeds):
+    for seed in seeds(60):
+        rng = np.random.default_rng([seed, threads])
+        layer = random_layer(rng, 2_000_000)
+        assert_primitives_match_reference(layer, *random_operands(layer, rng), rng, f"seed {seed}")
+
+
+@pytest.mark.parametrize("lanes", LANES)
+def test_no_tiling_changes_a_bit(isa, lanes, seeds):
+    for seed in seeds(400):
+        rng = np.random.default_rng([seed, 100, LANES[lanes]])
+        layer = random_layer(rng)
+        cd.set_num_threads(pick(rng, [1, 2, 3, 7]))
+        HOST.budget = small_budget(rng, LANES[lanes])
+        assert_primitives_match_reference(layer, *random_operands(layer, rng), rng, f"seed {seed}")
+
+
+@pytest.mark.parametrize("lanes", LANES)
+def test_special_values_match_the_reference(isa, lanes, seeds):
+    for seed in seeds(80):
+        rng = np.random.default_rng([seed, 200, LANES[lanes]])
+        layer, dtype = random_layer(rng, 100_000), pick(rng, DTYPES)
+        HOST.budget = small_budget(rng, LANES[lanes])
+        operands = layer.operands(rng, dtype)
+        if rng.random() < 0.5:
+            pick(rng, operands[1:]).flat[pick(rng, [0, -1])] = pick(rng, [np.inf, -np.inf, np.nan])
+        else:
+            # Products underflow to subnormals and to zeros of either sign.
+            tiny = np.sqrt(np.finfo(dtype).smallest_subnormal) * pick(rng, [0.1, 1, 100])
+            operands = [(array * tiny).astype(dtype) for array in operands]
+        layout = pick(rng, ["default", "channels_last"])
+        assert_primitives_match_reference(layer, *(laid_out(a, layout, rng) for a in operands), rng, f"seed {seed}")
+
+
+# Under the real cache sizes, these have several boxes, blocks, cache blocks of the reduction, and chunks.
+LARGE = {
+    "deep reduction": Layer.of(1, 1100, 35, (5, 6), 3, padding=1),
+    "many blocks": Layer.of(2, 150, 200, (7, 7), 3, padding=1),
+    "many boxes": Layer.of(2, 24, 24, (61, 67), 3, padding=1),
+    "strided": Layer.of(3, 32, 48, (45, 44), 3, stride=2, padding=1),
+    "stem": Layer.of(2, 3, 32, (101, 100), 7, stride=2, padding=3),
+    "pointwise": Layer.of(3, 260, 250, (15, 14), 1),
+    "depthwise": Layer.of(3, 1, 1, (57, 56), 3, padding=1, groups=112),
+    "depthwise 7x7": Layer.of(2, 1, 1, (30, 41), 7, padding=3, groups=48),
+    "depthwise strided": Layer.of(3, 1, 1, (56, 56), 5, stride=2, padding=2, groups=41),
+    "small groups": Layer.of(2, 4, 4, (40, 40), 3, padding=1, groups=32),
+    "long dilated": Layer.of(2, 16, 16, (20_000,), 3, padding=700, dilation=700),
+    "one input channel": Layer.of(2, 1, 200, (15_001,), 10, stride=5),
+    "volume": Layer.of(1, 12, 20, (9, 20, 21), 3, padding=1),
+    "many chunks": Layer.of(9, 2, 3, (170, 171), 2),
+    "enormous stride": Layer.of(1, 2, 3, (300_000,), 3, stride=70_001, padding=1),
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", LARGE)
+def test_large_layers_match_the_reference(name, dtype):
+    layer, rng = LARGE[name], np.random.default_rng(0)
+    x, w, g = layer.operands(rng, dtype)
+    expected = (
+        reference.conv_forward(layer, x, w),
+        reference.conv_input_grad(layer, g, w),
+        reference.conv_weight_grad(layer, x, g),
+    )
+    for layout in ("default", "channels_last"):
+        x, w, g = (laid_out(array, layout, rng) for array in (x, w, g))
+        for isa in cd._backend.available_isas():
+            cd._native.runtime.set_isa(isa)
+            for count in (1, 2, 7):
+                cd.set_num_threads(count)
+                found = layer.forward(x, w), layer.input_grad(g, w), layer.weight_grad(x, g)
+                for primitive, pair in zip("FDW", zip(found, expected, strict=True), strict=True):
+                    assert_same_bits(*pair, f"{primitive} {layout} {isa} {count} threads")
