@@ -151,8 +151,7 @@ cdef void pack_weights(const Job* job, Worker* worker, int64_t block, char* room
     for level in range(3):
         sizes[level] = tiling.window.axes[level + 1].taps
     sizes[3] = tiling.channels
-    cdef int64_t used = sizes[kGroup] * sizes[kChannel] * (sizes[0] * sizes[1] * sizes[2] * sizes[3] + 1) * job.kernels.itemsize
-    pack_panels(job.kernels, panels, room, weight, sizes, used < panels.bytes)
+    pack_panels(job.kernels, panels, room, weight, sizes, worker.packed_block < 0 or tiling.shares_panels)
     for level in range(4):
         sizes[level], strides[level] = 1, 0
     strides[kGroup], strides[kChannel] = tiling.outs * job.bias_stride, job.bias_stride

@@ -196,7 +196,8 @@ def panel_layout(problem, lanes, width, sizes, groups, outs, source_strides, bia
     layout, pitch = [], row
     for length in reversed(sizes):
         layout.insert(0, blocked(pitch))
-        pitch *= length
+        # Packing writes to all the taps of a channel at once.
+        pitch = spread(pitch * length) if biased and len(layout) == 1 and pitch * length >= 2048 else pitch * length
     pitch += row * biased
     unit = pitch * ceil_div(outs, width * out_lanes)
     layout += [blocked(unit, group_lanes, size), blocked(pitch, width * out_lanes, vector * size if lanes == GROUP_LANES else size)]

@@ -18,11 +18,12 @@ cdef void add_vectors(const Kernels* kernels, Tables* tables, int64_t window, in
     if not exact and tables.point_count and last.window - last.out == shift:
         out = max(out, last.out + size)
     while out < end:
-        if exact:
-            out = min(out, end - size)
-        tables.points[tables.point_count] = Point(out + shift, out)
-        tables.point_count += 1
+        last += 1
+        last[0] = Point(out + shift, out)
         out += size
+    if exact:
+        last[0] = Point(end - size + shift, end - size)
+    tables.point_count = last + 1 - tables.points
 
 
 cdef void pack_panels(

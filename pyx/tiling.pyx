@@ -54,10 +54,14 @@ def choose_width(problem, lanes, columns, points):
         tiles = ceil_div(points, problem.tile_points[width])
         height = points / tiles
         loads = height * (1.4 if lanes == POINT_LANES else 1) + width
-        return tiles * (max(height * width / 2, loads / 2, 4) + loads / 40)
+        # The vector operand streams from the second cache.
+        streamed = height if lanes == POINT_LANES else width
+        return tiles * (max(height * width / 2, loads / 2, 4) + loads / 40 + streamed / 8)
 
     best = None
     for width in range(1, min(columns, len(problem.tile_points)) + 1):
+        if getattr(problem, "force", 0) not in (0, width):
+            continue
         whole, tail = divmod(columns, width)
         cost = whole * cycles(width) + (cycles(tail) if tail else 0)
         # Panels of whole cache lines pack and stream best.
@@ -175,7 +179,7 @@ class GatherChoice:
             rows = min(problem.positions, 4 * problem.axes[3].size, 256)
             groups = even_block(problem.groups, min(most_groups, room // max(1, footprint(rows, groups)) * groups), self.group_lanes)
         blocks = ceil_div(problem.groups, groups) * ceil_div(problem.outs, outs)
-        limit = min(ceil_div(problem.positions, ceil_div(tasks, blocks)), room // 16 * (1 if dense else problem.vector))
+        limit = min(max(96, ceil_div(problem.positions, ceil_div(tasks, blocks))), room // 16 * (1 if dense else problem.vector))
         if self.in_place:
             limit = min(limit, max(96, room // (groups * problem.channels * size)) * (4 if lanes == GROUP_LANES else 1))
         positions = largest(max(1, limit), lambda count: footprint(count, groups) <= room)
@@ -360,6 +364,7 @@ class WeightGradChoice:
 
 def choose(kind, problem, threads, budget, may_skip):
     """The cheapest tiling. `kind` is GatherChoice or WeightGradChoice."""
+    problem.force = getattr(budget, 'width', 0)
     offered = [lanes for lanes in budget.lanes if lanes != GROUP_LANES or problem.groups > 1] or budget.lanes
     choices = [kind(problem, lanes, budget, may_skip) for lanes in offered]
     return min(choices, key=lambda choice: choice.cycles).tiling(threads)

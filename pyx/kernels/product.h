@@ -12,6 +12,12 @@ constexpr int tile_points(int width) {
     return points;
 }
 
+// Fixed pointers and one shared offset are the cheapest addresses. Left alone, the compiler regroups the sums.
+template <class Integer>
+CONVDROP_INLINE void keep_as_is(Integer& value) {
+    asm("" : "+r"(value));
+}
+
 template <class T, int Kind, int Points, int Width>
 struct Tile {
     using V = Vector<T>;
@@ -55,16 +61,19 @@ struct Tile {
         }
 
         const char* window[Points];
-        CONVDROP_UNROLL for (int p = 0; p < Points; ++p) window[p] = job.window + (repeat * job.next_window + points[p].window);
+        CONVDROP_UNROLL for (int p = 0; p < Points; ++p) {
+            window[p] = job.window + (repeat * job.next_window + points[p].window);
+            keep_as_is(window[p]);
+        }
         for (const Run *run = job.runs, *end = run + job.run_count; run != end; ++run) {
-            int64_t at = run->window, left = run->count;
-            const char* row = panel + run->panel;
+            int64_t at = run->window;
+            const char *row = panel + run->panel, *last = row + run->count * panel_step;
             do {
-                asm("" : "+r"(at));  // Keep one shared offset; the compiler would advance every pointer.
+                keep_as_is(at);
                 step(window, at, row);
                 at += window_step;
                 row += panel_step;
-            } while (--left);
+            } while (row != last);
         }
 
         // sum + (bias + 0) equals (sum + 0) + bias. Turning -0 into +0 in mid-chain changes no final result.

@@ -1,0 +1,45 @@
+"""Times convdrop against its peers. Run `python tools/bench` with nothing else running; it prints Markdown."""
+
+import argparse
+import platform
+from pathlib import Path
+
+from report import draw_chart
+from suites import Bench
+
+DEFAULT = ["layers", "dropout"]
+SUITES = [*DEFAULT, "unseen", "onnx", "avx2", "float64", "penalty", "small", "scaling", "malloc", "growth"]
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
+    return names[0].partition(": ")[2] if names else platform.machine()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python tools/bench", description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", help=f"'all', or some of {', '.join(SUITES)} (default: {' '.join(DEFAULT)})"
+    )
+    parser.add_argument("--layers", default="", metavar="REGEX", help="only the layers whose names match")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7, help="turns that each library gets at each cell")
+    parser.add_argument("--chart", metavar="FILE", help="draw the layers suite")
+    options = parser.parse_args()
+    suites = SUITES if options.suites == ["all"] else options.suites or DEFAULT
+    if unknown := set(suites) - set(SUITES):
+        parser.error(f"no suite is called {', '.join(sorted(unknown))}")
+    if min(options.threads, options.rounds) < 1 or (options.chart and "layers" not in suites):
+        parser.error("--threads and --rounds start at 1, and --chart needs the layers suite")
+
+    with Bench(options.threads, options.rounds, options.layers) as bench:
+        print(f"{processor()}, {bench.ours.ask('isa')}, {options.threads} threads, best of {options.rounds} turns.")
+        print(f"convdrop {bench.ours.ask('version')}, PyTorch {bench.torch.ask('version')}.")
+        for suite in suites:
+            getattr(bench, suite)()
+        if options.chart:
+            draw_chart(bench.cells, options.chart)
+
+
+main()

@@ -1,0 +1,153 @@
+"""Each library's way to run a workload. A method returns the call to time; that call returns what to check."""
+
+import ctypes
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workloads import PASSES, Layer, operand
+
+Call = Callable[[], Any]
+
+
+class Autograd:
+    """What convdrop and PyTorch spell alike."""
+
+    def __init__(self, library: Any, threads: int) -> None:
+        self.library, self.functional = library, library.nn.functional
+        library.set_num_threads(threads)
+
+    def version(self) -> str:
+        return str(self.library.__version__)
+
+    def convolution(self, layer: Layer, which: str, layout: str, dtype: str) -> Call:
+        x, w, g = map(self.library.from_numpy, layer.operands(layout, dtype))
+        if which != "forward":
+            return self.gradient(layer, which, x, w, g)
+        function, options = getattr(self.functional, layer.function), layer.options
+        return lambda: function(x, w, **options)
+
+    def gradient(self, layer: Layer, which: str, x: Any, w: Any, g: Any) -> Call:
+        raise NotImplementedError
+
+    def penalty_step(self, layer: Layer) -> Call:
+        """The weight's gradient of the squared norm of the input's gradient."""
+        x, w, g = map(self.library.from_numpy, layer.operands("default", "float32"))
+        x, w = x.requires_grad_(), w.requires_grad_()
+        function, grad = getattr(self.functional, layer.function), self.library.autograd.grad
+
+        def step() -> Any:
+            y = self.functional.relu(function(x, w, **layer.options))
+            (slope,) = grad(y, x, g, create_graph=True)
+            return grad((slope * slope).sum(), w)[0]
+
+        return step
+
+    def dropout(self, shape: list[int], layout: str, p: float) -> Call:
+        x = self.library.from_numpy(operand(shape, layout, "float32", 0))
+        return lambda: self.functional.dropout(x, p)
+
+
+class Convdrop(Autograd):
+    def __init__(self, threads: int) -> None:
+        import convdrop
+
+        super().__init__(convdrop, threads)
+
+    def isa(self) -> str:
+        return str(self.library._backend.get_isa())
+
+    def gradient(self, layer: Layer, which: str, x: Any, w: Any, g: Any) -> Call:
+        name, options = f"conv{layer.rank}d", layer.options
+        by_input, by_weight = (getattr(self.library.nn.grad, f"{name}_{kind}") for kind in ("input", "weight"))
+        if which == "weight gradient":
+            first, second = (g, x) if layer.transposed else (x, g)
+            return lambda: by_weight(first, layer.weight, second, **options)
+        if layer.transposed:
+            return lambda: getattr(self.functional, name)(g, w, **options)
+        return lambda: by_input(layer.input, w, g, **options)
+
+
+class Torch(Autograd):
+    def __init__(self, threads: int) -> None:
+        import torch
+
+        super().__init__(torch, threads)
+
+    def gradient(self, layer: Layer, which: str, x: Any, w: Any, g: Any) -> Call:
+        # The operator that PyTorch's autograd calls, without the engine's overhead.
+        index = PASSES.index(which) - 1
+        arguments = (*layer.steps, layer.transposed, [0] * layer.rank, layer.groups, [index == 0, index == 1, False])
+        return lambda: self.library.ops.aten.convolution_backward(g, x, w, None, *arguments)[index]
+
+
+class OnnxRuntime:
+    def __init__(self, threads: int) -> None:
+        import onnxruntime
+
+        self.library, self.options = onnxruntime, onnxruntime.SessionOptions()
+        self.options.intra_op_num_threads = threads
+
+    def version(self) -> str:
+        return str(self.library.__version__)
+
+    def convolution(self, layer: Layer, which: str, layout: str, dtype: str) -> Call:
+        """The weight is a constant of the model, so ONNX Runtime packs it once, outside the timing."""
+        from onnx import TensorProto, helper, numpy_helper
+
+        x, w, _ = layer.operands(layout, dtype)
+        stride, padding, dilation = layer.steps
+        attributes = {"strides": stride, "pads": padding * 2, "dilations": dilation, "group": layer.groups}
+        node = helper.make_node("ConvTranspose" if layer.transposed else "Conv", ["x", "w"], ["y"], **attributes)
+        ends = [
+            [helper.make_tensor_value_info(n, TensorProto.FLOAT, s)]
+            for n, s in (("x", layer.input), ("y", layer.output))
+        ]
+        graph = helper.make_graph([node], layer.name, *ends, [numpy_helper.from_array(w, "w")])
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+        session = self.library.InferenceSession(model.SerializeToString(), self.options, ["CPUExecutionProvider"])
+        return lambda: session.run(None, {"x": x})[0]
+
+
+class Machine:
+    """limits.cpp, built for the instruction set in CONVDROP_ISA."""
+
+    def __init__(self, threads: int) -> None:
+        flags = {
+            "avx512": ["-mavx512f", "-DVECTOR_BYTES=64"],
+            "avx2": ["-mavx2", "-mfma", "-DVECTOR_BYTES=32"],
+        }.get(os.environ["CONVDROP_ISA"], ["-DVECTOR_BYTES=16"])
+        with tempfile.TemporaryDirectory() as folder:
+            source, target = Path(__file__).with_name("limits.cpp"), Path(folder, "limits.so")
+            flags += ["-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+            subprocess.run([*shlex.split(os.environ.get("CXX", "c++")), *flags, source, "-o", target], check=True)
+            self.library, self.threads = ctypes.CDLL(str(target)), threads
+        self.library.multiply_add.restype = ctypes.c_double
+
+    def multiply_add(self, steps: int) -> Call:
+        sink = (ctypes.c_float * 2)(0.37, 0)
+        return lambda: self.library.multiply_add(ctypes.c_int64(steps), sink, self.threads)
+
+    def copy(self, elements: int) -> Call:
+        source, target = (operand([elements], "default", "float32", seed) for seed in range(2))
+        arguments = (
+            ctypes.c_void_p(target.ctypes.data),
+            ctypes.c_void_p(source.ctypes.data),
+            ctypes.c_int64(source.nbytes),
+        )
+
+        def call() -> bool:
+            self.library.copy(*arguments, self.threads)
+            return bool(target[-1] == source[-1])
+
+        return call
+
+
+def as_numpy(result: Any) -> np.ndarray:
+    return np.asarray(result.detach().numpy() if hasattr(result, "detach") else result)
