@@ -6,6 +6,7 @@ and one for each way of touching the border where padded taps are skipped.
 """
 
 from libc.stdint cimport int64_t
+from libc.string cimport memcmp, memcpy
 
 from convdrop._native.kernels cimport Kernels, Point, Run, ceil_div, kPointLanes
 from convdrop._native.memory cimport Buffer, allocate, whole_lines
@@ -29,6 +30,12 @@ cdef struct Tiling:
     int workers
 
 
+cdef struct Span:
+    # One axis of a class: `count` steps of one phase from `step`, and the taps that they use.
+    int64_t phase, step, count, first_tap, taps
+    int64_t window, out
+
+
 cdef struct Worker:
     Filling filling
     int64_t packed_block
@@ -36,6 +43,7 @@ cdef struct Worker:
     char* window
     char* panels
     char* staging
+    Span listed[4]  # the class that the tables describe
     Tables tables
 
 
@@ -52,10 +60,12 @@ cdef struct Job:
     int64_t room_bytes
 
 
-cdef struct Span:
-    # One axis of a class: `count` steps of one phase from `step`, and the taps that they use.
-    int64_t phase, step, count, first_tap, taps
-    int64_t window, out
+cdef struct Task:
+    int64_t box_index, block, group_block
+    Box box
+    int64_t sizes[kAxes]  # of its outputs
+    const char* source
+    char* out
 
 
 cdef void describe_span(const Axis* axis, const Blocked* result, int64_t start, int64_t size, Span* span) noexcept nogil:
@@ -111,7 +121,12 @@ cdef void list_points(const Job* job, const Span* spans, Tables* tables) noexcep
     cdef int64_t n, d, h, window, out
     cdef int64_t first_window = spans[0].window + spans[1].window + spans[2].window + spans[3].window
     cdef int64_t first_out = spans[0].out + spans[1].out + spans[2].out + spans[3].out
-    tables.point_count = 0
+    cdef int64_t window_step = axes[3].step_bytes, out_step = results[3].outer
+    if job.tiling.panels.slides and job.tiling.panels.window_step < 0:
+        # Transposed taps go backwards, so the points must too.
+        first_window, first_out = first_window + (spans[3].count - 1) * window_step, first_out + (spans[3].count - 1) * out_step
+        window_step, out_step = -window_step, -out_step
+    tables.point_count, tables.sliding_row = 0, spans[3].count
     for n in range(spans[0].count):
         for d in range(spans[1].count):
             for h in range(spans[2].count):
@@ -120,7 +135,7 @@ cdef void list_points(const Job* job, const Span* spans, Tables* tables) noexcep
                 if job.tiling.panels.lanes == kPointLanes:
                     add_vectors(job.kernels, tables, window, out, spans[3].count, not job.tiling.staging_bytes)
                 else:
-                    add_points(tables, window, axes[3].step_bytes, out, results[3].outer, spans[3].count)
+                    add_points(tables, window, window_step, out, out_step, spans[3].count)
 
 
 cdef void list_runs(Tiling* tiling, const Span* spans, Tables* tables, int level, int64_t window, int64_t panel) noexcept nogil:
@@ -141,16 +156,21 @@ cdef inline int64_t locate_block(Tiling* tiling, int64_t block, const int64_t* s
     return group * strides[kGroup] + out * strides[kChannel]
 
 
+cdef const char* locate_weights(const Job* job, int64_t block, int64_t* sizes) noexcept nogil:
+    cdef int level
+    for level in range(3):
+        sizes[level] = job.tiling.window.axes[level + 1].taps
+    sizes[3] = job.tiling.channels
+    return job.weight + locate_block(job.tiling, block, job.tiling.panels.source_strides, sizes)
+
+
 cdef void pack_weights(const Job* job, Worker* worker, int64_t block, char* room) noexcept nogil:
     cdef Tiling* tiling = job.tiling
     cdef const Panels* panels = &tiling.panels
     cdef int64_t sizes[kAxes]
     cdef int64_t strides[kAxes]
     cdef int level
-    cdef const char* weight = job.weight + locate_block(tiling, block, panels.source_strides, sizes)
-    for level in range(3):
-        sizes[level] = tiling.window.axes[level + 1].taps
-    sizes[3] = tiling.channels
+    cdef const char* weight = locate_weights(job, block, sizes)
     pack_panels(job.kernels, panels, room, weight, sizes, worker.packed_block < 0 or tiling.shares_panels)
     for level in range(4):
         sizes[level], strides[level] = 1, 0
@@ -169,44 +189,55 @@ cdef void pack_shared_block(void* shared, int64_t block, int index) noexcept nog
     pack_weights(job, worker_of(job, index), block, job.shared_panels + block * job.tiling.panels.bytes)
 
 
-cdef void convolve_box(void* shared, int64_t task, int index) noexcept nogil:
+cdef void locate_task(const Job* job, int64_t index, Task* task) noexcept nogil:
+    cdef Tiling* tiling = job.tiling
+    cdef int64_t blocks = tiling.group_blocks * tiling.out_blocks
+    cdef int level
+    task.box_index, task.block = index // blocks, index % blocks
+    task.group_block = task.block // tiling.out_blocks
+    task.source = job.source + task.group_block * tiling.group_block * tiling.window.source_strides[kGroup]
+    task.out = job.out + locate_block(tiling, task.block, tiling.out_strides, task.sizes)
+    locate_box(&tiling.window, task.box_index, &task.box)
+    for level in range(4):
+        task.out += task.box.start[level] * tiling.out_strides[level]
+        task.sizes[level] = task.box.size[level]
+
+
+cdef void convolve_box(void* shared, int64_t index, int worker_index) noexcept nogil:
     cdef Job* job = <Job*>shared
     cdef Tiling* tiling = job.tiling
-    cdef Worker* worker = worker_of(job, index)
-    cdef int64_t blocks = tiling.group_blocks * tiling.out_blocks, block = task % blocks, group_block = block // tiling.out_blocks
-    cdef int64_t sizes[kAxes]
+    cdef Worker* worker = worker_of(job, worker_index)
     cdef Span spans[4]
-    cdef Box box
+    cdef Task task
     cdef int level
-    cdef char* out = job.out + locate_block(tiling, block, tiling.out_strides, sizes)
-    locate_box(&tiling.window, task // blocks, &box)
-    for level in range(4):
-        out += box.start[level] * tiling.out_strides[level]
-        sizes[level], spans[level].phase, spans[level].step = box.size[level], 0, 0
-        describe_span(&tiling.window.axes[level], &tiling.results[level], box.start[level], box.size[level], &spans[level])
-
+    locate_task(job, index, &task)
     cdef const char* window = fill_window(
-        job.kernels, &tiling.window, &worker.filling, worker.window,
-        job.source + group_block * tiling.group_block * tiling.window.source_strides[kGroup],
-        &box, task // blocks, group_block, sizes[kGroup], tiling.channels,
+        job.kernels, &tiling.window, &worker.filling, worker.window, task.source,
+        &task.box, task.box_index, task.group_block, task.sizes[kGroup], tiling.channels,
     )
-    cdef char* panels = job.shared_panels + block * tiling.panels.bytes if tiling.shares_panels else worker.panels
-    if not tiling.shares_panels and worker.packed_block != block:
-        pack_weights(job, worker, block, panels)
-        worker.packed_block = block
+    cdef char* panels = job.shared_panels + task.block * tiling.panels.bytes if tiling.shares_panels else worker.panels
+    if not tiling.shares_panels and worker.packed_block != task.block:
+        pack_weights(job, worker, task.block, panels)
+        worker.packed_block = task.block
 
+    for level in range(4):
+        spans[level].phase = spans[level].step = 0
+        describe_span(&tiling.window.axes[level], &tiling.results[level], task.box.start[level], task.sizes[level], &spans[level])
     while True:
-        list_points(job, spans, &worker.tables)
-        worker.tables.run_count = 0
-        list_runs(tiling, spans, &worker.tables, 1, 0, tiling.panels.header)
+        # Most boxes are one class, and the same as the last.
+        if memcmp(spans, worker.listed, sizeof(spans)):
+            memcpy(worker.listed, spans, sizeof(spans))
+            list_points(job, spans, &worker.tables)
+            worker.tables.run_count = 0
+            list_runs(tiling, spans, &worker.tables, 1, 0, tiling.panels.header)
         multiply_panels(
-            job.kernels, &tiling.panels, &worker.tables, window, panels, worker.staging if tiling.staging_bytes else out,
-            sizes[kGroup], sizes[kChannel], False,
+            job.kernels, &tiling.panels, &worker.tables, window, panels, worker.staging if tiling.staging_bytes else task.out,
+            task.sizes[kGroup], task.sizes[kChannel], False,
         )
-        if not next_class(tiling, &box, spans):
+        if not next_class(tiling, &task.box, spans):
             break
     if tiling.staging_bytes:
-        unpack(job.kernels, worker.staging, tiling.results, out, tiling.out_strides, sizes)
+        unpack(job.kernels, worker.staging, tiling.results, task.out, tiling.out_strides, task.sizes)
 
 
 cdef double NO_BIAS = 0
@@ -247,6 +278,7 @@ cdef class Plan:
             for index in range(tiling.workers):
                 worker = worker_of(&job, index)
                 worker.filling.box, worker.packed_block, worker.met_nonfinite = -1, -1, False
+                worker.listed[0].count = 0
                 worker.window = <char*>worker + whole_lines(sizeof(Worker))
                 worker.staging = worker.window + whole_lines(tiling.window.bytes)
                 worker.panels = worker.staging + whole_lines(tiling.staging_bytes)

@@ -6,7 +6,7 @@ from libc.stdlib cimport llabs
 from convdrop._native.kernels cimport Kernels, Loop, Stream, ceil_div
 from convdrop._native.runtime cimport kernels_for, run_tasks, workers_for
 from convdrop._native.strided cimport (
-    Cursor, Nest, add_loop, advance, copy_nest, kMaxRank, order_by_output, pad_loops, read_nest, seek, volume,
+    Cursor, Nest, add_loop, advance, copy_nest, kMaxRank, order_by, pad_loops, read_nest, seek, volume,
 )
 
 
@@ -50,7 +50,7 @@ cdef void drop_tile(const Job* job, Nest* tile, uint64_t first, char* out, const
     for row in range(rows):
         job.kernels.random_words(drawn + row * columns, first + row * row_distance, columns, &job.stream)
 
-    order_by_output(tile)
+    order_by(tile, 0)
     if job.across:
         reorder.depth, stride = 0, 4
         for level in range(tile.depth):
@@ -58,9 +58,9 @@ cdef void drop_tile(const Job* job, Nest* tile, uint64_t first, char* out, const
             add_loop(&reorder, loop.size, stride, loop.stride[2], 0)
             loop.stride[2] = stride
             stride *= loop.size
-        copy_nest(job.word_kernels, &reorder, <char*>ordered, words)
+        copy_nest(job.word_kernels, &reorder, <char*>ordered, words, False)
         words = <const char*>ordered
-        order_by_output(tile)
+        order_by(tile, 0)
     pad_loops(tile)
     seek(tile, 0, &cursor)
     while True:

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 
 from convdrop._native.kernels cimport Elementwise, Kernels, Loop, kOperatorCount, kOperatorNames
 from convdrop._native.runtime cimport kernels_for, run_tasks, workers_for
-from convdrop._native.strided cimport Nest, copy_nest, order_by_output, pad_loops, read_nest, run_nest, volume
+from convdrop._native.strided cimport Nest, copy_nest, order_by, pad_loops, read_nest, run_nest, volume
 
 
 cdef struct Job:
@@ -30,7 +30,7 @@ cdef void run_slice(void* shared, int64_t task, int worker) noexcept nogil:
     cdef const char* a = job.a + first * loop.stride[1]
     loop.size = loop.size * (task + 1) // job.tasks - first
     if job.kernel == job.kernels.copy:
-        copy_nest(job.kernels, &nest, out, a)
+        copy_nest(job.kernels, &nest, out, a, False)
     else:
         run_nest(job.kernel, &nest, out, a, job.b + first * loop.stride[2])
 
@@ -57,7 +57,7 @@ def apply(
     else:
         job.kernel = job.kernels.operators[<int>OPERATORS[name]]
     with nogil:
-        order_by_output(&job.nest)
+        order_by(&job.nest, 0)
         pad_loops(&job.nest)
         workers = workers_for(volume(&job.nest), 1 << 15)
         job.split = 0

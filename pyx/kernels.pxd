@@ -23,13 +23,28 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
     struct Run:
         int64_t window, panel, count
 
+    struct Prefetch:
+        int64_t lead, lines
+
+    struct Plane:
+        const char* source
+        const char* weight
+        const char* bias
+        char* out
+        const char* zeros
+        char* spare
+        int64_t source_row, out_row, weight_row, weight_column, source_rows, first_row, end_row, steps
+        int stride
+        bint transposed
+
     struct Product:
         const char* window
         const char* panel
         char* out
         const Point* points
         const Run* runs
-        int64_t point_count, run_count
+        Prefetch window_ahead, out_ahead
+        int64_t point_count, run_count, sliding_row
         int64_t window_step, panel_step, out_step
         int64_t repeats, next_window, next_panel, next_out
         int lanes, width
@@ -51,7 +66,8 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         int* tile_points
         void (*multiply)(const Product*) noexcept nogil
         bint (*all_finite)(const char*, int64_t) noexcept nogil
-        Elementwise copy, convert
+        void (*stencil)(const Plane*) noexcept nogil
+        Elementwise pack, copy, convert
         Elementwise* operators
         void (*accumulate)(char*, const char*, int64_t, int64_t) noexcept nogil
         void (*sum_chunk)(char*, const char*, int64_t) noexcept nogil

@@ -213,12 +213,13 @@ def lane_counts(problem, lanes):
     return problem.vector if lanes == CHANNEL_LANES else 1, problem.vector if lanes == GROUP_LANES else 1
 
 
-def connect(panels, window, results, window_step, sweep, depth):
+def connect(panels, window, results, window_step, sweep, depth, slides):
     """Completes a Panels struct with the strides of its other operand and of its results."""
     panels.update(
         window_unit=unit_stride(window["layout"][4], panels["group_lanes"]),
         out_unit=unit_stride(results[4], panels["group_lanes"]),
         out_column=results[5]["outer"] * panels["out_lanes"],
-        window_step=window_step, sweep=max(1, sweep), depth=max(1, depth),
+        window_step=window_step, sweep=max(1, sweep), depth=max(1, depth), slides=slides,
+        window_ahead={"lead": 0, "lines": 0}, out_ahead={"lead": 0, "lines": 0},
     )
     return panels

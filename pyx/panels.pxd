@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from convdrop._native.kernels cimport Kernels, Point, Run
+from convdrop._native.kernels cimport Kernels, Point, Prefetch, Run
 from convdrop._native.strided cimport Blocked, kAxes
 
 
@@ -15,12 +15,14 @@ cdef struct Panels:
     int64_t window_unit, panel_unit, out_unit, out_column, window_step
     int64_t sweep  # panels that a tile of points visits before the next tile starts
     int64_t depth  # steps of the reduction in a cache block
+    Prefetch window_ahead, out_ahead
+    bint slides  # neighbouring points are neighbouring steps, as in a depthwise row
 
 
 cdef struct Tables:
     Point* points
     Run* runs
-    int64_t point_count, run_count
+    int64_t point_count, run_count, sliding_row
 
 
 cdef inline void add_run(const Panels* panels, Tables* tables, int64_t window, int64_t panel, int64_t count) noexcept nogil:

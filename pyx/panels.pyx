@@ -77,6 +77,8 @@ cdef void multiply_panels(
     cdef int64_t depth, first = 0, end = 0
     job.lanes, job.window, job.panel, job.out, job.resume = panels.lanes, window, packed, out, resume
     job.points, job.point_count = tables.points, tables.point_count
+    job.window_ahead, job.out_ahead = panels.window_ahead, panels.out_ahead
+    job.sliding_row = tables.sliding_row if panels.slides else 0
     job.window_step, job.panel_step, job.out_step = panels.window_step, panels.layout[3].outer, panels.out_column
     while True:
         depth = 0

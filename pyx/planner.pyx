@@ -1,6 +1,6 @@
 """From a geometry and its operands' strides to a plan that can be run many times."""
 
-from convdrop._native import conv, weight_grad
+from convdrop._native import conv, depthwise, weight_grad
 from convdrop._native.layouts import Axis, Problem
 from convdrop._native.tiling import Budget, GatherChoice, WeightGradChoice, choose
 
@@ -22,7 +22,43 @@ def plan(primitive, geometry, x, w, y, itemsize, threads, budget, may_skip):
         sizes, source_sizes, geometry.kernel, geometry.stride, geometry.dilation, geometry.padding, zip(x[2:], y[2:], w[2:])
     ):
         axes.append(Axis(size, source_size, taps, stride, dilation if taps > 1 else 1, padding, transposed, strides))
-    problem = Problem(axes, groups, channels, outs, ((channels * x[1], x[1]), (outs * y[1], y[1]), weight), itemsize)
+    source = channels * x[1], x[1]
+    problem = Problem(axes, groups, channels, outs, (source, (outs * y[1], y[1]), weight), itemsize)
     if primitive == "weight_grad":
         return weight_grad.Plan(choose(WeightGradChoice, problem, threads, budget, may_skip), itemsize)
-    return conv.Plan(choose(GatherChoice, problem, threads, budget, may_skip), itemsize)
+    if budget.stencils and depthwise.fits(problem):
+        return depthwise.Plan(problem)
+
+    def gather(problem):
+        return conv.Plan(choose(GatherChoice, problem, threads, budget, may_skip), itemsize)
+
+    row = axes[-1]
+    if groups == outs == row.dilation == 1 < row.phases <= row.size // 2 and row.taps % row.phases == 0:
+        return PhasesAsChannels(axes, lambda axes, outs, out, tap: gather(Problem(axes, 1, channels, outs, (source, (0, out), (0, tap, weight[2])), itemsize)))
+    return gather(problem)
+
+
+class PhasesAsChannels:
+    """A transposed convolution to one channel, whose stride divides its kernel: audio, mostly.
+
+    One output channel would use each loaded value once. But all the phases of a step read the same
+    inputs, so they can be output channels instead. The outputs before the first whole step, and
+    those after the last, are convolved as usual.
+    """
+
+    def __init__(self, axes, gather):
+        *outer, row = axes
+        stride, (source_bytes, out_bytes, tap_bytes) = row.phases, row.strides
+        start = -row.padding % stride
+        steps = (row.size - start) // stride
+        strides = source_bytes, out_bytes * stride, tap_bytes * stride
+        whole = Axis(steps, row.source_size, row.taps // stride, 1, 1, (row.padding + start) // stride, True, strides)
+        self.parts = [(start * out_bytes, gather([*outer, whole], stride, out_bytes, tap_bytes))]
+        for first, end in ((0, start), (start + steps * stride, row.size)):
+            if first < end:
+                ragged = Axis(end - first, row.source_size, row.taps, stride, 1, row.padding + first, True, row.strides)
+                self.parts.append((first * out_bytes, gather([*outer, ragged], 1, 0, 0)))
+        self.workspace = max([part.workspace for _, part in self.parts])
+
+    def run(self, out, source, weight, bias=0, bias_stride=0):
+        return all([part.run(out + offset, source, weight, bias, 0) for offset, part in self.parts])

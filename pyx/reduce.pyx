@@ -9,7 +9,7 @@ from convdrop._native.memory cimport Buffer, allocate, whole_lines
 from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, plant, push_chunk, slots_needed
 from convdrop._native.runtime cimport kernels_for, run_tasks, workers_for
 from convdrop._native.strided cimport (
-    Cursor, Nest, add_loop, advance, order_by_output, pad_loops, read_nest, run_nest, seek, volume,
+    Cursor, Nest, add_loop, advance, order_by, pad_loops, read_nest, run_nest, seek, volume,
 )
 
 
@@ -112,7 +112,7 @@ def sum(
     job.kernels, job.out, job.source = kernels_for(itemsize), <char*>out, <const char*>source
     read_nest(&job.kept, itemsize, kept_shape, out_strides, kept_strides, kept_strides)
     read_nest(&job.summed, itemsize, summed_shape, summed_strides, summed_strides, summed_strides)
-    order_by_output(&job.kept)
+    order_by(&job.kept, 0)
     pad_loops(&job.kept)
     pad_loops(&job.summed)
     job.across, job.length = job.kept.loops[0], volume(&job.summed)

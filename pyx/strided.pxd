@@ -61,10 +61,10 @@ cdef inline bint advance(const Nest* nest, int level, Cursor* cursor) noexcept n
 
 cdef int64_t volume(const Nest* nest) noexcept nogil
 cdef void seek(const Nest* nest, int64_t position, Cursor* cursor) noexcept nogil
-cdef void order_by_output(Nest* nest) noexcept nogil
+cdef void order_by(Nest* nest, int operand) noexcept nogil
 cdef void pad_loops(Nest* nest) noexcept nogil
 cdef void run_nest(Elementwise kernel, Nest* nest, char* out, const char* a, const char* b) noexcept nogil
-cdef void copy_nest(const Kernels* kernels, Nest* nest, char* out, const char* source) noexcept nogil
+cdef void copy_nest(const Kernels* kernels, Nest* nest, char* out, const char* source, bint along_source) noexcept nogil
 cdef void pack(
     const Kernels* kernels, char* packed, const Blocked* layout, const char* source, const int64_t* strides, const int64_t* sizes
 ) noexcept nogil

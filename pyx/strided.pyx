@@ -45,13 +45,13 @@ cdef void seek(const Nest* nest, int64_t position, Cursor* cursor) noexcept nogi
                 cursor.offset[operand] += cursor.index[level] * nest.loops[level].stride[operand]
 
 
-cdef void order_by_output(Nest* nest) noexcept nogil:
-    """Reorders the loops to follow the output's memory, and joins those that continue each other."""
+cdef void order_by(Nest* nest, int operand) noexcept nogil:
+    """Reorders the loops to follow an operand's memory, and joins those that continue each other."""
     cdef Loop loop
     cdef int level, place, depth = nest.depth
     for level in range(1, depth):
         loop, place = nest.loops[level], level
-        while place and llabs(nest.loops[place - 1].stride[0]) > llabs(loop.stride[0]):
+        while place and llabs(nest.loops[place - 1].stride[operand]) > llabs(loop.stride[operand]):
             nest.loops[place] = nest.loops[place - 1]
             place -= 1
         nest.loops[place] = loop
@@ -79,16 +79,24 @@ cdef void run_nest(Elementwise kernel, Nest* nest, char* out, const char* a, con
             return
 
 
-cdef void copy_nest(const Kernels* kernels, Nest* nest, char* out, const char* source) noexcept nogil:
+cdef void move_inwards(Nest* nest, int operand, int64_t stride, int to) noexcept nogil:
+    """Makes the first loop from `to` on in which the operand has this stride the loop at `to`."""
     cdef int level, place
-    order_by_output(nest)
-    # Bring the source's dense loop next to the output's, which makes the pair a transpose.
-    for level in range(2, nest.depth):
-        if nest.loops[level].stride[1] == kernels.itemsize != nest.loops[0].stride[1]:
-            for place in range(level, 1, -1):
+    for level in range(to, nest.depth):
+        if nest.loops[level].stride[operand] == stride:
+            for place in range(level, to, -1):
                 nest.loops[place], nest.loops[place - 1] = nest.loops[place - 1], nest.loops[place]
-            break
-    run_nest(kernels.copy, nest, out, source, source)
+            return
+
+
+cdef void copy_nest(const Kernels* kernels, Nest* nest, char* out, const char* source, bint along_source) noexcept nogil:
+    """Walks the memory of the source or of the output in order: whichever is not in the cache."""
+    order_by(nest, along_source)
+    # The output's dense loop goes first. With the source's next to it, the pair is a transpose.
+    move_inwards(nest, 0, kernels.itemsize, 0)
+    if nest.depth and nest.loops[0].stride[1] != kernels.itemsize:
+        move_inwards(nest, 1, kernels.itemsize, 1)
+    run_nest(kernels.pack if along_source else kernels.copy, nest, out, source, source)
 
 
 cdef inline void add_transfer_loop(
@@ -109,7 +117,10 @@ cdef void transfer_from(const Transfer* transfer, int axis, Nest* nest, char* pa
         ordered.depth = depth
         for level in range(depth):
             ordered.loops[level] = nest.loops[depth - 1 - level]
-        copy_nest(transfer.kernels, &ordered, packed if transfer.packing else plain, plain if transfer.packing else packed)
+        if transfer.packing:
+            copy_nest(transfer.kernels, &ordered, packed, plain, True)
+        else:
+            copy_nest(transfer.kernels, &ordered, plain, packed, False)
         return
     cdef Blocked blocked = transfer.layout[axis]
     cdef int64_t size = transfer.sizes[axis], stride = transfer.strides[axis]

@@ -18,7 +18,11 @@ class Budget:
     """Sizes in bytes unless named otherwise. Tests shrink them, so that small operands cross every edge."""
 
     lanes = (CHANNEL_LANES, POINT_LANES, GROUP_LANES)
-    first_cache = 16 << 10
+    cached = 1 << 20
+    slide = True
+    stencils = True
+    lead = 2
+    planar = True
     panels = 160 << 10
     window = 160 << 10
     largest_window = 1536 << 10
@@ -220,6 +224,22 @@ class GatherChoice:
             pitch *= length
         return layout + channels, pitch
 
+    def add_prefetches(self, panels, window, results, groups, outs):
+        """A tile that works on channels-last memory where it lies fetches the share of a tile to come."""
+        problem, height = self.problem, self.problem.tile_points[self.width]
+        repeats = min(panels["sweep"], ceil_div(groups, self.group_lanes) * ceil_div(outs, self.width * self.out_lanes))
+
+        def ahead(step, used, reach):
+            lines = ceil_div(height * step, 64 * repeats)
+            wanted = 0 < step <= 2 * used * problem.itemsize and lines <= 32
+            return {"lead": reach + self.budget.lead * height * step, "lines": lines if wanted else 0}
+
+        if self.in_place:
+            reach = sum([axis.reach * axis.strides[0] for axis in problem.axes if not axis.transposed])
+            panels["window_ahead"] = ahead(window["axes"][3]["step_bytes"], groups * problem.channels, reach)
+        if self.direct:
+            panels["out_ahead"] = ahead(results[3]["outer"], groups * outs, 0)
+
     def tiling(self, threads):
         problem, budget, lanes = self.problem, self.budget, self.lanes
         workers, tasks = share_out(self.cycles, threads, budget)
@@ -246,8 +266,12 @@ class GatherChoice:
             sweep = 1
         boxes, group_blocks, out_blocks = problem.boxes(box), ceil_div(problem.groups, groups), ceil_div(problem.outs, outs)
         steps = [ceil_div(length, axis.phases) for axis, length in zip(problem.axes, box)]
+        slides = budget.slide and lanes == GROUP_LANES and problem.channels == self.width == 1 and abs(window_step) == row["step_bytes"]
+        connect(panels, window, results, window_step, sweep, depth, slides)
+        if lanes != POINT_LANES and problem.positions * problem.groups * (problem.channels + problem.outs) * problem.itemsize > budget.cached:
+            self.add_prefetches(panels, window, results, groups, outs)
         return {
-            "window": window, "panels": connect(panels, window, results, window_step, sweep, depth),
+            "window": window, "panels": panels,
             "groups": problem.groups, "channels": problem.channels, "outs": problem.outs,
             "boxes": boxes, "group_block": groups, "group_blocks": group_blocks, "out_block": outs, "out_blocks": out_blocks,
             "out_strides": problem.position_strides, "results": results, "staging_bytes": staging_bytes,
@@ -285,7 +309,7 @@ class WeightGradChoice:
             outputs = groups if self.planar_gradient or problem.outs == 1 else min(groups, problem.outs)
         else:
             inputs, outputs = problem.channels, min(problem.outs, self.width * self.out_lanes)
-        self.planar_window = lanes == CHANNEL_LANES and self.planar_source
+        self.planar_window = lanes == CHANNEL_LANES and (self.planar_source or budget.planar)
         entries = problem.entries([axis.size for axis in axes], True)
         self.cycles += groups * problem.channels * entries * copy_cycles(problem, self.planar_source, self.planar_window, inputs)
         self.cycles += groups * problem.outs * problem.positions * copy_cycles(problem, self.planar_gradient, False, outputs)
@@ -348,11 +372,12 @@ class WeightGradChoice:
         panels = panel_layout(problem, lanes, self.width, box, groups, outs, problem.position_strides, False)
         sweep = 1 if order == UNITS or outs <= self.width * self.out_lanes else outs
         counts = [ceil_div(problem.groups, groups), ceil_div(problem.channels, channels), ceil_div(problem.outs, outs)]
-        blocks, parts = prod(counts), 1
+        blocks, parts, row = prod(counts), 1, window["axes"][3]
+        slides = budget.slide and lanes == GROUP_LANES and problem.channels == self.width == row["stride"] == row["dilation"] == 1
         if blocks < 8 * workers:
             parts = min(workers // gcd(blocks, workers), ceil_div(4 * workers, blocks), problem.positions // kWeightGradChunk)
         return {
-            "window": window, "panels": connect(panels, window, results, window["axes"][3]["step_bytes"], sweep, kWeightGradChunk),
+            "window": window, "panels": connect(panels, window, results, row["step_bytes"], sweep, kWeightGradChunk, slides),
             "groups": problem.groups, "channels": problem.channels, "outs": problem.outs, "positions": problem.positions,
             "group_block": groups, "channel_block": channels, "out_block": outs, "parts": max(1, parts),
             "group_blocks": counts[0], "channel_blocks": counts[1], "out_blocks": counts[2],

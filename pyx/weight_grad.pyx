@@ -12,7 +12,9 @@ from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, plant, push
 from convdrop._native.panels cimport Panels, Tables, add_points, add_run, add_vectors, multiply_panels, pack_panels
 from convdrop._native.runtime cimport kernels_for, run_tasks
 from convdrop._native.strided cimport Blocked, kAxes, kChannel, kGroup, unpack
-from convdrop._native.window cimport Axis, Box, Filling, Window, fill_window, first_step_from, locate_box, tap_place
+from convdrop._native.window cimport (
+    Axis, Box, Filling, Window, fill_window, first_step_from, locate_box, tap_place,
+)
 
 
 cdef struct Tiling:
@@ -29,8 +31,7 @@ cdef struct Tiling:
 
 cdef struct Worker:
     Filling filling
-    int64_t packed_box, packed_block
-    bint met_nonfinite
+    bint has_packed, met_nonfinite
     char* window
     char* panels
     Tables tables
@@ -50,7 +51,10 @@ cdef struct Job:
 
 
 cdef struct Block:
-    int64_t group, channel, out
+    int64_t index
+    const char* source
+    const char* gradient
+    char* out
     int64_t sizes[kAxes]  # in the order of out_strides
 
 
@@ -60,16 +64,21 @@ cdef struct Taps:
     int64_t end[4]
 
 
-cdef void locate_block(Tiling* tiling, int64_t index, Block* block) noexcept nogil:
+cdef void locate_block(const Job* job, int64_t index, Block* block) noexcept nogil:
+    cdef Tiling* tiling = job.tiling
+    cdef int64_t out = index % tiling.out_blocks * tiling.out_block
+    cdef int64_t channel = index // tiling.out_blocks % tiling.channel_blocks * tiling.channel_block
+    cdef int64_t group = index // (tiling.out_blocks * tiling.channel_blocks) * tiling.group_block
     cdef int level
-    block.out = index % tiling.out_blocks * tiling.out_block
-    block.channel = index // tiling.out_blocks % tiling.channel_blocks * tiling.channel_block
-    block.group = index // (tiling.out_blocks * tiling.channel_blocks) * tiling.group_block
+    block.index = index
+    block.source = job.source + group * tiling.window.source_strides[kGroup] + channel * tiling.window.source_strides[kChannel]
+    block.gradient = job.gradient + group * tiling.panels.source_strides[kGroup] + out * tiling.panels.source_strides[kChannel]
+    block.out = job.out + channel * tiling.out_strides[3] + group * tiling.out_strides[kGroup] + out * tiling.out_strides[kChannel]
     for level in range(3):
         block.sizes[level] = tiling.window.axes[level + 1].taps
-    block.sizes[3] = min(tiling.channel_block, tiling.channels - block.channel)
-    block.sizes[kGroup] = min(tiling.group_block, tiling.groups - block.group)
-    block.sizes[kChannel] = min(tiling.out_block, tiling.outs - block.out)
+    block.sizes[3] = min(tiling.channel_block, tiling.channels - channel)
+    block.sizes[kGroup] = min(tiling.group_block, tiling.groups - group)
+    block.sizes[kChannel] = min(tiling.out_block, tiling.outs - out)
 
 
 cdef int64_t find_box(const Window* window, int64_t position, int64_t* inside) noexcept nogil:
@@ -91,7 +100,7 @@ cdef void list_points(const Job* job, const Taps* taps, int64_t channels, Tables
     cdef const Axis* axes = job.tiling.window.axes
     cdef const Blocked* results = job.tiling.results
     cdef int64_t d, h, w, window, out, channel_bytes = job.tiling.window.layout[kChannel].outer
-    tables.point_count = 0
+    tables.point_count, tables.sliding_row = 0, taps.end[3] - taps.first[3]
     for d in range(taps.first[1], taps.end[1]):
         for h in range(taps.first[2], taps.end[2]):
             for w in range(taps.first[3], taps.end[3]):
@@ -148,36 +157,30 @@ cdef bint next_class(const Axis* axes, Taps* taps) noexcept nogil:
     return False
 
 
-cdef const char* pack_gradient(const Job* job, Worker* worker, const Block* block, const Box* box, int64_t index) noexcept nogil:
+cdef const char* pack_gradient(const Job* job, Worker* worker, const Block* block, const Box* box) noexcept nogil:
     cdef const Panels* panels = &job.tiling.panels
-    cdef const char* source = job.gradient + block.group * panels.source_strides[kGroup] + block.out * panels.source_strides[kChannel]
+    cdef const char* gradient = block.gradient
     cdef int64_t sizes[kAxes]
-    cdef int64_t key = block.group * job.tiling.outs + block.out
     cdef int level
+    sizes[kGroup], sizes[kChannel] = block.sizes[kGroup], block.sizes[kChannel]
     for level in range(4):
         sizes[level] = box.size[level]
-        source += box.start[level] * panels.source_strides[level]
-    if not panels.bytes:
-        return source
-    if worker.packed_box != index or worker.packed_block != key:
-        sizes[kGroup], sizes[kChannel] = block.sizes[kGroup], block.sizes[kChannel]
-        # Whatever a smaller box or block leaves behind has already been checked.
-        pack_panels(job.kernels, panels, worker.panels, source, sizes, worker.packed_box < 0)
-        worker.packed_box, worker.packed_block = index, key
-        if job.tiling.skips and not job.kernels.all_finite(worker.panels, panels.bytes):
-            worker.met_nonfinite = True
+        gradient += box.start[level] * panels.source_strides[level]
+    # Whatever a smaller box or block leaves behind has already been checked.
+    pack_panels(job.kernels, panels, worker.panels, gradient, sizes, not worker.has_packed)
+    worker.has_packed = True
+    if job.tiling.skips and not job.kernels.all_finite(worker.panels, panels.bytes):
+        worker.met_nonfinite = True
     return worker.panels
 
 
 cdef void write_block(void* shared, int64_t index, int worker) noexcept nogil:
     cdef Job* job = <Job*>shared
     cdef Tiling* tiling = job.tiling
-    cdef const int64_t* strides = tiling.out_strides
-    cdef Block block
-    locate_block(tiling, index, &block)
-    cdef char* out = job.out + block.channel * strides[3] + block.group * strides[kGroup] + block.out * strides[kChannel]
     cdef Tree* trees = &job.trees[index * tiling.parts if tiling.parts > 1 else worker]
-    unpack(job.kernels, merge_trees(trees, tiling.parts), tiling.results, out, strides, block.sizes)
+    cdef Block block
+    locate_block(job, index, &block)
+    unpack(job.kernels, merge_trees(trees, tiling.parts), tiling.results, block.out, tiling.out_strides, block.sizes)
 
 
 cdef inline int64_t part_start(Tiling* tiling, int64_t part) noexcept nogil:
@@ -190,12 +193,11 @@ cdef inline int64_t part_start(Tiling* tiling, int64_t part) noexcept nogil:
 cdef void sum_part(void* shared, int64_t task, int index) noexcept nogil:
     cdef Job* job = <Job*>shared
     cdef Tiling* tiling = job.tiling
-    cdef const Window* shape = &tiling.window
+    cdef Window* shape = &tiling.window
     cdef Worker* worker = <Worker*>(job.rooms + index * job.room_bytes)
-    cdef int64_t blocks = tiling.group_blocks * tiling.channel_blocks * tiling.out_blocks
-    cdef int64_t part = task // blocks, block_index = task % blocks
-    cdef int64_t owner = block_index * tiling.parts + part if tiling.parts > 1 else index
-    cdef int64_t position = part_start(tiling, part), end = part_start(tiling, part + 1), box_index, first, count
+    cdef int64_t blocks = tiling.group_blocks * tiling.channel_blocks * tiling.out_blocks, part = task // blocks
+    cdef int64_t owner = task % blocks * tiling.parts + part if tiling.parts > 1 else index
+    cdef int64_t position = part_start(tiling, part), end = part_start(tiling, part + 1), box_index, box_end, first, count
     cdef Tree* tree = &job.trees[owner]
     cdef const char* window
     cdef const char* panels
@@ -203,8 +205,7 @@ cdef void sum_part(void* shared, int64_t task, int index) noexcept nogil:
     cdef Taps taps
     cdef Box box
     cdef int level
-    locate_block(tiling, block_index, &block)
-    cdef const char* source = job.source + block.group * shape.source_strides[kGroup] + block.channel * shape.source_strides[kChannel]
+    locate_block(job, task % blocks, &block)
     plant(tree, job.kernels, job.slots + owner * job.tree_bytes, tiling.result_bytes, tiling.result_bytes // job.kernels.itemsize)
     for level in range(4):
         taps.first[level], taps.end[level] = 0, 1 if shape.axes[level].skips else shape.axes[level].taps
@@ -212,26 +213,28 @@ cdef void sum_part(void* shared, int64_t task, int index) noexcept nogil:
     while position < end:
         box_index = find_box(shape, position, &first)
         locate_box(shape, box_index, &box)
-        count = min(box.size[0] * box.size[1] * box.size[2] * box.size[3] - first, kWeightGradChunk - position % kWeightGradChunk)
+        box_end = min(end, position - first + box.size[0] * box.size[1] * box.size[2] * box.size[3])
         window = fill_window(
-            job.kernels, shape, &worker.filling, worker.window, source,
-            &box, box_index, block_index // tiling.out_blocks, block.sizes[kGroup], block.sizes[3],
+            job.kernels, shape, &worker.filling, worker.window, block.source,
+            &box, box_index, block.index // tiling.out_blocks, block.sizes[kGroup], block.sizes[3],
         )
-        panels = pack_gradient(job, worker, &block, &box, box_index)
-        while True:
-            list_points(job, &taps, block.sizes[3], &worker.tables)
-            list_runs(tiling, &box, &taps, first, count, &worker.tables)
-            multiply_panels(
-                job.kernels, &tiling.panels, &worker.tables, window, panels, next_slot(tree),
-                block.sizes[kGroup], block.sizes[kChannel], position % kWeightGradChunk != 0,
-            )
-            if not next_class(shape.axes, &taps):
-                break
-        position += count
-        if position % kWeightGradChunk == 0 or position == end:
-            push_chunk(tree, (position - 1) // kWeightGradChunk)
+        panels = pack_gradient(job, worker, &block, &box)
+        while position < box_end:
+            count = min(box_end - position, kWeightGradChunk - position % kWeightGradChunk)
+            while True:
+                list_points(job, &taps, block.sizes[3], &worker.tables)
+                list_runs(tiling, &box, &taps, first, count, &worker.tables)
+                multiply_panels(
+                    job.kernels, &tiling.panels, &worker.tables, window, panels, next_slot(tree),
+                    block.sizes[kGroup], block.sizes[kChannel], position % kWeightGradChunk != 0,
+                )
+                if not next_class(shape.axes, &taps):
+                    break
+            position, first = position + count, first + count
+            if position % kWeightGradChunk == 0 or position == end:
+                push_chunk(tree, (position - 1) // kWeightGradChunk)
     if tiling.parts == 1:
-        write_block(job, block_index, index)
+        write_block(job, block.index, index)
 
 
 cdef class Plan:
@@ -269,7 +272,7 @@ cdef class Plan:
         with nogil:
             for index in range(tiling.workers):
                 worker = <Worker*>(job.rooms + index * job.room_bytes)
-                worker.filling.box, worker.packed_box, worker.met_nonfinite = -1, -1, False
+                worker.filling.box, worker.has_packed, worker.met_nonfinite = -1, False, False
                 worker.window = <char*>worker + whole_lines(sizeof(Worker))
                 worker.panels = worker.window + whole_lines(tiling.window.bytes)
                 worker.tables.points = <Point*>(worker.panels + whole_lines(tiling.panels.bytes))

@@ -31,7 +31,7 @@ def small_budget(rng, lanes):
     """Caches so small that a quick case has many boxes, blocks and tasks."""
     sizes = {name: pick(rng, [64, 1 << 10, 8 << 10, 128 << 10]) for name in ("panels", "window", "largest_window")}
     share = pick(rng, [0, 0, 2])
-    return Budget(lanes=(lanes,), cycles_per_worker=1, cycles_per_task=100, skip_share=share, skip_work=0, **sizes)
+    return Budget(lanes=(lanes,), cycles_per_worker=1, cycles_per_task=100, skip_share=share, skip_work=0, cached=0, **sizes)
 
 
 def test_random_layers_match_the_reference(isa, threads, seeds):
@@ -66,6 +66,27 @@ def test_special_values_match_the_reference(isa, lanes, seeds):
             operands = [(array * tiny).astype(dtype) for array in operands]
         layout = pick(rng, ["default", "channels_last"])
         assert_primitives_match_reference(layer, *(laid_out(a, layout, rng) for a in operands), rng, f"seed {seed}")
+
+
+def test_depthwise_stencils_match_the_reference(isa, threads, seeds):
+    for seed in seeds(60):
+        rng = np.random.default_rng([seed, 300, threads])
+        size = (pick(rng, [1, 2, 3, 4, 7, 14, 300]), pick(rng, [2, 4, 8, 9, 16, 17, 18, 31, 32, 34, 56, 70]))
+        layer = Layer.of(pick(rng, [1, 3]), 1, 1, size, 3, pick(rng, [1, 2]), padding=1, groups=pick(rng, [1, 2, 5]))
+        x, w, g = layer.operands(rng, pick(rng, DTYPES))
+        if rng.random() < 0.2:
+            w.flat[rng.integers(9)] = np.inf
+        x, g = (laid_out(array, pick(rng, ["default", "default", "misaligned"]), rng) for array in (x, g))
+        assert_primitives_match_reference(layer, x, laid_out(w, pick(rng, LAYOUTS), rng), g, rng, f"seed {seed}")
+
+
+def test_transposing_to_one_channel_matches_the_reference(isa, seeds):
+    for seed in seeds(100):
+        rng = np.random.default_rng([seed, 400])
+        stride, rank = pick(rng, [2, 3, 5, 8]), pick(rng, [1, 1, 2])
+        size, kernel = (9, int(rng.integers(24, 200)))[-rank:], (3, stride * pick(rng, [1, 2, 3]))[-rank:]
+        layer = Layer.of(pick(rng, [1, 2]), 1, pick(rng, [1, 7, 40]), size, kernel, stride, int(rng.integers(10)))
+        assert_primitives_match_reference(layer, *random_operands(layer, rng), rng, f"seed {seed}")
 
 
 # Under the real cache sizes, these have several boxes, blocks, cache blocks of the reduction, and chunks.

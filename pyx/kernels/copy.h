@@ -6,11 +6,6 @@
 namespace convdrop {
 namespace {
 
-template <int Half>
-struct Zip {
-    static constexpr unsigned source(int i, int lanes, int) { return Half * lanes / 2 + i / 2 + i % 2 * lanes; }
-};
-
 // Every second element, where the second vector starts on the last element of the first.
 struct EverySecond {
     static constexpr unsigned source(int i, int lanes, int) { return 2 * i + (2 * i >= lanes); }
@@ -33,7 +28,7 @@ CONVDROP_INLINE V load_halves(const char* low, const char* high) {
 template <class U, int Bytes>
 struct Copier {
     using V = Vector<U, Bytes>;
-    static constexpr int64_t kSize = sizeof(U), kCount = Bytes / kSize, kColumns = 16 / kSize;
+    static constexpr int64_t kSize = sizeof(U), kCount = Bytes / kSize, kColumns = 16 / kSize, kLine = 64 / kSize;
 
     // Fills each destination row, a vector at a time, with block(source row, first element).
     template <class Block>
@@ -79,31 +74,42 @@ struct Copier {
         CONVDROP_UNROLL for (int i = 0; i < kColumns; ++i) store(to + i * to_row, v[i]);
     }
 
-    // Loop 0 is dense in the destination and loop 1 in the source. The side whose rows lie
-    // further apart is walked along its rows, so that the prefetcher sees a few long streams.
-    static void transpose(char* to, const char* from, const Loop* loops) {
-        const Loop outer = loops[2];
-        const int64_t rows = loops[0].size, columns = loops[1].size, from_row = loops[0].stride[1], to_row = loops[1].stride[0];
-        auto block = [&](int64_t i, int64_t j, int64_t k) __attribute__((always_inline)) {
-            transpose_block(to + k * outer.stride[0] + j * to_row + i * kSize, to_row,
-                            from + k * outer.stride[1] + i * from_row + j * kSize, from_row);
-        };
-        if (__builtin_llabs(from_row) >= __builtin_llabs(to_row)) {
-            for (int64_t i = 0; i < rows; i += kCount)
-                for (int64_t k = 0, row = smaller(i, rows - kCount); k < outer.size; ++k) {
-                    for (int64_t j = 0; j < columns - kColumns; j += kColumns) block(row, j, k);
-                    block(row, columns - kColumns, k);
-                }
-        } else {
-            for (int64_t j = 0; j < columns; j += kColumns)
-                for (int64_t k = 0, column = smaller(j, columns - kColumns); k < outer.size; ++k) {
-                    for (int64_t i = 0; i < rows - kCount; i += kCount) block(i, column, k);
-                    block(rows - kCount, column, k);
-                }
+    // Calls visit(start) for pieces of Piece elements that cover [first, first + kLine), as far as `size` goes.
+    template <int Piece, class Visit>
+    CONVDROP_INLINE void pieces_of_line(int64_t first, int64_t size, Visit visit) {
+        CONVDROP_UNROLL for (int offset = 0; offset < kLine; offset += Piece) {
+            if (first + offset >= size) break;
+            visit(smaller(first + offset, size - Piece));
         }
     }
 
+    // Loop 0 is dense in the destination and loop 1 in the source. Both move by whole cache lines,
+    // and the side that lies in main memory is walked along its rows, for the prefetcher's sake.
+    template <bool AlongSource>
+    static void transpose(char* to, const char* from, const Loop* loops) {
+        const Loop outer = loops[2];
+        const int64_t rows = loops[0].size, columns = loops[1].size, from_row = loops[0].stride[1], to_row = loops[1].stride[0];
+        for (int64_t band = 0; band < (AlongSource ? rows : columns); band += kLine)
+            for (int64_t k = 0; k < outer.size; ++k) {
+                auto block = [=, to = to + k * outer.stride[0], from = from + k * outer.stride[1]](int64_t i, int64_t j) CONVDROP_LAMBDA {
+                    transpose_block(to + j * to_row + i * kSize, to_row, from + i * from_row + j * kSize, from_row);
+                };
+                for (int64_t along = 0; along < (AlongSource ? columns : rows); along += kLine) {
+                    if constexpr (AlongSource) {
+                        pieces_of_line<kCount>(band, rows, [&](int64_t i) CONVDROP_LAMBDA {
+                            pieces_of_line<kColumns>(along, columns, [&](int64_t j) CONVDROP_LAMBDA { block(i, j); });
+                        });
+                    } else {
+                        pieces_of_line<kColumns>(band, columns, [&](int64_t j) CONVDROP_LAMBDA {
+                            pieces_of_line<kCount>(along, rows, [&](int64_t i) CONVDROP_LAMBDA { block(i, j); });
+                        });
+                    }
+                }
+            }
+    }
+
     // False if no vector form fits these loops.
+    template <bool AlongSource>
     static bool copy(char* to, const char* from, const Loop* loops) {
         const Loop &inner = loops[0], &middle = loops[1];
         const bool whole_vector = inner.size >= kCount, dense_columns = middle.stride[1] == kSize;
@@ -119,7 +125,7 @@ struct Copier {
         } else if (dense_columns && inner.size == 2 && middle.stride[0] == 2 * kSize && middle.size >= kCount) {
             interleave(to, from, loops);
         } else if (dense_columns && whole_vector && middle.size >= kColumns) {
-            transpose(to, from, loops);
+            transpose<AlongSource>(to, from, loops);
         } else {
             return false;
         }
@@ -127,11 +133,11 @@ struct Copier {
     }
 };
 
-template <class T>
+template <class T, bool AlongSource>
 void copy(char* to, const char* from, const char*, const Loop* loops) {
     using U = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
-    if (Copier<U, kShuffleBytes>::copy(to, from, loops)) return;
-    if (kShuffleBytes > 16 && Copier<U, 16>::copy(to, from, loops)) return;
+    if (Copier<U, kShuffleBytes>::template copy<AlongSource>(to, from, loops)) return;
+    if (kShuffleBytes > 16 && Copier<U, 16>::template copy<AlongSource>(to, from, loops)) return;
     const bool swap = loops[0].size < 8 && loops[1].size > loops[0].size;
     const Loop inner = loops[swap], middle = loops[!swap], outer = loops[2];
     for (int64_t k = 0; k < outer.size; ++k)

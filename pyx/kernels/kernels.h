@@ -26,6 +26,11 @@ struct Run {
     int64_t window, panel, count;
 };
 
+// Before each tile, prefetch `lines` cache lines, starting `lead` bytes past its first point.
+struct Prefetch {
+    int64_t lead, lines;
+};
+
 // out[point, j] = the chain of window[point, k] * panel[k, j] over the runs, for j < width.
 // It is repeated `repeats` times, with the three operands advanced by their `next_` strides.
 struct Product {
@@ -33,12 +38,28 @@ struct Product {
     char* out;
     const Point* points;
     const Run* runs;
+    Prefetch window_ahead, out_ahead;
     int64_t point_count, run_count;
+    // If above 1: the points come in rows of this many, each one window_step on from the last.
+    int64_t sliding_row;
     int64_t window_step, panel_step, out_step;
     int64_t repeats, next_window, next_panel, next_out;
     int lanes, width;
     bool resume;  // continue the chains in `out`
     bool biased;  // add the panel's first row at the end
+};
+
+// Some rows of one channel of a 3x3 depthwise convolution. `first_row` is even.
+struct Plane {
+    const char *source, *weight, *bias;
+    char* out;
+    const char* zeros;  // stands in for the padding rows
+    char* spare;        // takes the rows past `end_row`
+    int64_t source_row, out_row, weight_row, weight_column;
+    int64_t source_rows, first_row, end_row;
+    int64_t steps;  // the narrower of the two widths; the other is `stride` times that
+    int stride;
+    bool transposed;
 };
 
 struct Loop {
@@ -64,7 +85,9 @@ struct Kernels {
     int tile_points[kMaxTileWidth + 1];  // the most points that fit in registers, by tile width
     void (*multiply)(const Product* product);
     bool (*all_finite)(const char* values, int64_t bytes);
-    Elementwise copy, convert, operators[kOperatorCount];
+    void (*stencil)(const Plane* plane);
+    Elementwise pack, copy;  // the same, but a transpose streams through its source, or its destination
+    Elementwise convert, operators[kOperatorCount];
     void (*accumulate)(char* total, const char* values, int64_t stride, int64_t count);
     void (*sum_chunk)(char* total, const char* values, int64_t count);
     void (*random_words)(uint32_t* words, uint64_t first, int64_t count, const Stream* stream);

@@ -18,9 +18,16 @@ CONVDROP_INLINE void keep_as_is(Integer& value) {
     asm("" : "+r"(value));
 }
 
-template <class T, int Kind, int Points, int Width>
+CONVDROP_INLINE void prefetch(const char* base, int64_t offset, Prefetch ahead, int64_t repeat) {
+    uintptr_t at = uintptr_t(base) + offset + ahead.lead + 64 * ahead.lines * repeat;
+    for (int64_t line = 0; line < ahead.lines; ++line) __builtin_prefetch(reinterpret_cast<const char*>(at + 64 * line));
+}
+
+// With Slide above 1, the points are rows of that many neighbours, which share most of what they load.
+template <class T, int Kind, int Points, int Width, int Slide = 1>
 struct Tile {
     using V = Vector<T>;
+    static constexpr int kRows = Points / Slide;
     static constexpr int kColumnBytes = Kind == kPointLanes ? sizeof(T) : sizeof(V);
 
     V sum[Points][Width];
@@ -28,7 +35,7 @@ struct Tile {
     CONVDROP_INLINE V from_window(const char* at) { return fetch<T, Kind == kChannelLanes>(at); }
     CONVDROP_INLINE V from_panel(const char* row, int j) { return fetch<T, Kind == kPointLanes>(row + j * kColumnBytes); }
 
-    __attribute__((always_inline)) void step(const char* const (&window)[Points], int64_t at, const char* row) {
+    __attribute__((always_inline)) void step(const char* const (&window)[kRows], int64_t at, const char* row) {
         if constexpr (Width <= Points) {
             V held[Width];
             CONVDROP_UNROLL for (int j = 0; j < Width; ++j) held[j] = from_panel(row, j);
@@ -42,6 +49,23 @@ struct Tile {
             CONVDROP_UNROLL for (int j = 0; j < Width; ++j) {
                 V value = from_panel(row, j);
                 CONVDROP_UNROLL for (int p = 0; p < Points; ++p) sum[p][j] = fma(held[p], value, sum[p][j]);
+            }
+        }
+    }
+
+    // Several steps at once: element e of a row is step s of point e - s. Each chain still takes its steps in order.
+    template <int Steps>
+    __attribute__((always_inline)) void slide(const char* const (&window)[kRows], int64_t at, const char* row, int64_t window_step,
+                                              int64_t panel_step) {
+        V held[Steps];
+        CONVDROP_UNROLL for (int s = 0; s < Steps; ++s) held[s] = from_panel(row + s * panel_step, 0);
+        CONVDROP_UNROLL for (int e = 0; e < Slide + Steps - 1; ++e, at += window_step) {
+            keep_as_is(at);
+            CONVDROP_UNROLL for (int r = 0; r < kRows; ++r) {
+                V value = from_window(window[r] + at);
+                keep_in_register(value);
+                CONVDROP_UNROLL for (int s = 0; s < Steps; ++s)
+                    if (e >= s && e - s < Slide) sum[r * Slide + e - s][0] = fma(value, held[s], sum[r * Slide + e - s][0]);
             }
         }
     }
@@ -60,20 +84,29 @@ struct Tile {
                 CONVDROP_UNROLL for (int j = 0; j < Width; ++j) sum[p][j] = V{};
         }
 
-        const char* window[Points];
-        CONVDROP_UNROLL for (int p = 0; p < Points; ++p) {
-            window[p] = job.window + (repeat * job.next_window + points[p].window);
-            keep_as_is(window[p]);
+        const char* window[kRows];
+        CONVDROP_UNROLL for (int r = 0; r < kRows; ++r) {
+            window[r] = job.window + (repeat * job.next_window + points[r * Slide].window);
+            keep_as_is(window[r]);
         }
         for (const Run *run = job.runs, *end = run + job.run_count; run != end; ++run) {
             int64_t at = run->window;
-            const char *row = panel + run->panel, *last = row + run->count * panel_step;
-            do {
-                keep_as_is(at);
-                step(window, at, row);
-                at += window_step;
-                row += panel_step;
-            } while (row != last);
+            const char* row = panel + run->panel;
+            if constexpr (Slide == 1) {
+                const char* last = row + run->count * panel_step;
+                do {
+                    keep_as_is(at);
+                    step(window, at, row);
+                    at += window_step;
+                    row += panel_step;
+                } while (row != last);
+            } else {
+                int64_t left = run->count;
+                for (; left >= 4; left -= 4, at += 4 * window_step, row += 4 * panel_step) slide<4>(window, at, row, window_step, panel_step);
+                if (left == 3) slide<3>(window, at, row, window_step, panel_step);
+                else if (left == 2) slide<2>(window, at, row, window_step, panel_step);
+                else if (left == 1) slide<1>(window, at, row, window_step, panel_step);
+            }
         }
 
         // sum + (bias + 0) equals (sum + 0) + bias. Turning -0 into +0 in mid-chain changes no final result.
@@ -91,6 +124,8 @@ struct Tile {
     static void run(const Product& job, const Point* points, int64_t tiles) {
         for (; tiles > 0; --tiles, points += Points)
             for (int64_t repeat = 0; repeat < job.repeats; ++repeat) {
+                prefetch(job.window, points->window, job.window_ahead, repeat);
+                prefetch(job.out, points->out, job.out_ahead, repeat);
                 Tile tile;
                 tile.compute(job, points, repeat);
             }
@@ -98,6 +133,14 @@ struct Tile {
 };
 
 using TileLoop = void (*)(const Product&, const Point*, int64_t);
+
+// Shares `count` items of `each` points out evenly: a last tile of one or two would wait on the FMA latency.
+template <class Function>
+CONVDROP_INLINE void in_even_tiles(const Point* points, int64_t count, int64_t most, int64_t each, Function run) {
+    const int64_t tiles = (count + most - 1) / most, size = count / tiles, larger = count % tiles;
+    if (larger) run(size + 1, points, larger);
+    run(size, points + larger * (size + 1) * each, tiles - larger);
+}
 
 template <class T, int Index>
 constexpr TileLoop tile_loop() {
@@ -110,16 +153,37 @@ template <class T, int... Index>
 void multiply(const Product& job, std::integer_sequence<int, Index...>) {
     static constexpr TileLoop kLoops[] = {tile_loop<T, Index>()...};
     const TileLoop* by_points = kLoops + (job.lanes * kMaxTileWidth + job.width - 1) * kMaxTilePoints;
-    // Share the points out evenly: a last tile of one or two would wait on the FMA latency.
-    int64_t most = tile_points(job.width), tiles = (job.point_count + most - 1) / most;
-    int64_t points = job.point_count / tiles, larger = job.point_count % tiles;
-    if (larger) by_points[points](job, job.points, larger);
-    by_points[points - 1](job, job.points + larger * (points + 1), tiles - larger);
+    in_even_tiles(job.points, job.point_count, tile_points(job.width), 1,
+                  [&](int64_t size, const Point* points, int64_t tiles) { by_points[size - 1](job, points, tiles); });
+}
+
+template <class T, int Index>
+constexpr TileLoop sliding_loop() {
+    constexpr int slide = Index % kMaxTilePoints + 1, rows = Index / kMaxTilePoints + 1;
+    if constexpr (slide > 1 && rows * slide <= kMaxTilePoints) return Tile<T, kGroupLanes, rows * slide, 1, slide>::run;
+    else return nullptr;
+}
+
+// A tile is part of one long row, or several short rows.
+template <class T, int... Index>
+void multiply_sliding(const Product& job, std::integer_sequence<int, Index...>) {
+    static constexpr TileLoop kLoops[] = {sliding_loop<T, Index>()...};
+    const int64_t row = job.sliding_row, rows = job.point_count / row;
+    if (row <= kMaxTilePoints) {
+        in_even_tiles(job.points, rows, kMaxTilePoints / row, row, [&](int64_t size, const Point* points, int64_t tiles) {
+            kLoops[(size - 1) * kMaxTilePoints + row - 1](job, points, tiles);
+        });
+        return;
+    }
+    for (int64_t r = 0; r < rows; ++r)
+        in_even_tiles(job.points + r * row, row, kMaxTilePoints, 1,
+                      [&](int64_t size, const Point* points, int64_t tiles) { kLoops[size - 1](job, points, tiles); });
 }
 
 template <class T>
 void multiply(const Product* job) {
-    multiply<T>(*job, std::make_integer_sequence<int, 3 * kMaxTileWidth * kMaxTilePoints>{});
+    if (job->sliding_row > 1) multiply_sliding<T>(*job, std::make_integer_sequence<int, kMaxTilePoints * kMaxTilePoints / 2>{});
+    else multiply<T>(*job, std::make_integer_sequence<int, 3 * kMaxTileWidth * kMaxTilePoints>{});
 }
 
 template <class T>

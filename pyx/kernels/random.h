@@ -65,7 +65,7 @@ class WordSource {
 };
 
 void random_words(uint32_t* out, uint64_t first, int64_t count, const Stream* stream) {
-    WordSource(*stream).each(first, count, [out](const uint32_t* words, int64_t at, int64_t part) __attribute__((always_inline)) {
+    WordSource(*stream).each(first, count, [out](const uint32_t* words, int64_t at, int64_t part) CONVDROP_LAMBDA {
         __builtin_memcpy(out + at, words, part * sizeof *words);
     });
 }
@@ -84,7 +84,7 @@ struct KeepOrDrop {
 template <class T>
 void dropout_run(char* out, const char* x, uint64_t first, int64_t count, const Stream* stream) {
     const KeepOrDrop<T> select{stream->threshold, T(stream->scale)};
-    WordSource(*stream).each(first, count, [=](const uint32_t* words, int64_t at, int64_t part) __attribute__((always_inline)) {
+    WordSource(*stream).each(first, count, [=](const uint32_t* words, int64_t at, int64_t part) CONVDROP_LAMBDA {
         map_row<T, T, uint32_t>(out + at * sizeof(T), sizeof(T), x + at * sizeof(T), sizeof(T),
                                 reinterpret_cast<const char*>(words), sizeof *words, part, select);
     });

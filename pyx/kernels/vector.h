@@ -9,6 +9,7 @@
 #include "kernels.h"
 
 #define CONVDROP_UNROLL _Pragma("GCC unroll 32")
+#define CONVDROP_LAMBDA __attribute__((always_inline))
 
 namespace convdrop {
 namespace {
@@ -52,7 +53,8 @@ CONVDROP_INLINE V shuffle(V a, V b, std::integer_sequence<int, Lane...>) {
 #ifdef __clang__
     return __builtin_shufflevector(a, b, Order::source(Lane, sizeof...(Lane), 16 / sizeof a[0])...);
 #else
-    return __builtin_shuffle(a, b, V{Order::source(Lane, sizeof...(Lane), 16 / sizeof a[0])...});
+    using Index = std::conditional_t<sizeof a[0] == 4, uint32_t, uint64_t>;
+    return __builtin_shuffle(a, b, Vector<Index, sizeof a>{Order::source(Lane, sizeof...(Lane), 16 / sizeof a[0])...});
 #endif
 }
 
@@ -69,6 +71,24 @@ struct ZipWithin16 {
         return i / part * part + Half * part / 2 + i % part / 2 + i % 2 * lanes;
     }
 };
+
+template <int Half>
+struct Zip {
+    static constexpr unsigned source(int i, int lanes, int) { return Half * lanes / 2 + i / 2 + i % 2 * lanes; }
+};
+
+template <int First>
+struct Alternate {
+    static constexpr unsigned source(int i, int, int) { return 2 * i + First; }
+};
+
+// Otherwise the compiler folds the load into each FMA that uses it.
+template <class V>
+CONVDROP_INLINE void keep_in_register(V& value) {
+#if defined(__x86_64__)
+    asm("" : "+v"(value));
+#endif
+}
 
 CONVDROP_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
