@@ -52,6 +52,7 @@ def extensions() -> list[Extension]:
         (package / "__init__.py").touch()
     for source in Path("pyx").glob("*.p[xy][dx]"):
         shutil.copy2(source, staged)
+    # These only compute indices. Vectorising their small structs stalls on store forwarding.
     modules = [
         Extension(
             f"convdrop._native.{source.stem}",
@@ -59,7 +60,7 @@ def extensions() -> list[Extension]:
             include_dirs=INCLUDE_DIRS,
             depends=HEADERS,
             language="c++",
-            extra_compile_args=[*FLAGS, "-O2"],
+            extra_compile_args=[*FLAGS, "-O2", "-fno-tree-vectorize"],
             extra_link_args=["-fopenmp"],
         )
         for source in sorted(Path("pyx").glob("*.pyx"))

@@ -121,11 +121,6 @@ cdef void list_points(const Job* job, const Span* spans, Tables* tables) noexcep
     cdef int64_t n, d, h, window, out
     cdef int64_t first_window = spans[0].window + spans[1].window + spans[2].window + spans[3].window
     cdef int64_t first_out = spans[0].out + spans[1].out + spans[2].out + spans[3].out
-    cdef int64_t window_step = axes[3].step_bytes, out_step = results[3].outer
-    if job.tiling.panels.slides and job.tiling.panels.window_step < 0:
-        # Transposed taps go backwards, so the points must too.
-        first_window, first_out = first_window + (spans[3].count - 1) * window_step, first_out + (spans[3].count - 1) * out_step
-        window_step, out_step = -window_step, -out_step
     tables.point_count, tables.sliding_row = 0, spans[3].count
     for n in range(spans[0].count):
         for d in range(spans[1].count):
@@ -135,7 +130,7 @@ cdef void list_points(const Job* job, const Span* spans, Tables* tables) noexcep
                 if job.tiling.panels.lanes == kPointLanes:
                     add_vectors(job.kernels, tables, window, out, spans[3].count, not job.tiling.staging_bytes)
                 else:
-                    add_points(tables, window, window_step, out, out_step, spans[3].count)
+                    add_points(tables, window, axes[3].step_bytes, out, results[3].outer, spans[3].count)
 
 
 cdef void list_runs(Tiling* tiling, const Span* spans, Tables* tables, int level, int64_t window, int64_t panel) noexcept nogil:

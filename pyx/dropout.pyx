@@ -163,3 +163,11 @@ def draw(int itemsize, size_t out, int64_t count, bint normal, uint64_t seed, ui
     cdef Draw job = Draw(kernels_for(itemsize), Stream(seed, call, 0, 0), normal, <char*>out, count)
     with nogil:
         run_tasks(draw_run, &job, ceil_div(count, kTileWords), workers_for(count, kTileWords))
+
+
+def philox(uint64_t seed, uint64_t call, uint64_t block):
+    """One block's four words, from the active instruction set."""
+    cdef uint32_t words[4]
+    cdef Stream stream = Stream(seed, call, 0, 0)
+    kernels_for(4).random_block(words, block, &stream)
+    return words

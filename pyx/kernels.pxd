@@ -72,6 +72,7 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         void (*accumulate)(char*, const char*, int64_t, int64_t) noexcept nogil
         void (*sum_chunk)(char*, const char*, int64_t) noexcept nogil
         void (*random_words)(uint32_t*, uint64_t, int64_t, const Stream*) noexcept nogil
+        void (*random_block)(uint32_t*, uint64_t, const Stream*) noexcept nogil
         void (*dropout_run)(char*, const char*, uint64_t, int64_t, const Stream*) noexcept nogil
         void (*dropout_select)(char*, const char*, const char*, const Loop*, const Stream*) noexcept nogil
         void (*draw)(char*, int64_t, int64_t, bint, const Stream*) noexcept nogil

@@ -39,7 +39,8 @@ cdef inline void add_run(const Panels* panels, Tables* tables, int64_t window, i
         return
     while count > 0:
         part = min(count, panels.depth)
-        tables.runs[tables.run_count] = Run(window, panel, part)
+        last += 1
+        last.window, last.panel, last.count = window, panel, part
         tables.run_count += 1
         window, panel, count = window + part * panels.window_step, panel + part * panel_step, count - part
 
@@ -50,7 +51,7 @@ cdef inline void add_points(
     cdef Point* points = tables.points + tables.point_count
     cdef int64_t index
     for index in range(count):
-        points[index] = Point(window + index * window_step, out + index * out_step)
+        points[index].window, points[index].out = window + index * window_step, out + index * out_step
     tables.point_count += count
 
 

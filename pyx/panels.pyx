@@ -19,10 +19,10 @@ cdef void add_vectors(const Kernels* kernels, Tables* tables, int64_t window, in
         out = max(out, last.out + size)
     while out < end:
         last += 1
-        last[0] = Point(out + shift, out)
+        last.window, last.out = out + shift, out
         out += size
     if exact:
-        last[0] = Point(end - size + shift, end - size)
+        last.window, last.out = end - size + shift, end - size
     tables.point_count = last + 1 - tables.points
 
 

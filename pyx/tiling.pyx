@@ -22,6 +22,16 @@ class Budget:
     slide = True
     stencils = True
     lead = 2
+    wt = 8
+    wrows = 4
+    grows = 4
+    wwindow = 320 << 10
+    wblock = 160 << 10
+    wskip = True
+    smallk = 48
+    wbox = 8
+    kdepth = 320 << 10
+    sweep = 0
     planar = True
     panels = 160 << 10
     window = 160 << 10
@@ -180,7 +190,7 @@ class GatherChoice:
         groups = min(problem.groups, self.group_lanes)
         if not (self.planar_source and self.planar_out):
             # Channels-last memory is streamed best with all its groups at once.
-            rows = min(problem.positions, 4 * problem.axes[3].size, 256)
+            rows = min(problem.positions, budget.grows * problem.axes[3].size, 64 * budget.grows)
             groups = even_block(problem.groups, min(most_groups, room // max(1, footprint(rows, groups)) * groups), self.group_lanes)
         blocks = ceil_div(problem.groups, groups) * ceil_div(problem.outs, outs)
         limit = min(max(96, ceil_div(problem.positions, ceil_div(tasks, blocks))), room // 16 * (1 if dense else problem.vector))
@@ -260,9 +270,9 @@ class GatherChoice:
 
         reduction = problem.taps * problem.channels
         # Vectors of points may overlap, and then a resumed chain would be run twice.
-        depth = reduction if lanes == POINT_LANES else ceil_div(reduction, ceil_div(reduction * row_bytes, 2 * budget.panels))
-        sweep = groups * outs
-        if lanes == POINT_LANES and (outs <= self.width or self.depth < 48) or order == UNITS:
+        depth = reduction if lanes == POINT_LANES else ceil_div(reduction, ceil_div(reduction * row_bytes, budget.kdepth))
+        sweep = budget.sweep or groups * outs
+        if lanes == POINT_LANES and (outs <= self.width or self.depth < budget.smallk) or order == UNITS:
             sweep = 1
         boxes, group_blocks, out_blocks = problem.boxes(box), ceil_div(problem.groups, groups), ceil_div(problem.outs, outs)
         steps = [ceil_div(length, axis.phases) for axis, length in zip(problem.axes, box)]
@@ -291,7 +301,7 @@ class WeightGradChoice:
         self.out_lanes, self.group_lanes = lane_counts(problem, lanes)
         self.planar_source = problem.is_planar(problem.source_strides, problem.channels)
         self.planar_gradient = problem.is_planar(problem.position_strides, problem.outs)
-        self.skips = choose_skips(problem, budget, may_skip and lanes == CHANNEL_LANES and 8 * problem.channels * problem.outs >= budget.skip_work)
+        self.skips = choose_skips(problem, budget, may_skip and budget.wskip and lanes == CHANNEL_LANES and 8 * problem.channels * problem.outs >= budget.skip_work)
         # With lanes over points, one vector can span the taps of a row as well as the channels.
         self.dense_row = row.dilation == 1 and row.taps >= row.stride and problem.channels < 256
         points = problem.taps * problem.channels
@@ -318,13 +328,15 @@ class WeightGradChoice:
         problem, budget, lanes = self.problem, self.budget, self.lanes
         size, chunks = problem.itemsize, ceil_div(problem.positions, kWeightGradChunk)
         panel, point_lanes = self.width * self.out_lanes, problem.vector if lanes == POINT_LANES else 1
-        room = min(budget.panels, budget.trees // (4 * slots_needed(chunks, 2)))
+        room = min(budget.wblock, budget.trees // (4 * slots_needed(chunks, 2)))
         if chunks < 4 * workers:
             # Too few chunks to share out evenly, so the blocks must be.
             room = min(room, ceil_div(problem.groups * problem.channels * problem.taps * problem.outs * size, workers))
         pairs = max(1, room // (size * self.group_lanes * problem.taps))
         # Each operand is packed once for each block of the other.
         repeats = min(problem.taps, prod([axis.stride for axis in problem.axes]))
+        if self.planar_source and problem.axes[3].stride > 1:
+            repeats *= 3
         outs = even_block(problem.outs, max(isqrt(pairs * repeats) * 9 // 8, pairs // problem.channels), panel)
         if self.planar_gradient:
             outs = even_block(problem.outs, min(outs, budget.panels // (size * self.group_lanes * min(256, problem.positions))), panel)
@@ -336,12 +348,12 @@ class WeightGradChoice:
             values = problem.entries(box, True) * channels + prod(box) * round_up(outs, self.out_lanes)
             return round_up(groups, self.group_lanes) * values * size
 
-        groups, room = min(problem.groups, self.group_lanes), 2 * budget.window
+        groups, room = min(problem.groups, self.group_lanes), budget.wwindow
         if channels == problem.channels and outs == problem.outs and not (self.planar_source and self.planar_gradient):
-            rows = min(problem.positions, 4 * problem.axes[3].size, 256)
+            rows = min(problem.positions, budget.wrows * problem.axes[3].size, 64 * budget.wrows)
             most = min(room // footprint(rows, groups), pairs // (channels * round_up(outs, self.out_lanes))) * groups
             groups = even_block(problem.groups, most, self.group_lanes)
-        limit = min(problem.positions, 4 * kWeightGradChunk)
+        limit = min(problem.positions, budget.wbox * kWeightGradChunk)
         positions = largest(limit, lambda count: footprint(count, groups) <= room)
         return problem.box_of(positions), groups, channels, outs
 
@@ -363,19 +375,23 @@ class WeightGradChoice:
 
     def tiling(self, threads):
         problem, budget, lanes = self.problem, self.budget, self.lanes
-        workers, _ = share_out(self.cycles, threads, budget)
+        workers, tasks = share_out(self.cycles, threads, budget)
         box, groups, channels, outs = self.choose_blocks(workers)
         order = UNITS if lanes == GROUP_LANES else PLANAR if self.planar_window else INTERLEAVED
         window = window_layout(problem, box, order, groups, channels, self.skips, True, lanes != CHANNEL_LANES)
         strides, result_bytes = self.accumulators(groups, channels, outs)
         results = [blocked(stride) for stride in strides]
         panels = panel_layout(problem, lanes, self.width, box, groups, outs, problem.position_strides, False)
-        sweep = 1 if order == UNITS or outs <= self.width * self.out_lanes else outs
+        sweep = 1 if order == UNITS or outs <= self.width * self.out_lanes else budget.sweep or outs
         counts = [ceil_div(problem.groups, groups), ceil_div(problem.channels, channels), ceil_div(problem.outs, outs)]
         blocks, parts, row = prod(counts), 1, window["axes"][3]
         slides = budget.slide and lanes == GROUP_LANES and problem.channels == self.width == row["stride"] == row["dilation"] == 1
-        if blocks < 8 * workers:
-            parts = min(workers // gcd(blocks, workers), ceil_div(4 * workers, blocks), problem.positions // kWeightGradChunk)
+        if 1 < workers and blocks < min(tasks, budget.wt * workers):
+            chunks, even = ceil_div(problem.positions, kWeightGradChunk), workers // gcd(blocks, workers)
+            parts = max(even, min(min(tasks, budget.wt * workers) // blocks, chunks // 3) // even * even)
+            parts = min(parts, problem.positions // kWeightGradChunk)
+            while parts > 1 and blocks * parts * slots_needed(chunks, parts) * result_bytes > workers * budget.trees:
+                parts -= 1
         return {
             "window": window, "panels": connect(panels, window, results, row["step_bytes"], sweep, kWeightGradChunk, slides),
             "groups": problem.groups, "channels": problem.channels, "outs": problem.outs, "positions": problem.positions,

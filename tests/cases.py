@@ -3,6 +3,9 @@
 import ctypes
 import math
 import mmap
+import os
+import subprocess
+import sys
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -165,3 +168,9 @@ def assert_primitives_match_reference(layer, x, w, g, rng, context=""):
     expected = reference.conv_input_grad(layer, g, w, transposed_bias)
     assert_same_bits(layer.transposed(g, w, transposed_bias), expected, f"input gradient {context}")
     assert_same_bits(layer.weight_grad(x, g), reference.conv_weight_grad(layer, x, g), f"weight gradient {context}")
+
+
+def python(*arguments, **environment):
+    return subprocess.run(
+        [sys.executable, *arguments], env={**os.environ, **environment}, capture_output=True, text=True
+    )

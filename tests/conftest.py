@@ -2,6 +2,8 @@ import pytest
 
 import convdrop as cd
 from convdrop._backend import HOST
+from convdrop._backend.cpu import CpuBackend
+from convdrop._backend.protocol import Device
 from convdrop._native import runtime
 
 
@@ -34,3 +36,17 @@ def isa(request):
 def threads(request):
     cd.set_num_threads(request.param)
     return request.param
+
+
+@pytest.fixture
+def on_other_device():
+    """Gives a tensor's values a second backend, as a GPU's would have."""
+    backend = CpuBackend()
+    backend.device = Device("other:1")
+
+    def move(tensor):
+        moved = tensor.detach().clone()
+        moved._array.storage.backend = backend
+        return moved
+
+    return move

@@ -31,7 +31,9 @@ def small_budget(rng, lanes):
     """Caches so small that a quick case has many boxes, blocks and tasks."""
     sizes = {name: pick(rng, [64, 1 << 10, 8 << 10, 128 << 10]) for name in ("panels", "window", "largest_window")}
     share = pick(rng, [0, 0, 2])
-    return Budget(lanes=(lanes,), cycles_per_worker=1, cycles_per_task=100, skip_share=share, skip_work=0, cached=0, **sizes)
+    return Budget(
+        lanes=(lanes,), cycles_per_worker=1, cycles_per_task=100, skip_share=share, skip_work=0, cached=0, **sizes
+    )
 
 
 def test_random_layers_match_the_reference(isa, threads, seeds):

@@ -6,39 +6,26 @@
 namespace convdrop {
 namespace {
 
-// Every second element, where the second vector starts on the last element of the first.
-struct EverySecond {
-    static constexpr unsigned source(int i, int lanes, int) { return 2 * i + (2 * i >= lanes); }
-};
-
-// Two separate 16 bytes as one vector of 32.
-template <class V>
-CONVDROP_INLINE V load_halves(const char* low, const char* high) {
-#ifdef __AVX2__
-    return V(_mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(low)), load<__m128i>(high), 1));
-#else
-    const char* halves[2] = {low, high};
-    V joined;
-    for (int half = 0; half < 2; ++half) __builtin_memcpy(reinterpret_cast<char*>(&joined) + 16 * half, halves[half], 16);
-    return joined;
-#endif
-}
-
-// U is an unsigned integer of the element's size, and Bytes the vector size to work in.
-template <class U, int Bytes>
+// Bytes is the vector size to work in. Values only move, so their bits are kept.
+template <class T, int Bytes>
 struct Copier {
-    using V = Vector<U, Bytes>;
-    static constexpr int64_t kSize = sizeof(U), kCount = Bytes / kSize, kColumns = 16 / kSize, kLine = 64 / kSize;
+    using V = Vector<T, Bytes>;
+    static constexpr int64_t kSize = sizeof(T), kCount = Bytes / kSize, kColumns = 16 / kSize, kLine = 64 / kSize;
 
     // Fills each destination row, a vector at a time, with block(source row, first element).
     template <class Block>
     static void rows(char* to, const char* from, const Loop* loops, Block block) {
         const Loop middle = loops[1], outer = loops[2];
-        const int64_t last = loops[0].size - kCount;
+        const int64_t last = loops[0].size - kCount, reach = loops[0].size * loops[0].stride[1];
+        // The hardware prefetcher is slow to start on each of many short rows that lie apart.
+        const bool scattered = reach <= 2048 && middle.stride[1] > reach + 64;
+        const int64_t lead = scattered ? (1 + 1024 / (reach + 64)) * middle.stride[1] : 0;
         for (int64_t k = 0; k < outer.size; ++k, to += outer.stride[0], from += outer.stride[1]) {
             char* row = to;
             const char* source = from;
             for (int64_t j = 0; j < middle.size; ++j, row += middle.stride[0], source += middle.stride[1]) {
+                if (scattered)
+                    for (int64_t at = 0; at < reach + 63; at += 64) prefetch_line(source, lead + at);
                 for (int64_t i = 0; i < last; i += kCount) store(row + i * kSize, block(source, i));
                 store(row + last * kSize, block(source, last));
             }
@@ -117,11 +104,9 @@ struct Copier {
         if (whole_vector && inner.stride[1] == kSize) {
             rows(to, from, loops, [](const char* row, int64_t i) { return load<V>(row + i * kSize); });
         } else if (whole_vector && inner.stride[1] == 0) {
-            rows(to, from, loops, [](const char* row, int64_t) { return V{} + load<U>(row); });
+            rows(to, from, loops, [](const char* row, int64_t) { return V(Vector<Bits<T>, Bytes>{} + load<Bits<T>>(row)); });
         } else if (whole_vector && inner.stride[1] == 2 * kSize) {
-            rows(to, from, loops, [](const char* row, int64_t i) {
-                return shuffle<EverySecond>(load<V>(row + 2 * i * kSize), load<V>(row + (2 * i - 1) * kSize + Bytes));
-            });
+            rows(to, from, loops, [](const char* row, int64_t i) { return load_alternate<V, 0, true>(row + 2 * i * kSize); });
         } else if (dense_columns && inner.size == 2 && middle.stride[0] == 2 * kSize && middle.size >= kCount) {
             interleave(to, from, loops);
         } else if (dense_columns && whole_vector && middle.size >= kColumns) {
@@ -135,9 +120,8 @@ struct Copier {
 
 template <class T, bool AlongSource>
 void copy(char* to, const char* from, const char*, const Loop* loops) {
-    using U = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
-    if (Copier<U, kShuffleBytes>::template copy<AlongSource>(to, from, loops)) return;
-    if (kShuffleBytes > 16 && Copier<U, 16>::template copy<AlongSource>(to, from, loops)) return;
+    if (Copier<T, kShuffleBytes>::template copy<AlongSource>(to, from, loops)) return;
+    if (kShuffleBytes > 16 && Copier<T, 16>::template copy<AlongSource>(to, from, loops)) return;
     const bool swap = loops[0].size < 8 && loops[1].size > loops[0].size;
     const Loop inner = loops[swap], middle = loops[!swap], outer = loops[2];
     for (int64_t k = 0; k < outer.size; ++k)
@@ -145,7 +129,7 @@ void copy(char* to, const char* from, const char*, const Loop* loops) {
             char* row = to + k * outer.stride[0] + j * middle.stride[0];
             const char* source = from + k * outer.stride[1] + j * middle.stride[1];
             _Pragma("GCC unroll 4") for (int64_t i = 0; i < inner.size; ++i)
-                store(row + i * inner.stride[0], load<U>(source + i * inner.stride[1]));
+                store(row + i * inner.stride[0], load<T>(source + i * inner.stride[1]));
         }
 }
 

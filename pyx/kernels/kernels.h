@@ -40,7 +40,7 @@ struct Product {
     const Run* runs;
     Prefetch window_ahead, out_ahead;
     int64_t point_count, run_count;
-    // If above 1: the points come in rows of this many, each one window_step on from the last.
+    // If above 1: the points come in rows of this many, each |window_step| on from the last.
     int64_t sliding_row;
     int64_t window_step, panel_step, out_step;
     int64_t repeats, next_window, next_panel, next_out;
@@ -91,6 +91,7 @@ struct Kernels {
     void (*accumulate)(char* total, const char* values, int64_t stride, int64_t count);
     void (*sum_chunk)(char* total, const char* values, int64_t count);
     void (*random_words)(uint32_t* words, uint64_t first, int64_t count, const Stream* stream);
+    void (*random_block)(uint32_t* words, uint64_t block, const Stream* stream);
     void (*dropout_run)(char* out, const char* x, uint64_t first, int64_t count, const Stream* stream);
     void (*dropout_select)(char* out, const char* x, const char* words, const Loop* loops, const Stream* stream);
     void (*draw)(char* out, int64_t first, int64_t count, bool normal, const Stream* stream);

@@ -19,8 +19,7 @@ CONVDROP_INLINE void keep_as_is(Integer& value) {
 }
 
 CONVDROP_INLINE void prefetch(const char* base, int64_t offset, Prefetch ahead, int64_t repeat) {
-    uintptr_t at = uintptr_t(base) + offset + ahead.lead + 64 * ahead.lines * repeat;
-    for (int64_t line = 0; line < ahead.lines; ++line) __builtin_prefetch(reinterpret_cast<const char*>(at + 64 * line));
+    for (int64_t line = 0; line < ahead.lines; ++line) prefetch_line(base, offset + ahead.lead + 64 * (ahead.lines * repeat + line));
 }
 
 // With Slide above 1, the points are rows of that many neighbours, which share most of what they load.
@@ -74,11 +73,14 @@ struct Tile {
         const char* panel = job.panel + repeat * job.next_panel;
         char* out = job.out + repeat * job.next_out;
         const int64_t out_step = job.out_step, window_step = job.window_step, panel_step = job.panel_step;
+        // A row slides in the direction of its steps, which is backwards for transposed taps.
+        const bool backwards = Slide > 1 && window_step < 0;
+        auto point = [=](int p) CONVDROP_LAMBDA { return backwards ? points[Points - 1 - p] : points[p]; };
 
         // Resume the accumulator: adding partial sums would tie the bits to the cache size.
         if (job.resume) {
             CONVDROP_UNROLL for (int p = 0; p < Points; ++p)
-                CONVDROP_UNROLL for (int j = 0; j < Width; ++j) sum[p][j] = load<V>(out + points[p].out + j * out_step);
+                CONVDROP_UNROLL for (int j = 0; j < Width; ++j) sum[p][j] = load<V>(out + point(p).out + j * out_step);
         } else {
             CONVDROP_UNROLL for (int p = 0; p < Points; ++p)
                 CONVDROP_UNROLL for (int j = 0; j < Width; ++j) sum[p][j] = V{};
@@ -86,7 +88,7 @@ struct Tile {
 
         const char* window[kRows];
         CONVDROP_UNROLL for (int r = 0; r < kRows; ++r) {
-            window[r] = job.window + (repeat * job.next_window + points[r * Slide].window);
+            window[r] = job.window + (repeat * job.next_window + point(r * Slide).window);
             keep_as_is(window[r]);
         }
         for (const Run *run = job.runs, *end = run + job.run_count; run != end; ++run) {
@@ -116,7 +118,7 @@ struct Tile {
             CONVDROP_UNROLL for (int p = 0; p < Points; ++p) sum[p][j] += bias;
         }
         CONVDROP_UNROLL for (int p = 0; p < Points; ++p) {
-            char* to = out + points[p].out;
+            char* to = out + point(p).out;
             CONVDROP_UNROLL for (int j = 0; j < Width; ++j) store(to + j * out_step, sum[p][j]);
         }
     }
@@ -188,14 +190,13 @@ void multiply(const Product* job) {
 
 template <class T>
 bool all_finite(const char* values, int64_t bytes) {
-    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
     // x - x is +0 for a finite x, and NaN otherwise.
-    Bits seen = 0;
+    Bits<T> seen = 0;
 #pragma omp simd reduction(| : seen)
     for (int64_t i = 0; i < bytes / int64_t(sizeof(T)); ++i) {
         T value = load<T>(values + i * sizeof(T));
         value -= value;
-        seen |= load<Bits>(&value);
+        seen |= load<Bits<T>>(&value);
     }
     return !seen;
 }

@@ -12,6 +12,7 @@ class WordSource {
     V keys[kPhiloxRounds][2], lane_block;
     uint64_t call;
 
+   public:
     // Independent streams hide the multiplier's latency.
     template <int Streams, class Lanes = V>
     __attribute__((always_inline)) void generate(uint32_t* words, uint64_t block) const {
@@ -32,7 +33,6 @@ class WordSource {
         }
     }
 
-   public:
     static constexpr int64_t kBatch = 4 * kBlocks * kPhiloxStreams;
 
     explicit WordSource(const Stream& stream) : call(stream.call) {
@@ -68,6 +68,13 @@ void random_words(uint32_t* out, uint64_t first, int64_t count, const Stream* st
     WordSource(*stream).each(first, count, [out](const uint32_t* words, int64_t at, int64_t part) CONVDROP_LAMBDA {
         __builtin_memcpy(out + at, words, part * sizeof *words);
     });
+}
+
+// The known answers have counters beyond those of any element.
+void random_block(uint32_t* out, uint64_t block, const Stream* stream) {
+    uint32_t words[WordSource::kBatch];
+    WordSource(*stream).generate<kPhiloxStreams>(words, block);
+    __builtin_memcpy(out, words, 4 * sizeof *words);
 }
 
 template <class T>

@@ -24,10 +24,9 @@ struct Stencil {
     CONVDROP_INLINE void load_taps(V (&seen)[3], const char* row, int64_t x) {
         if constexpr (Stride == 2 && !Transposed) {
             const char* at = row + 2 * x * kSize;
-            const V low = load<V>(at), high = load<V>(at + sizeof(V));
-            seen[1] = shuffle<Alternate<0>>(low, high);
-            seen[2] = shuffle<Alternate<1>>(low, high);
-            seen[0] = shuffle<Shift<-1>>(AtLeft ? V{} : fetch<T, true>(at - kSize), seen[2]);
+            seen[1] = load_alternate<V, 0>(at);
+            seen[2] = load_alternate<V, 1>(at);
+            seen[0] = AtLeft ? shuffle<Shift<-1>>(V{}, seen[2]) : load_alternate<V, 0>(at - kSize);
         } else {
             const char* at = row + x * kSize;
             const V middle = load<V>(at), right = AtRight ? shuffle<Shift<1>>(middle, V{}) : load<V>(at + kSize);

@@ -29,6 +29,9 @@ using Vector = typename VectorOf<T, Bytes>::Type;
 template <class T>
 constexpr int kLanes = sizeof(Vector<T>) / sizeof(T);
 
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+
 template <class V>
 CONVDROP_INLINE V load(const void* from) {
     V value;
@@ -53,8 +56,7 @@ CONVDROP_INLINE V shuffle(V a, V b, std::integer_sequence<int, Lane...>) {
 #ifdef __clang__
     return __builtin_shufflevector(a, b, Order::source(Lane, sizeof...(Lane), 16 / sizeof a[0])...);
 #else
-    using Index = std::conditional_t<sizeof a[0] == 4, uint32_t, uint64_t>;
-    return __builtin_shuffle(a, b, Vector<Index, sizeof a>{Order::source(Lane, sizeof...(Lane), 16 / sizeof a[0])...});
+    return __builtin_shuffle(a, b, Vector<Bits<decltype(a[0])>, sizeof a>{Order::source(Lane, sizeof...(Lane), 16 / sizeof a[0])...});
 #endif
 }
 
@@ -77,10 +79,36 @@ struct Zip {
     static constexpr unsigned source(int i, int lanes, int) { return Half * lanes / 2 + i / 2 + i % 2 * lanes; }
 };
 
-template <int First>
+// Two separate 16 bytes as one vector of 32.
+template <class V>
+CONVDROP_INLINE V load_halves(const char* low, const char* high) {
+#ifdef __AVX2__
+    return V(_mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(low)), load<__m128i>(high), 1));
+#else
+    const char* halves[2] = {low, high};
+    V joined;
+    for (int half = 0; half < 2; ++half) __builtin_memcpy(reinterpret_cast<char*>(&joined) + 16 * half, halves[half], 16);
+    return joined;
+#endif
+}
+
+// Every second lane of each Part lanes of a, from First, then the same of b, from Second.
+template <int Part, int First, int Second>
 struct Alternate {
-    static constexpr unsigned source(int i, int, int) { return 2 * i + First; }
+    static constexpr unsigned source(int i, int lanes, int) {
+        return i / Part * Part + (i % Part < Part / 2 ? 2 * (i % Part) + First : lanes + 2 * (i % Part) - Part + Second);
+    }
 };
+
+// Elements First, First + 2, ... from `at`. With Back, nothing past the last of them is read.
+template <class V, int First, bool Back = false>
+CONVDROP_INLINE V load_alternate(const char* at) {
+    constexpr int size = sizeof(V{}[0]), back = Back * size;
+    if constexpr (sizeof(V) == 32)  // AVX2 shuffles quickly only within each half.
+        return shuffle<Alternate<16 / size, First, First + Back>>(load_halves<V>(at, at + 32), load_halves<V>(at + 16 - back, at + 48 - back));
+    else
+        return shuffle<Alternate<sizeof(V) / size, First, First + Back>>(load<V>(at), load<V>(at + sizeof(V) - back));
+}
 
 // Otherwise the compiler folds the load into each FMA that uses it.
 template <class V>
@@ -89,6 +117,9 @@ CONVDROP_INLINE void keep_in_register(V& value) {
     asm("" : "+v"(value));
 #endif
 }
+
+// The line need not exist.
+CONVDROP_INLINE void prefetch_line(const char* base, int64_t offset) { __builtin_prefetch(reinterpret_cast<const char*>(uintptr_t(base) + offset)); }
 
 CONVDROP_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-
 from workloads import PASSES, Layer, operand
 
 Call = Callable[[], Any]

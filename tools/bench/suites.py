@@ -9,7 +9,6 @@ from functools import cached_property
 from statistics import geometric_mean
 
 import numpy as np
-
 from report import Cell, heading, row, summarise
 from workers import KEEP_MEMORY, LIMIT_TO_AVX2, Worker, race
 from workloads import LAYOUTS, PASSES, Layer, load_layers, operand

@@ -1,0 +1,23 @@
+# Sourced by the scripts beside it. `prepare EXTRA...` builds convdrop into .venv, unless that is up to date,
+# and puts its programs first on PATH. PYTHON picks the interpreter.
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+prepare() {
+    local venv="$root/.venv" sources extra
+    if [ ! -x "$venv/bin/pip" ]; then
+        "${PYTHON:-python3}" -m venv --clear "$venv" >&2
+    fi
+    export PATH="$venv/bin:$PATH"
+    sources=$(cd "$root" && cat setup.py pyproject.toml pyx/*.p* pyx/kernels/* convdrop/include/* | cksum)
+    if [ "$(cat "$venv/built" 2>/dev/null)" != "$sources" ] || ! ls "$root"/convdrop/_native/runtime.*.so >/dev/null 2>&1; then
+        rm -f "$venv"/built "$venv"/has-*
+    fi
+    for extra in "${@/#/has-}" built; do
+        if [ ! -e "$venv/$extra" ]; then
+            echo "Building convdrop in $venv. This takes a minute or two." >&2
+            python -m pip install --quiet --editable "$root${1:+[$(IFS=,; echo "$*")]}" >&2
+            echo "$sources" > "$venv/built"
+            (cd "$venv" && touch built "${@/#/has-}")
+        fi
+    done
+}
