@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -120,12 +120,12 @@ class Tensor(Variable):
         return self._node
 
     @property
-    def grad(self) -> Tensor | None:
+    def grad(self) -> Self | None:
         """The sum of the gradients that `backward` has sent here. Set it to None to start again."""
         return self._grad
 
     @grad.setter
-    def grad(self, value: Tensor | None) -> None:
+    def grad(self, value: Self | None) -> None:
         if value is not None:
             if not isinstance(value, Tensor):
                 raise TypeError(f"grad: a {type(value).__name__} cannot be a gradient. Assign a Tensor or None.")

@@ -1,4 +1,4 @@
-"""3x3 depthwise convolution and its input gradient, on planes that are dense along their rows. See kernels/stencil.h."""
+"""3x3 depthwise convolution and its input gradient, on memory that is dense along rows or channels. See kernels/stencil.h."""
 
 from libc.stdint cimport int64_t
 from libc.string cimport memset
@@ -6,6 +6,7 @@ from libc.string cimport memset
 from convdrop._native.kernels cimport Kernels, Plane, ceil_div
 from convdrop._native.memory cimport Buffer, allocate, whole_lines
 from convdrop._native.runtime cimport kernels_for, run_tasks, workers_for
+from convdrop._native.strided cimport Nest, add_loop, copy_nest
 
 
 cdef enum:
@@ -14,8 +15,8 @@ cdef enum:
 
 cdef struct Job:
     const Kernels* kernels
-    Plane plane  # the first
-    int64_t planes, groups, rows, band, bands, planes_per_task, row_bytes
+    Plane plane  # the first; with channels last, a plane is a whole sample
+    int64_t planes, planes_per_sample, rows, band, bands, planes_per_task, row_bytes
     int64_t source_sample, source_group, out_sample, out_group, weight_group, bias_group
 
 
@@ -27,7 +28,7 @@ cdef void convolve_planes(void* shared, int64_t task, int worker) noexcept nogil
     plane.end_row = min(job.rows, plane.first_row + job.band)
     plane.spare += worker * job.row_bytes
     for index in range(first, min(job.planes, first + job.planes_per_task)):
-        sample, group = index // job.groups, index % job.groups
+        sample, group = index // job.planes_per_sample, index % job.planes_per_sample
         plane.source = job.plane.source + sample * job.source_sample + group * job.source_group
         plane.out = job.plane.out + sample * job.out_sample + group * job.out_group
         plane.weight = job.plane.weight + group * job.weight_group
@@ -35,17 +36,32 @@ cdef void convolve_planes(void* shared, int64_t task, int worker) noexcept nogil
         job.kernels.stencil(&plane)
 
 
+cdef void pack_weights(Job* job, char* room) noexcept nogil:
+    """Makes each tap, and the bias, a dense row of channels."""
+    cdef Plane* plane = &job.plane
+    cdef int64_t size = job.kernels.itemsize, row = whole_lines(plane.channels * size)
+    cdef Nest nest
+    nest.depth = 0
+    add_loop(&nest, plane.channels, size, job.bias_group, 0)
+    copy_nest(job.kernels, &nest, room + 9 * row, plane.bias, True)
+    nest.depth = 0
+    add_loop(&nest, plane.channels, size, job.weight_group, 0)
+    add_loop(&nest, 3, row, plane.weight_column, 0)
+    add_loop(&nest, 3, 3 * row, plane.weight_row, 0)
+    copy_nest(job.kernels, &nest, room, plane.weight, True)
+    plane.weight, plane.bias, plane.weight_row, plane.weight_column = room, room + 9 * row, 3 * row, row
+
+
 def fits(problem):
-    batch, depth, height, width = problem.axes
-    steps, other = sorted((width.size, width.source_size))
+    width = problem.axes[3]
+    steps, wider = sorted((width.size, width.source_size))
     stride = width.stride * width.phases
+    along_rows = width.strides[0] == width.strides[1] == problem.itemsize and 1 < problem.vector <= steps
     return (
-        problem.channels == problem.outs == 1
-        and batch.size == batch.taps == 1 and depth.pointwise
-        and all([(axis.taps, axis.padding, axis.dilation, axis.stride * axis.phases) == (3, 1, 1, stride) for axis in (height, width)])
-        and stride <= 2 and other == steps * stride and (other == width.size) == (width.transposed or stride == 1)
-        and 1 < problem.vector <= steps and other <= 1 << 16
-        and width.strides[0] == width.strides[1] == problem.itemsize
+        problem.is_stencil()
+        and wider == steps * stride
+        and (wider == width.size) == (width.transposed or stride == 1)
+        and (along_rows or problem.has_dense_groups())
     )
 
 
@@ -60,17 +76,24 @@ cdef class Plan:
         cdef Job* job = &self.job
         cdef Plane* plane = &job.plane
         _, batch, height, width = problem.axes
-        job.kernels, job.groups, job.planes, job.rows = kernels_for(problem.itemsize), problem.groups, batch.size * problem.groups, height.size
-        job.source_sample, job.out_sample, _ = batch.strides
-        job.source_group, job.out_group, job.weight_group = problem.source_strides[4], problem.position_strides[4], problem.weight_strides[4]
+        plane.channels = problem.groups if problem.has_dense_groups() else 0
         plane.source_row, plane.out_row, plane.weight_row = height.strides
-        plane.weight_column, plane.source_rows, plane.steps = width.strides[2], height.source_size, min(width.size, width.source_size)
+        plane.source_pixel, plane.out_pixel, plane.weight_column = width.strides
+        plane.source_rows, plane.steps = height.source_size, min(width.size, width.source_size)
         plane.stride, plane.transposed = width.stride * width.phases, width.transposed
-        job.band = 4 * max(1, kTaskOutputs // (4 * width.size))
-        job.bands, job.planes_per_task = ceil_div(job.rows, job.band), max(1, kTaskOutputs // (height.size * width.size))
-        job.row_bytes = whole_lines(max(width.size, width.source_size) * problem.itemsize)
+
+        job.kernels, job.rows = kernels_for(problem.itemsize), height.size
+        job.planes_per_sample = 1 if plane.channels else problem.groups
+        job.planes = batch.size * job.planes_per_sample
+        job.source_sample, job.out_sample, _ = batch.strides
+        job.source_group, job.out_group = problem.source_strides[4], problem.position_strides[4]
+        job.weight_group = problem.weight_strides[4]
+        cdef int64_t row_outputs = width.size * max(1, plane.channels)
+        job.band = 4 * max(1, kTaskOutputs // (4 * row_outputs))
+        job.bands, job.planes_per_task = ceil_div(job.rows, job.band), max(1, kTaskOutputs // (job.rows * row_outputs))
+        job.row_bytes = whole_lines(problem.row_bytes())
         self.workers = workers_for(problem.positions * problem.groups, kTaskOutputs)
-        self.workspace = (1 + self.workers) * job.row_bytes
+        self.workspace = (1 + self.workers) * job.row_bytes + 10 * whole_lines(plane.channels * problem.itemsize)
 
     def run(self, size_t out, size_t source, size_t weight, size_t bias=0, int64_t bias_stride=0):
         cdef Job job = self.job
@@ -80,5 +103,7 @@ cdef class Plan:
         job.plane.bias, job.bias_group = <const char*>(bias or <size_t>scratch.data), bias_stride * job.kernels.itemsize
         with nogil:
             memset(scratch.data, 0, job.row_bytes)
+            if job.plane.channels:
+                pack_weights(&job, job.plane.spare + self.workers * job.row_bytes)
             run_tasks(convolve_planes, &job, ceil_div(job.planes, job.planes_per_task) * job.bands, self.workers)
         return True

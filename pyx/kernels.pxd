@@ -33,9 +33,17 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         char* out
         const char* zeros
         char* spare
-        int64_t source_row, out_row, weight_row, weight_column, source_rows, first_row, end_row, steps
+        int64_t source_row, out_row, weight_row, source_pixel, out_pixel, weight_column
+        int64_t channels, source_rows, first_row, end_row, steps
         int stride
         bint transposed
+
+    struct PixelRow:
+        const char* source[3]
+        const char* gradient
+        char* sums
+        int64_t source_pixel, gradient_pixel, tap, source_width, channels
+        int stride
 
     struct Product:
         const char* window
@@ -67,6 +75,7 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         void (*multiply)(const Product*) noexcept nogil
         bint (*all_finite)(const char*, int64_t) noexcept nogil
         void (*stencil)(const Plane*) noexcept nogil
+        void (*stencil_weight_grad)(const PixelRow*, int64_t, int64_t) noexcept nogil
         Elementwise pack, copy, convert
         Elementwise* operators
         void (*accumulate)(char*, const char*, int64_t, int64_t) noexcept nogil

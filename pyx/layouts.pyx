@@ -44,6 +44,11 @@ class Axis:
         self.reach = last - first
         self.pads = first < 0 or (self.steps - 1) * self.stride + last >= source_size
 
+    @staticmethod
+    def plain(size, strides):
+        """An axis along which each output reads its own position."""
+        return Axis(size, size, 1, 1, 1, 0, False, strides)
+
     def offset(self, tap):
         reach = tap * self.dilation - self.padding
         return -(reach // self.phases) if self.transposed else reach
@@ -88,11 +93,10 @@ class Problem:
                 continue
             if kept and axis.pointwise and kept[-1].pointwise:
                 if all([outer == inner * axis.size for outer, inner in zip(kept[-1].strides[:2], axis.strides)]):
-                    size = kept.pop().size * axis.size
-                    axis = Axis(size, size, 1, 1, 1, 0, False, axis.strides)
+                    axis = Axis.plain(kept.pop().size * axis.size, axis.strides)
             kept.append(axis)
-        self.axes = [Axis(1, 1, 1, 1, 1, 0, False, (0, 0, 0))] * (4 - len(kept)) + kept
-        self.groups, self.channels, self.outs, self.itemsize = groups, channels, outs, itemsize
+        self.axes = [Axis.plain(1, (0, 0, 0))] * (4 - len(kept)) + kept
+        self.groups, self.channels, self.outs, self.arrays, self.itemsize = groups, channels, outs, arrays, itemsize
         source, positions, (weight_group, weight_out, weight_channel) = arrays
         self.source_strides = [axis.strides[0] for axis in self.axes] + list(source)
         self.position_strides = [axis.strides[1] for axis in self.axes] + list(positions)
@@ -106,6 +110,29 @@ class Problem:
         if channels * self.groups == 1:
             return True
         return self.positions > 1 and abs(strides[3]) < abs(strides[5 if channels > 1 else 4])
+
+    def is_stencil(self):
+        """Whether this is a batch of the 3x3 depthwise convolutions of kernels/stencil.h."""
+        outer, batch, height, width = self.axes
+        stride = width.stride * width.phases
+        shapes = {(axis.taps, axis.padding, axis.dilation, axis.stride * axis.phases) for axis in (height, width)}
+        return (
+            self.channels == self.outs == outer.size == 1
+            and batch.pointwise
+            and stride <= 2
+            and shapes == {(3, 1, 1, stride)}
+            and min(width.strides[:2]) > 0
+            and self.row_bytes() <= 2 << 20
+        )
+
+    def has_dense_groups(self):
+        return self.source_strides[4] == self.position_strides[4] == self.itemsize and self.groups >= max(2, self.vector)
+
+    def row_bytes(self):
+        """The most that a row of either activation spans."""
+        width = self.axes[3]
+        pixel = self.itemsize * (self.groups if self.has_dense_groups() else 1)
+        return max((width.source_size - 1) * width.strides[0], (width.size - 1) * width.strides[1]) + pixel
 
     def box_of(self, positions, row_multiple=1):
         """The most even boxes of at most about `positions`. Each is a consecutive range in row-major order."""

@@ -5,8 +5,9 @@ Boxes suit the cache and chunks are fixed by the contract, so a chain may resume
 """
 
 from libc.stdint cimport int64_t
+from libc.string cimport memset
 
-from convdrop._native.kernels cimport Kernels, Point, Run, ceil_div, kPointLanes, kWeightGradChunk
+from convdrop._native.kernels cimport Kernels, PixelRow, Point, Run, ceil_div, kPointLanes, kWeightGradChunk
 from convdrop._native.memory cimport Buffer, allocate, whole_lines
 from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, plant, push_chunk, slots_needed
 from convdrop._native.panels cimport Panels, Tables, add_points, add_run, add_vectors, multiply_panels, pack_panels
@@ -25,6 +26,7 @@ cdef struct Tiling:
     int64_t out_strides[kAxes]  # three kernel axes, the input channel, the group, the output channel
     Blocked results[kAxes]
     int64_t result_bytes, max_points, max_runs
+    int64_t zero_row  # in bytes; only the stencil kernel has one
     bint skips
     int workers
 
@@ -190,23 +192,15 @@ cdef inline int64_t part_start(Tiling* tiling, int64_t part) noexcept nogil:
     return (tiling.positions * part // tiling.parts + kWeightGradChunk // 2) // kWeightGradChunk * kWeightGradChunk
 
 
-cdef void sum_part(void* shared, int64_t task, int index) noexcept nogil:
-    cdef Job* job = <Job*>shared
+cdef void sum_boxes(const Job* job, Worker* worker, const Block* block, Tree* tree, int64_t position, int64_t end) noexcept nogil:
     cdef Tiling* tiling = job.tiling
     cdef Window* shape = &tiling.window
-    cdef Worker* worker = <Worker*>(job.rooms + index * job.room_bytes)
-    cdef int64_t blocks = tiling.group_blocks * tiling.channel_blocks * tiling.out_blocks, part = task // blocks
-    cdef int64_t owner = task % blocks * tiling.parts + part if tiling.parts > 1 else index
-    cdef int64_t position = part_start(tiling, part), end = part_start(tiling, part + 1), box_index, box_end, first, count
-    cdef Tree* tree = &job.trees[owner]
+    cdef int64_t box_index, box_end, first, count
     cdef const char* window
     cdef const char* panels
-    cdef Block block
     cdef Taps taps
     cdef Box box
     cdef int level
-    locate_block(job, task % blocks, &block)
-    plant(tree, job.kernels, job.slots + owner * job.tree_bytes, tiling.result_bytes, tiling.result_bytes // job.kernels.itemsize)
     for level in range(4):
         taps.first[level], taps.end[level] = 0, 1 if shape.axes[level].skips else shape.axes[level].taps
 
@@ -218,7 +212,7 @@ cdef void sum_part(void* shared, int64_t task, int index) noexcept nogil:
             job.kernels, shape, &worker.filling, worker.window, block.source,
             &box, box_index, block.index // tiling.out_blocks, block.sizes[kGroup], block.sizes[3],
         )
-        panels = pack_gradient(job, worker, &block, &box)
+        panels = pack_gradient(job, worker, block, &box)
         while position < box_end:
             count = min(box_end - position, kWeightGradChunk - position % kWeightGradChunk)
             while True:
@@ -233,6 +227,52 @@ cdef void sum_part(void* shared, int64_t task, int index) noexcept nogil:
             position, first = position + count, first + count
             if position % kWeightGradChunk == 0 or position == end:
                 push_chunk(tree, (position - 1) // kWeightGradChunk)
+
+
+cdef void sum_stencil_rows(const Job* job, Worker* worker, const Block* block, Tree* tree, int64_t position, int64_t end) noexcept nogil:
+    """3x3 depthwise with channels last, where nothing needs packing."""
+    cdef Tiling* tiling = job.tiling
+    cdef Axis* axes = tiling.window.axes
+    cdef int64_t* source_strides = tiling.window.source_strides
+    cdef int64_t* gradient_strides = tiling.panels.source_strides
+    cdef int64_t sample, y, x, count, h, source_y
+    cdef PixelRow row
+    row.source_pixel, row.gradient_pixel, row.tap = source_strides[3], gradient_strides[3], tiling.results[2].outer
+    row.source_width, row.channels, row.stride = axes[3].source_size, block.sizes[kGroup], <int>axes[3].stride
+    if not worker.has_packed:
+        memset(worker.window, 0, tiling.zero_row)
+        worker.has_packed = True
+    while position < end:
+        sample, y, x = position // axes[3].size // axes[2].size, position // axes[3].size % axes[2].size, position % axes[3].size
+        count = min(axes[3].size - x, kWeightGradChunk - position % kWeightGradChunk)
+        for h in range(3):
+            source_y, row.source[h] = y * row.stride + h - 1, worker.window
+            if 0 <= source_y < axes[2].source_size:
+                row.source[h] = block.source + sample * source_strides[1] + source_y * source_strides[2]
+        row.gradient, row.sums = block.gradient + sample * gradient_strides[1] + y * gradient_strides[2], next_slot(tree)
+        if position % kWeightGradChunk == 0:
+            memset(row.sums, 0, tiling.result_bytes)
+        job.kernels.stencil_weight_grad(&row, x, x + count)
+        position += count
+        if position % kWeightGradChunk == 0 or position == end:
+            push_chunk(tree, (position - 1) // kWeightGradChunk)
+
+
+cdef void sum_part(void* shared, int64_t task, int index) noexcept nogil:
+    cdef Job* job = <Job*>shared
+    cdef Tiling* tiling = job.tiling
+    cdef Worker* worker = <Worker*>(job.rooms + index * job.room_bytes)
+    cdef int64_t blocks = tiling.group_blocks * tiling.channel_blocks * tiling.out_blocks, part = task // blocks
+    cdef int64_t owner = task % blocks * tiling.parts + part if tiling.parts > 1 else index
+    cdef int64_t start = part_start(tiling, part), end = part_start(tiling, part + 1)
+    cdef Tree* tree = &job.trees[owner]
+    cdef Block block
+    locate_block(job, task % blocks, &block)
+    plant(tree, job.kernels, job.slots + owner * job.tree_bytes, tiling.result_bytes, tiling.result_bytes // job.kernels.itemsize)
+    if tiling.zero_row:
+        sum_stencil_rows(job, worker, &block, tree, start, end)
+    else:
+        sum_boxes(job, worker, &block, tree, start, end)
     if tiling.parts == 1:
         write_block(job, block.index, index)
 
@@ -252,7 +292,7 @@ cdef class Plan:
         self.owners = self.blocks * sizes.parts if sizes.parts > 1 else sizes.workers
         self.tree_bytes = slots_needed(ceil_div(sizes.positions, kWeightGradChunk), sizes.parts) * sizes.result_bytes
         self.room_bytes = (
-            whole_lines(sizeof(Worker)) + whole_lines(sizes.window.bytes) + whole_lines(sizes.panels.bytes)
+            whole_lines(sizeof(Worker)) + whole_lines(sizes.window.bytes + sizes.zero_row) + whole_lines(sizes.panels.bytes)
             + whole_lines(sizes.max_points * sizeof(Point) + sizes.max_runs * sizeof(Run))
         )
         self.workspace = sizes.workers * self.room_bytes + self.owners * (self.tree_bytes + sizeof(Tree))
@@ -274,7 +314,7 @@ cdef class Plan:
                 worker = <Worker*>(job.rooms + index * job.room_bytes)
                 worker.filling.box, worker.has_packed, worker.met_nonfinite = -1, False, False
                 worker.window = <char*>worker + whole_lines(sizeof(Worker))
-                worker.panels = worker.window + whole_lines(tiling.window.bytes)
+                worker.panels = worker.window + whole_lines(tiling.window.bytes + tiling.zero_row)
                 worker.tables.points = <Point*>(worker.panels + whole_lines(tiling.panels.bytes))
                 worker.tables.runs = <Run*>(worker.tables.points + tiling.max_points)
             run_tasks(sum_part, &job, self.blocks * tiling.parts, tiling.workers)

@@ -71,14 +71,17 @@ def test_special_values_match_the_reference(isa, lanes, seeds):
 
 
 def test_depthwise_stencils_match_the_reference(isa, threads, seeds):
-    for seed in seeds(60):
+    for seed in seeds(80):
         rng = np.random.default_rng([seed, 300, threads])
-        size = (pick(rng, [1, 2, 3, 4, 7, 14, 300]), pick(rng, [2, 4, 8, 9, 16, 17, 18, 31, 32, 34, 56, 70]))
-        layer = Layer.of(pick(rng, [1, 3]), 1, 1, size, 3, pick(rng, [1, 2]), padding=1, groups=pick(rng, [1, 2, 5]))
+        size = (pick(rng, [1, 2, 3, 4, 7, 14, 61]), pick(rng, [1, 2, 4, 7, 8, 9, 16, 17, 18, 31, 32, 34, 56, 70]))
+        layer = Layer.of(
+            pick(rng, [1, 3]), 1, 1, size, 3, pick(rng, [1, 2]), padding=1, groups=pick(rng, [1, 2, 5, 16, 21, 48])
+        )
         x, w, g = layer.operands(rng, pick(rng, DTYPES))
         if rng.random() < 0.2:
             w.flat[rng.integers(9)] = np.inf
-        x, g = (laid_out(array, pick(rng, ["default", "default", "misaligned"]), rng) for array in (x, g))
+        layout = pick(rng, ["default", "channels_last"])
+        x, g = (laid_out(array, pick(rng, [layout] * 5 + ["misaligned", "sliced"]), rng) for array in (x, g))
         assert_primitives_match_reference(layer, x, laid_out(w, pick(rng, LAYOUTS), rng), g, rng, f"seed {seed}")
 
 

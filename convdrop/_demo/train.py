@@ -1,4 +1,4 @@
-"""Trains a small convolutional network. All its arithmetic is convdrop's or plain IEEE, so the weights repeat anywhere."""
+"""Trains a small convolutional network. Its arithmetic is convdrop's or plain IEEE, so it repeats anywhere."""
 
 import hashlib
 import math

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from convdrop import _host, _layout
 from convdrop._arguments import check_rank, integer
 from convdrop._array import Array
-from convdrop._graph.record import record
+from convdrop._graph.record import Rule, record
 from convdrop._graph.variable import V
 from convdrop._layout import Shape, Strides
 from convdrop._ops.views import view
@@ -45,7 +45,7 @@ def put(whole: V, part: V, region: Region) -> V:
     return record("put", array, *put_rules(whole, part, region))
 
 
-def put_rules(whole: V, part: V, region: Region) -> tuple[Any, Any]:
+def put_rules(whole: V, part: V, region: Region) -> tuple[Rule[V], Rule[V]]:
     return (
         ("input", whole, lambda c: put(c, zeros(c, region.shape), region)),
         ("value", part, lambda c: take(c, region)),

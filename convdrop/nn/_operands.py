@@ -33,6 +33,5 @@ def as_partner(call: str, name: str, value: object, first_name: str, first: Tens
 
 def returned(result: Tensor, first: Same, *others: object) -> Same:
     """A NumPy array if no operand was a tensor."""
-    if isinstance(first, Tensor) or any(isinstance(operand, Tensor) for operand in others):
-        return cast(Same, result)
-    return cast(Same, result.numpy())
+    any_tensor = isinstance(first, Tensor) or any(isinstance(operand, Tensor) for operand in others)
+    return cast(Same, result if any_tensor else result.numpy())

@@ -6,6 +6,12 @@
 namespace convdrop {
 namespace {
 
+// The hardware prefetcher is slow to start on each of many short rows that lie apart.
+// Returns how far ahead in `loop` to prefetch rows of `reach` bytes, or 0 if there is no need.
+CONVDROP_INLINE int64_t lead_over(int64_t reach, const Loop& loop) {
+    return reach >= 0 && reach <= 2048 && loop.size > 1 && loop.stride[1] > reach + 64 ? (1 + 2048 / (reach + 64)) * loop.stride[1] : 0;
+}
+
 // Bytes is the vector size to work in. Values only move, so their bits are kept.
 template <class T, int Bytes>
 struct Copier {
@@ -17,15 +23,13 @@ struct Copier {
     static void rows(char* to, const char* from, const Loop* loops, Block block) {
         const Loop middle = loops[1], outer = loops[2];
         const int64_t last = loops[0].size - kCount, reach = loops[0].size * loops[0].stride[1];
-        // The hardware prefetcher is slow to start on each of many short rows that lie apart.
-        const bool scattered = reach <= 2048 && middle.stride[1] > reach + 64;
-        const int64_t lead = scattered ? (1 + 1024 / (reach + 64)) * middle.stride[1] : 0;
+        const int64_t lead = middle.stride[1] == reach ? lead_over(middle.size * reach, outer) : lead_over(reach, middle);
         for (int64_t k = 0; k < outer.size; ++k, to += outer.stride[0], from += outer.stride[1]) {
             char* row = to;
             const char* source = from;
             for (int64_t j = 0; j < middle.size; ++j, row += middle.stride[0], source += middle.stride[1]) {
-                if (scattered)
-                    for (int64_t at = 0; at < reach + 63; at += 64) prefetch_line(source, lead + at);
+                if (lead)
+                    for (int64_t at = 0; at < reach + (reach > 64) * 63; at += 64) prefetch_line(source, lead + at);
                 for (int64_t i = 0; i < last; i += kCount) store(row + i * kSize, block(source, i));
                 store(row + last * kSize, block(source, last));
             }
@@ -76,12 +80,20 @@ struct Copier {
     static void transpose(char* to, const char* from, const Loop* loops) {
         const Loop outer = loops[2];
         const int64_t rows = loops[0].size, columns = loops[1].size, from_row = loops[0].stride[1], to_row = loops[1].stride[0];
+        const int64_t far_row = AlongSource ? from_row : to_row, reach = (AlongSource ? columns : rows) * kSize;
+        // The rows of a band may lie end to end, as the taps of a weight do. Then the outer loop is what scatters.
+        const int64_t bunched = AlongSource && far_row == reach ? lead_over(smaller(rows, kLine) * reach, outer) : 0;
+        const int64_t lead = bunched ? bunched : far_row > reach && reach * outer.size <= 4096 ? kLine * far_row : 0;
         for (int64_t band = 0; band < (AlongSource ? rows : columns); band += kLine)
             for (int64_t k = 0; k < outer.size; ++k) {
                 auto block = [=, to = to + k * outer.stride[0], from = from + k * outer.stride[1]](int64_t i, int64_t j) CONVDROP_LAMBDA {
                     transpose_block(to + j * to_row + i * kSize, to_row, from + i * from_row + j * kSize, from_row);
                 };
                 for (int64_t along = 0; along < (AlongSource ? columns : rows); along += kLine) {
+                    if (lead) {
+                        const char* line = AlongSource ? from + k * outer.stride[1] : to + k * outer.stride[0];
+                        CONVDROP_UNROLL for (int row = 0; row < kLine; ++row) prefetch_line(line, (band + row) * far_row + along * kSize + lead);
+                    }
                     if constexpr (AlongSource) {
                         pieces_of_line<kCount>(band, rows, [&](int64_t i) CONVDROP_LAMBDA {
                             pieces_of_line<kColumns>(along, columns, [&](int64_t j) CONVDROP_LAMBDA { block(i, j); });

@@ -49,17 +49,27 @@ struct Product {
     bool biased;  // add the panel's first row at the end
 };
 
-// Some rows of one channel of a 3x3 depthwise convolution. `first_row` is even.
+// Some rows of a 3x3 depthwise convolution. `first_row` is even.
 struct Plane {
     const char *source, *weight, *bias;
     char* out;
     const char* zeros;  // stands in for the padding rows
     char* spare;        // takes the rows past `end_row`
-    int64_t source_row, out_row, weight_row, weight_column;
+    int64_t source_row, out_row, weight_row, source_pixel, out_pixel, weight_column;
+    int64_t channels;  // that are dense in each pixel, or 0 for one channel with dense rows
     int64_t source_rows, first_row, end_row;
     int64_t steps;  // the narrower of the two widths; the other is `stride` times that
     int stride;
     bool transposed;
+};
+
+// One row of outputs in the weight gradient of the same convolution, with channels last.
+struct PixelRow {
+    const char *source[3], *gradient;
+    char* sums;  // nine rows of channels, `tap` apart
+    int64_t source_pixel, gradient_pixel, tap, source_width;
+    int64_t channels;  // a whole number of vectors
+    int stride;
 };
 
 struct Loop {
@@ -86,6 +96,7 @@ struct Kernels {
     void (*multiply)(const Product* product);
     bool (*all_finite)(const char* values, int64_t bytes);
     void (*stencil)(const Plane* plane);
+    void (*stencil_weight_grad)(const PixelRow* row, int64_t first, int64_t end);
     Elementwise pack, copy;  // the same, but a transpose streams through its source, or its destination
     Elementwise convert, operators[kOperatorCount];
     void (*accumulate)(char* total, const char* values, int64_t stride, int64_t count);

@@ -12,12 +12,6 @@ constexpr int tile_points(int width) {
     return points;
 }
 
-// Fixed pointers and one shared offset are the cheapest addresses. Left alone, the compiler regroups the sums.
-template <class Integer>
-CONVDROP_INLINE void keep_as_is(Integer& value) {
-    asm("" : "+r"(value));
-}
-
 CONVDROP_INLINE void prefetch(const char* base, int64_t offset, Prefetch ahead, int64_t repeat) {
     for (int64_t line = 0; line < ahead.lines; ++line) prefetch_line(base, offset + ahead.lead + 64 * (ahead.lines * repeat + line));
 }

@@ -1,4 +1,4 @@
-// 3x3 depthwise convolution of one plane with padding 1, read where it lies.
+// 3x3 depthwise convolution with padding 1, read where it lies.
 // It has so little arithmetic for each byte that packing a window would double its time.
 #pragma once
 #include "vector.h"
@@ -12,37 +12,45 @@ struct Shift {
     static constexpr unsigned source(int i, int lanes, int) { return i + By + (By < 0) * lanes; }
 };
 
-template <class T, int Stride, bool Transposed>
+// The lanes span a row of one plane, or with ChannelsLast the channels of one pixel.
+template <class T, bool ChannelsLast, int Stride, bool Transposed>
 struct Stencil {
     using V = Vector<T>;
     static constexpr int kSize = sizeof(T), kCount = kLanes<T>, kRows = 4, kPhases = Transposed ? Stride : 1;
-    static constexpr int kFirstRow = kPhases == 2 ? 0 : -1;
+    static constexpr int kFirstRow = kPhases == 2 ? 0 : -1, kAdvance = Transposed ? 1 : Stride;
     static constexpr int kSourceRows = kPhases == 2 ? kRows / 2 + 1 : (kRows - 1) * Stride + 3;
 
-    // What the three taps of a kernel row see from step `x` on. At an edge, a zero is shifted in.
+    const char* source[kSourceRows];
+    char* out[kRows];
+    int64_t source_pixel, out_pixel;
+
+    // What the three taps of a kernel row see. At an edge, a zero takes the place of the neighbour.
     template <bool AtLeft, bool AtRight>
-    CONVDROP_INLINE void load_taps(V (&seen)[3], const char* row, int64_t x) {
-        if constexpr (Stride == 2 && !Transposed) {
-            const char* at = row + 2 * x * kSize;
-            seen[1] = load_alternate<V, 0>(at);
-            seen[2] = load_alternate<V, 1>(at);
-            seen[0] = AtLeft ? shuffle<Shift<-1>>(V{}, seen[2]) : load_alternate<V, 0>(at - kSize);
+    __attribute__((always_inline)) void load_taps(V (&seen)[3], const char* at) const {
+        V left, middle, right;
+        if constexpr (ChannelsLast) {
+            middle = load<V>(at);
+            left = AtLeft || kPhases == 2 ? V{} : load<V>(at - source_pixel);
+            right = AtRight && kAdvance == 1 ? V{} : load<V>(at + source_pixel);
+        } else if constexpr (kAdvance == 2) {
+            middle = load_alternate<V, 0>(at), right = load_alternate<V, 1>(at);
+            left = AtLeft ? shuffle<Shift<-1>>(V{}, right) : load_alternate<V, 0>(at - kSize);
         } else {
-            const char* at = row + x * kSize;
-            const V middle = load<V>(at), right = AtRight ? shuffle<Shift<1>>(middle, V{}) : load<V>(at + kSize);
-            const V left = Stride == 2 ? middle : AtLeft ? shuffle<Shift<-1>>(V{}, middle) : load<V>(at - kSize);
-            seen[0] = Transposed ? right : left, seen[1] = middle, seen[2] = Transposed ? left : right;
+            middle = load<V>(at);
+            left = AtLeft || kPhases == 2 ? shuffle<Shift<-1>>(V{}, middle) : load<V>(at - kSize);
+            right = AtRight ? shuffle<Shift<1>>(middle, V{}) : load<V>(at + kSize);
         }
+        seen[0] = Transposed ? right : left, seen[1] = middle, seen[2] = kPhases == 2 ? middle : Transposed ? left : right;
     }
 
     template <bool AtLeft, bool AtRight>
-    CONVDROP_INLINE void tile(const V (&weights)[9], V bias, const char* const* source, char* const* out, int64_t x) {
+    __attribute__((always_inline)) void tile(const V (&weights)[10], int64_t from, int64_t to) const {
         V sum[kRows][kPhases] = {};
         // Each output meets its taps in row-major order; a transposed kernel reads the rows upwards.
         CONVDROP_UNROLL for (int turn = 0; turn < kSourceRows; ++turn) {
             const int e = Transposed ? kSourceRows - 1 - turn : turn, row = e + kFirstRow;
             V seen[3];
-            load_taps<AtLeft, AtRight>(seen, source[e], x);
+            load_taps<AtLeft, AtRight>(seen, source[e] + from);
             CONVDROP_UNROLL for (int w = 0; w < 3; ++w) {
                 keep_in_register(seen[w]);
                 CONVDROP_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -51,49 +59,117 @@ struct Stencil {
                 }
             }
         }
+        const V bias = weights[9] + V{};
         CONVDROP_UNROLL for (int r = 0; r < kRows; ++r) {
-            char* to = out[r] + x * kPhases * kSize;
-            if constexpr (kPhases == 1) {
-                store(to, sum[r][0] + bias);
+            if constexpr (kPhases == 1 || ChannelsLast) {
+                CONVDROP_UNROLL for (int phase = 0; phase < kPhases; ++phase) store(out[r] + to + phase * out_pixel, sum[r][phase] + bias);
             } else {
-                store(to, shuffle<Zip<0>>(sum[r][0] + bias, sum[r][1] + bias));
-                store(to + sizeof(V), shuffle<Zip<1>>(sum[r][0] + bias, sum[r][1] + bias));
+                store(out[r] + to, shuffle<Zip<0>>(sum[r][0] + bias, sum[r][1] + bias));
+                store(out[r] + to + sizeof(V), shuffle<Zip<1>>(sum[r][0] + bias, sum[r][1] + bias));
             }
+        }
+    }
+
+    CONVDROP_INLINE void load_weights(V (&weights)[10], const Plane& plane, int64_t channel) {
+        CONVDROP_UNROLL for (int tap = 0; tap < 9; ++tap)
+            weights[tap] = fetch<T, !ChannelsLast>(plane.weight + channel + tap / 3 * plane.weight_row + tap % 3 * plane.weight_column);
+        weights[9] = fetch<T, !ChannelsLast>(plane.bias + channel);
+    }
+
+    template <bool AtLeft, bool AtRight>
+    __attribute__((always_inline)) void step(const Plane& plane, V (&weights)[10], int64_t x) const {
+        if constexpr (ChannelsLast) {
+            for (int64_t next = 0; next < plane.channels; next += kCount) {
+                const int64_t channel = smaller(next, plane.channels - kCount) * kSize;
+                load_weights(weights, plane, channel);
+                tile<AtLeft, AtRight>(weights, x * kAdvance * source_pixel + channel, x * kPhases * out_pixel + channel);
+            }
+        } else {
+            tile<AtLeft, AtRight>(weights, x * kAdvance * kSize, x * kPhases * kSize);
         }
     }
 
     static void run(const Plane& given) {
         const Plane plane = given;
-        V weights[9];
-        CONVDROP_UNROLL for (int tap = 0; tap < 9; ++tap)
-            weights[tap] = fetch<T, true>(plane.weight + tap / 3 * plane.weight_row + tap % 3 * plane.weight_column);
-        const V bias = fetch<T, true>(plane.bias) + V{};
-        const int64_t last = plane.steps - kCount;
+        const int64_t width = ChannelsLast ? 1 : kCount, last = plane.steps - width;
+        Stencil band;
+        V weights[10];
+        band.source_pixel = plane.source_pixel, band.out_pixel = plane.out_pixel;
+        load_weights(weights, plane, 0);
         for (int64_t y = plane.first_row; y < plane.end_row; y += kRows) {
-            const char* source[kSourceRows];
-            char* out[kRows];
             CONVDROP_UNROLL for (int e = 0; e < kSourceRows; ++e) {
                 const int64_t row = (Transposed ? y / Stride : y * Stride) + kFirstRow + e;
-                source[e] = uint64_t(row) < uint64_t(plane.source_rows) ? plane.source + row * plane.source_row : plane.zeros;
+                band.source[e] = uint64_t(row) < uint64_t(plane.source_rows) ? plane.source + row * plane.source_row : plane.zeros;
             }
-            CONVDROP_UNROLL for (int r = 0; r < kRows; ++r) out[r] = y + r < plane.end_row ? plane.out + (y + r) * plane.out_row : plane.spare;
+            CONVDROP_UNROLL for (int r = 0; r < kRows; ++r) band.out[r] = y + r < plane.end_row ? plane.out + (y + r) * plane.out_row : plane.spare;
             if (last == 0) {
-                tile<true, true>(weights, bias, source, out, 0);
+                band.step<true, true>(plane, weights, 0);
                 continue;
             }
-            tile<true, false>(weights, bias, source, out, 0);
-            for (int64_t x = kCount; x < last; x += kCount) tile<false, false>(weights, bias, source, out, x);
-            tile<false, true>(weights, bias, source, out, last);
+            band.step<true, false>(plane, weights, 0);
+            for (int64_t x = width; x < last; x += width) band.step<false, false>(plane, weights, x);
+            band.step<false, true>(plane, weights, last);
         }
     }
 };
 
+template <class T, bool ChannelsLast>
+void stencil(const Plane& plane) {
+    if (plane.transposed) (plane.stride == 1 ? Stencil<T, ChannelsLast, 1, true>::run : Stencil<T, ChannelsLast, 2, true>::run)(plane);
+    else (plane.stride == 1 ? Stencil<T, ChannelsLast, 1, false>::run : Stencil<T, ChannelsLast, 2, false>::run)(plane);
+}
+
 template <class T>
 void stencil(const Plane* plane) {
-    if constexpr (kLanes<T> > 1) {
-        if (plane->transposed) plane->stride == 1 ? Stencil<T, 1, true>::run(*plane) : Stencil<T, 2, true>::run(*plane);
-        else plane->stride == 1 ? Stencil<T, 1, false>::run(*plane) : Stencil<T, 2, false>::run(*plane);
+    if (plane->channels) stencil<T, true>(*plane);
+    else if constexpr (kLanes<T> > 1) stencil<T, false>(*plane);
+}
+
+// Resumes the nine sums of every channel over Pixels outputs from `x`. Short pieces keep the reads near sequential.
+template <class T, int Stride, int Pixels, bool AtLeft, bool AtRight>
+void stencil_piece(const PixelRow& given, int64_t x) {
+    using V = Vector<T>;
+    constexpr int kColumns = (Pixels - 1) * Stride + 3;
+    const PixelRow row = given;
+    for (int64_t channel = 0; channel < row.channels * int64_t(sizeof(T)); channel += sizeof(V)) {
+        V held[Pixels];
+        const int64_t ahead = 2 * Pixels * Stride * row.source_pixel + Pixels * Stride * channel;
+        CONVDROP_UNROLL for (int line = 0; line < Pixels * Stride * int(sizeof(V)); line += 64) {
+            prefetch_line(row.source[2], x * Stride * row.source_pixel + ahead + line);
+            if (Stride == 2) prefetch_line(row.source[1], x * Stride * row.source_pixel + ahead + line);
+            if (line < Pixels * int(sizeof(V))) prefetch_line(row.gradient, (x + 2 * Pixels) * row.gradient_pixel + Pixels * channel + line);
+        }
+        CONVDROP_UNROLL for (int p = 0; p < Pixels; ++p) held[p] = load<V>(row.gradient + (x + p) * row.gradient_pixel + channel);
+        CONVDROP_UNROLL for (int h = 0; h < 3; ++h) {
+            V sum[3];
+            char* sums = row.sums + 3 * h * row.tap + channel;
+            CONVDROP_UNROLL for (int w = 0; w < 3; ++w) sum[w] = load<V>(sums + w * row.tap);
+            int64_t at = (x * Stride - 1) * row.source_pixel + channel;
+            CONVDROP_UNROLL for (int e = 0; e < kColumns; ++e, at += row.source_pixel) {
+                keep_as_is(at);
+                V value = (AtLeft && e == 0) || (AtRight && e == kColumns - 1) ? V{} : load<V>(row.source[h] + at);
+                keep_in_register(value);
+                CONVDROP_UNROLL for (int p = 0; p < Pixels; ++p)
+                    if (const int w = e - p * Stride; w >= 0 && w < 3) sum[w] = fma(value, held[p], sum[w]);
+            }
+            CONVDROP_UNROLL for (int w = 0; w < 3; ++w) store(sums + w * row.tap, sum[w] + V{});
+        }
     }
+}
+
+template <class T, int Stride, int Pixels = 4>
+void stencil_sums(const PixelRow& row, int64_t x, int64_t end) {
+    for (; end - x >= Pixels; x += Pixels) {
+        const bool at_right = (x + Pixels - 1) * Stride + 1 >= row.source_width;
+        if (x == 0) (at_right ? stencil_piece<T, Stride, Pixels, true, true> : stencil_piece<T, Stride, Pixels, true, false>)(row, x);
+        else (at_right ? stencil_piece<T, Stride, Pixels, false, true> : stencil_piece<T, Stride, Pixels, false, false>)(row, x);
+    }
+    if constexpr (Pixels > 1) stencil_sums<T, Stride, Pixels - 1>(row, x, end);
+}
+
+template <class T>
+void stencil_weight_grad(const PixelRow* row, int64_t first, int64_t end) {
+    row->stride == 1 ? stencil_sums<T, 1>(*row, first, end) : stencil_sums<T, 2>(*row, first, end);
 }
 
 }  // namespace

@@ -110,6 +110,12 @@ CONVDROP_INLINE V load_alternate(const char* at) {
         return shuffle<Alternate<sizeof(V) / size, First, First + Back>>(load<V>(at), load<V>(at + sizeof(V) - back));
 }
 
+// Fixed pointers and one shared offset are the cheapest addresses. Left alone, the compiler regroups the sums.
+template <class Integer>
+CONVDROP_INLINE void keep_as_is(Integer& value) {
+    asm("" : "+r"(value));
+}
+
 // Otherwise the compiler folds the load into each FMA that uses it.
 template <class V>
 CONVDROP_INLINE void keep_in_register(V& value) {

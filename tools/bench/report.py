@@ -28,9 +28,8 @@ def row(values: Iterable[str]) -> None:
 def summarise(label: str, cells: Sequence[Cell]) -> None:
     if cells:
         worst, mean = min(cells, key=lambda cell: cell.ratio), geometric_mean(cell.ratio for cell in cells)
-        print(
-            f"- {label}: geometric mean {mean:.2f}x of {len(cells)}; lowest {worst.ratio:.2f}x ({worst.layer}, {worst.which})"
-        )
+        lowest = f"{worst.ratio:.2f}x ({worst.layer}, {worst.which})"
+        print(f"- {label}: geometric mean {mean:.2f}x of {len(cells)}; lowest {lowest}")
 
 
 def draw_chart(cells: Sequence[Cell], path: str) -> None:

@@ -14,14 +14,6 @@ from workers import KEEP_MEMORY, LIMIT_TO_AVX2, Worker, race
 from workloads import LAYOUTS, PASSES, Layer, load_layers, operand
 
 LAYERS = load_layers("conv_layers")
-FLOAT64_LAYERS = (
-    "resnet-3x3-28",
-    "resnet-3x3s2",
-    "resnet-1x1-expand",
-    "mobilenet-depthwise",
-    "tcn-dilated-conv1d",
-    "dcgan-transposed",
-)
 
 
 def check(what: str, found: np.ndarray, expected: np.ndarray, tolerance: float | None = None) -> None:
@@ -123,8 +115,7 @@ class Bench(ExitStack):
         self.table_of_ratios("Against PyTorch, both limited to AVX2", self.chosen(LAYERS), *workers)
 
     def float64(self) -> None:
-        layers = self.chosen({name: LAYERS[name] for name in FLOAT64_LAYERS})
-        self.table_of_ratios("Against PyTorch in float64", layers, self.ours, self.torch, "float64")
+        self.table_of_ratios("Against PyTorch in float64", self.chosen(LAYERS), self.ours, self.torch, "float64")
 
     def malloc(self) -> None:
         title = "convdrop with malloc's defaults, against itself with the settings"

@@ -1,0 +1,198 @@
+"""The Tiling struct of conv.pyx. See tiling.pyx."""
+
+from math import prod
+
+from convdrop._native.layouts import (
+    CHANNEL_LANES, GROUP_LANES, GROUPS, IN_PLACE, INTERLEAVED, PLANAR, POINT_LANES, UNITS,
+    blocked, ceil_div, connect, lane_counts, panel_layout, round_up, spread, window_layout,
+)
+from convdrop._native.tiling import choose_skips, choose_width, copy_cycles, even_block, largest, share_out
+
+
+class GatherChoice:
+    """The cost of a forward convolution or input gradient with one kind of lanes, and then its tiling."""
+
+    def __init__(self, problem, lanes, budget, may_skip):
+        self.problem, self.lanes, self.budget = problem, lanes, budget
+        size, vector, axes, row = problem.itemsize, problem.vector, problem.axes, problem.axes[3]
+        self.out_lanes, self.group_lanes = lane_counts(problem, lanes)
+        self.planar_source = problem.is_planar(problem.source_strides, problem.channels)
+        self.planar_out = problem.is_planar(problem.position_strides, problem.outs)
+        phases = prod([min(axis.phases, axis.size) for axis in axes])
+        self.depth = max(1, problem.taps * problem.channels / phases)
+        worth_skipping = lanes != POINT_LANES and self.depth * problem.outs >= budget.skip_work
+        self.skips = choose_skips(problem, budget, may_skip and worth_skipping)
+
+        points = problem.positions
+        if lanes == POINT_LANES:
+            spilling = row.strips(row.size, False)[1] if axes[2].size > 1 else round_up(row.steps, vector)
+            self.direct = (
+                problem.position_strides[3] == size and row.phases == 1 and row.size >= vector
+                and round_up(row.size, vector) * self.depth <= spilling * (self.depth + 8)
+            )
+            covered = round_up(row.size, vector) if self.direct else min(spilling, round_up(row.steps, vector))
+            points = ceil_div(points // row.size * min(row.phases, row.size) * covered, vector)
+        elif lanes == CHANNEL_LANES:
+            self.direct = problem.position_strides[5] == size and problem.outs % vector == 0
+        else:
+            self.direct = problem.position_strides[4] == size and problem.groups % vector == 0
+
+        self.in_place = False
+        if lanes != POINT_LANES and not self.planar_source:
+            if lanes == CHANNEL_LANES:
+                readable = problem.source_strides[5] == size
+            else:
+                readable = problem.source_strides[4] == size and problem.groups % vector == 0
+                if readable and may_skip and all([axis.taps <= 9 for axis in axes]):
+                    self.skips = [axis.pads for axis in axes]
+            self.in_place = readable and all([skip or not axis.pads for axis, skip in zip(axes, self.skips)])
+
+        columns, units = ceil_div(problem.outs, self.out_lanes), ceil_div(problem.groups, self.group_lanes)
+        self.width, step = choose_width(problem, lanes, columns, points)
+        useful = prod([1 - axis.padded_share() for axis, skip in zip(axes, self.skips) if skip])
+        self.cycles = units * (step * self.depth * useful + 3 * points * columns)
+        if not self.in_place:
+            entries = problem.entries([axis.size for axis in axes], lanes != POINT_LANES)
+            side = self.dense_channels(problem.channels, self.planar_source)
+            cycles = copy_cycles(problem, self.planar_source, lanes == POINT_LANES, side)
+            self.cycles += entries * problem.groups * problem.channels * cycles
+        if not self.direct:
+            cycles = copy_cycles(problem, lanes == POINT_LANES, self.planar_out, self.dense_channels(problem.outs, self.planar_out))
+            self.cycles += problem.positions * problem.groups * problem.outs * cycles
+        self.cycles += problem.groups * problem.outs * problem.channels * problem.taps * (0.8 if lanes == POINT_LANES else 0.4)
+
+    def dense_channels(self, channels, planar):
+        """The shorter side of the transposes that pack or unpack an activation."""
+        groups = self.problem.groups
+        if self.lanes == POINT_LANES:
+            return channels * groups
+        if self.lanes == CHANNEL_LANES:
+            return channels
+        return groups if planar or channels == 1 else min(groups, channels)
+
+    def choose_blocks(self, tasks):
+        problem, budget, lanes = self.problem, self.budget, self.lanes
+        size, dense = problem.itemsize, lanes != POINT_LANES
+        out_bytes = problem.taps * problem.channels * size * self.group_lanes
+        # Few positions leave the blocks to keep the workers busy.
+        blocks = ceil_div(tasks, max(1, problem.positions // 96))
+        units = ceil_div(problem.groups, self.group_lanes)
+        most = min(budget.panels // out_bytes, ceil_div(problem.outs, ceil_div(blocks, units)))
+        outs = even_block(problem.outs, most, self.width * self.out_lanes)
+        padded_outs = round_up(outs, self.out_lanes)
+        most_groups = max(1, min(budget.panels // (out_bytes * padded_outs), units // blocks)) * self.group_lanes
+        if outs < problem.outs:
+            most_groups = self.group_lanes
+
+        def footprint(positions, groups):
+            box = problem.box_of(positions, 1 if dense else problem.vector)
+            window = 0 if self.in_place else problem.entries(box, dense) * problem.channels
+            return round_up(groups, self.group_lanes) * size * (window + (not self.direct) * prod(box) * padded_outs)
+
+        # The weights pass through the cache once for each box, so large ones call for large boxes.
+        room = max(budget.window, min(budget.largest_window, out_bytes * problem.outs))
+        groups = min(problem.groups, self.group_lanes)
+        if not (self.planar_source and self.planar_out):
+            # Channels-last memory is streamed best with all its groups at once.
+            rows = min(problem.positions, 4 * problem.axes[3].size, 256)
+            groups = even_block(problem.groups, min(most_groups, room // max(1, footprint(rows, groups)) * groups), self.group_lanes)
+        blocks = ceil_div(problem.groups, groups) * ceil_div(problem.outs, outs)
+        limit = min(max(96, ceil_div(problem.positions, ceil_div(tasks, blocks))), room // 16 * (1 if dense else problem.vector))
+        if self.in_place:
+            limit = min(limit, max(96, room // (groups * problem.channels * size)) * (4 if lanes == GROUP_LANES else 1))
+        positions = largest(max(1, limit), lambda count: footprint(count, groups) <= room)
+        box = problem.box_of(positions, 1 if dense else problem.vector)
+        if lanes == POINT_LANES and self.direct:
+            while 0 < problem.axes[3].size % box[3] < problem.vector:
+                box[3] = min(problem.axes[3].size, box[3] + problem.vector)
+        if self.planar_source and self.planar_out and problem.groups > groups:
+            most = min(most_groups, room // 2 // footprint(positions, groups) * groups, problem.groups * problem.boxes(box) // tasks)
+            groups = even_block(problem.groups, most, self.group_lanes)
+        return box, groups, outs
+
+    def staging(self, box, window, groups, outs):
+        """The layout and size of the results before they are copied to the output."""
+        problem, size, vector = self.problem, self.problem.itemsize, self.problem.vector
+        if self.direct:
+            strides = problem.position_strides
+            layout = [blocked(stride * axis.phases, axis.phases, stride) for axis, stride in zip(problem.axes, strides)]
+            return [*layout, blocked(strides[4]), blocked(strides[5])], 0
+        layout = []
+        if self.lanes == POINT_LANES:
+            # Results lie like the window, so that one vector can run on from a row into the next.
+            steps = [described["step_bytes"] for described in window["axes"]]
+            last = sum([(ceil_div(length, axis.phases) - 1) * step for axis, length, step in zip(problem.axes, box, steps)])
+            pitch = round_up(last + vector * size, 64)
+            for axis, length, step in reversed(list(zip(problem.axes, box, steps))):
+                layout.insert(0, blocked(step, axis.phases, pitch))
+                pitch *= min(axis.phases, length)
+            pitch = spread(pitch)
+            return [*layout, blocked(outs * pitch), blocked(pitch)], groups * outs * pitch
+        if self.lanes == CHANNEL_LANES:
+            channels = [blocked(round_up(outs, vector) * size), blocked(size)]
+        else:
+            channels = [blocked(size), blocked(round_up(groups, vector) * size)]
+        pitch = spread(round_up(groups, self.group_lanes) * round_up(outs, self.out_lanes) * size)
+        for axis, length in reversed(list(zip(problem.axes, box))):
+            layout.insert(0, blocked(pitch * axis.phases, axis.phases, pitch))
+            pitch *= length
+        return layout + channels, pitch
+
+    def add_prefetches(self, panels, window, results, groups, outs):
+        """A tile that works on channels-last memory where it lies fetches the share of a tile to come."""
+        problem, height = self.problem, self.problem.tile_points[self.width]
+        repeats = min(panels["sweep"], ceil_div(groups, self.group_lanes) * ceil_div(outs, self.width * self.out_lanes))
+
+        def ahead(step, used, reach):
+            lines = ceil_div(height * step, 64 * repeats)
+            wanted = 0 < step <= 2 * used * problem.itemsize and lines <= 32
+            return {"lead": reach + 2 * height * step, "lines": lines if wanted else 0}
+
+        if self.in_place:
+            reach = sum([axis.reach * axis.strides[0] for axis in problem.axes])
+            panels["window_ahead"] = ahead(window["axes"][3]["step_bytes"], groups * problem.channels, reach)
+        if self.direct:
+            panels["out_ahead"] = ahead(results[3]["outer"], groups * outs, 0)
+
+    def tiling(self, threads):
+        problem, budget, lanes = self.problem, self.budget, self.lanes
+        workers, tasks = share_out(self.cycles, threads, budget)
+        box, groups, outs = self.choose_blocks(tasks)
+        order = IN_PLACE if self.in_place else {CHANNEL_LANES: INTERLEAVED, POINT_LANES: PLANAR, GROUP_LANES: UNITS}[lanes]
+        if order == UNITS and not self.planar_source and problem.channels == 1:
+            order = GROUPS
+        window = window_layout(problem, box, order, groups, problem.channels, self.skips, lanes != POINT_LANES, lanes != CHANNEL_LANES)
+        results, staging_bytes = self.staging(box, window, groups, outs)
+        sizes = [axis.taps for axis in problem.axes[1:]] + [problem.channels]
+        panels = panel_layout(problem, lanes, self.width, sizes, groups, outs, problem.weight_strides, True)
+        row_bytes, window_step, row = panels["header"], window["layout"][5]["outer"], window["axes"][3]
+        if problem.channels == 1 and row["strips"] == 1:
+            # With one channel, a run goes along the taps of a row.
+            period, axis = row["tap_period"], problem.axes[3]
+            window_step = (axis.offset(period) - axis.offset(0)) // row["spacing"] * row["entry_bytes"]
+            panels["layout"][3] = blocked(row_bytes * period)
+
+        reduction = problem.taps * problem.channels
+        # Vectors of points may overlap, and then a resumed chain would be run twice.
+        depth = reduction if lanes == POINT_LANES else ceil_div(reduction, ceil_div(reduction * row_bytes, 2 * budget.panels))
+        # A short reduction is bound by its stores, which stream best one panel at a time.
+        sweep = groups * outs
+        if lanes == POINT_LANES and (outs <= self.width or self.depth < 48) or order == UNITS:
+            sweep = 1
+        boxes, group_blocks, out_blocks = problem.boxes(box), ceil_div(problem.groups, groups), ceil_div(problem.outs, outs)
+        steps = [ceil_div(length, axis.phases) for axis, length in zip(problem.axes, box)]
+        slides = lanes == GROUP_LANES and problem.channels == self.width == 1 and abs(window_step) == row["step_bytes"]
+        connect(panels, window, results, window_step, sweep, depth, slides)
+        activations = problem.positions * problem.groups * (problem.channels + problem.outs) * problem.itemsize
+        if lanes != POINT_LANES and activations > budget.cached:
+            self.add_prefetches(panels, window, results, groups, outs)
+        return {
+            "window": window, "panels": panels,
+            "groups": problem.groups, "channels": problem.channels, "outs": problem.outs,
+            "boxes": boxes, "group_block": groups, "group_blocks": group_blocks, "out_block": outs, "out_blocks": out_blocks,
+            "out_strides": problem.position_strides, "results": results, "staging_bytes": staging_bytes,
+            "max_points": prod(steps[:3]) * ceil_div(steps[3], problem.vector if lanes == POINT_LANES else 1),
+            "max_runs": problem.taps * ceil_div(problem.channels, depth),
+            "shares_panels": boxes > 1 and group_blocks * out_blocks > 1, "skips": any(self.skips),
+            "workers": min(workers, boxes * group_blocks * out_blocks),
+        }

@@ -1,0 +1,134 @@
+"""The Tiling struct of weight_grad.pyx. See tiling.pyx."""
+
+from math import gcd, isqrt, prod
+
+from convdrop._native.kernels cimport kWeightGradChunk
+from convdrop._native.layouts import (
+    CHANNEL_LANES, GROUP_LANES, IN_PLACE, INTERLEAVED, PLANAR, POINT_LANES, UNITS,
+    blocked, ceil_div, connect, lane_counts, panel_layout, round_up, spread, window_layout,
+)
+from convdrop._native.pairwise import slots_needed
+from convdrop._native.tiling import choose_skips, choose_width, copy_cycles, even_block, largest, share_out
+
+
+class WeightGradChoice:
+    """The cost of a weight gradient with one kind of lanes, and then its tiling."""
+
+    def __init__(self, problem, lanes, budget, may_skip):
+        self.problem, self.lanes, self.budget = problem, lanes, budget
+        vector, axes, row = problem.vector, problem.axes, problem.axes[3]
+        self.out_lanes, self.group_lanes = lane_counts(problem, lanes)
+        self.planar_source = problem.is_planar(problem.source_strides, problem.channels)
+        self.planar_gradient = problem.is_planar(problem.position_strides, problem.outs)
+        worth_skipping = lanes == CHANNEL_LANES and 8 * problem.channels * problem.outs >= budget.skip_work
+        self.skips = choose_skips(problem, budget, may_skip and worth_skipping)
+        # With lanes over points, one vector can span the taps of a row as well as the channels.
+        self.dense_row = row.dilation == 1 and row.taps >= row.stride and problem.channels < 256
+        points = problem.taps * problem.channels
+        if lanes == POINT_LANES:
+            joined = row.taps if self.dense_row else 1
+            points = problem.taps // joined * ceil_div(joined * problem.channels, vector)
+        columns, units = ceil_div(problem.outs, self.out_lanes), ceil_div(problem.groups, self.group_lanes)
+        self.width, step = choose_width(problem, lanes, columns, points)
+        useful = prod([1 - axis.padded_share() for axis, skip in zip(axes, self.skips) if skip])
+        self.cycles = units * (step * problem.positions * useful + 6 * points * columns)
+
+        groups = problem.groups
+        if lanes == GROUP_LANES:
+            inputs = groups if self.planar_source or problem.channels == 1 else min(groups, problem.channels)
+            outputs = groups if self.planar_gradient or problem.outs == 1 else min(groups, problem.outs)
+        else:
+            inputs, outputs = problem.channels, min(problem.outs, self.width * self.out_lanes)
+        self.stencil = budget.stencils and lanes == GROUP_LANES and groups % vector == 0
+        self.stencil = self.stencil and problem.is_stencil() and problem.has_dense_groups()
+        unpadded = all([skip or not axis.pads for axis, skip in zip(axes, self.skips)])
+        self.in_place = self.stencil or lanes == CHANNEL_LANES and row.strides[0] == problem.itemsize and row.size >= 4 and unpadded
+        if lanes == POINT_LANES:
+            self.cycles *= 1.1  # its vectors lie a whole pixel apart
+        if not self.in_place:
+            entries = problem.entries([axis.size for axis in axes], True)
+            self.cycles += groups * problem.channels * entries * copy_cycles(problem, self.planar_source, lanes == CHANNEL_LANES, inputs)
+        if not self.stencil:
+            self.cycles += groups * problem.outs * problem.positions * copy_cycles(problem, self.planar_gradient, False, outputs)
+
+    def choose_blocks(self, workers):
+        problem, budget, lanes = self.problem, self.budget, self.lanes
+        size, chunks = problem.itemsize, ceil_div(problem.positions, kWeightGradChunk)
+        panel, point_lanes = self.width * self.out_lanes, problem.vector if lanes == POINT_LANES else 1
+        room = min(budget.panels, budget.trees // (4 * slots_needed(chunks, 2)))
+        if chunks < 4 * workers:
+            # Too few chunks to share out evenly, so the blocks must be.
+            room = min(room, ceil_div(problem.groups * problem.channels * problem.taps * problem.outs * size, workers))
+        pairs = max(1, room // (size * self.group_lanes * problem.taps))
+        if self.stencil:
+            return problem.box_of(1), even_block(problem.groups, min(pairs, 512), problem.vector), 1, 1
+        # Each operand is packed once for each block of the other.
+        source_cost = min(problem.taps, prod([axis.stride for axis in problem.axes]))
+        most = max(isqrt(pairs * source_cost) * 9 // 8, pairs // problem.channels)
+        if self.in_place:
+            most = min(most, max(64, panel))
+        elif self.planar_gradient:
+            most = min(most, budget.panels // (size * self.group_lanes * min(256, problem.positions)))
+        outs = even_block(problem.outs, most, panel)
+        multiple = point_lanes if lanes == POINT_LANES else 8 if pairs >= 8 * outs else 1
+        channels = even_block(problem.channels, pairs // outs, multiple)
+
+        def footprint(positions, groups):
+            box = problem.box_of(positions)
+            values = (0 if self.in_place else problem.entries(box, True) * channels) + prod(box) * round_up(outs, self.out_lanes)
+            return round_up(groups, self.group_lanes) * values * size
+
+        groups, room = min(problem.groups, self.group_lanes), budget.window * (1 if self.in_place else 2)
+        if channels == problem.channels and outs == problem.outs and not (self.planar_source and self.planar_gradient):
+            rows = min(problem.positions, 4 * problem.axes[3].size, 256)
+            most = min(room // footprint(rows, groups), pairs // (channels * round_up(outs, self.out_lanes))) * groups
+            groups = even_block(problem.groups, most, self.group_lanes)
+        limit = min(problem.positions, 8 * kWeightGradChunk)
+        positions = largest(limit, lambda count: footprint(count, groups) <= room)
+        return problem.box_of(positions), groups, channels, outs
+
+    def accumulators(self, groups, channels, outs):
+        """The layout and size of one block's sums."""
+        problem, size, vector = self.problem, self.problem.itemsize, self.problem.vector
+        _, depth, height, width = [axis.taps for axis in problem.axes]
+        if self.lanes == POINT_LANES:
+            tap = channels * size if self.dense_row else round_up(channels, vector) * size
+            row = round_up(width * tap, vector * size) + vector * size * (channels < problem.channels)
+            strides = [height * row, row, tap, size, outs * depth * height * row, depth * height * row]
+            return strides, groups * strides[4]
+        pitch = round_up(outs, self.out_lanes) * round_up(groups if self.lanes == GROUP_LANES else 1, self.group_lanes) * size
+        pitch = spread(pitch)
+        strides = [height * width * pitch, width * pitch, pitch, problem.taps * pitch]
+        if self.lanes == CHANNEL_LANES:
+            return [*strides, channels * strides[3], size], groups * channels * strides[3]
+        return [*strides, size, round_up(groups, vector) * size], channels * strides[3]
+
+    def tiling(self, threads):
+        problem, budget, lanes = self.problem, self.budget, self.lanes
+        workers, _ = share_out(self.cycles, threads, budget)
+        box, groups, channels, outs = self.choose_blocks(workers)
+        order = IN_PLACE if self.in_place else {CHANNEL_LANES: PLANAR, POINT_LANES: INTERLEAVED, GROUP_LANES: UNITS}[lanes]
+        window = window_layout(problem, box, order, groups, channels, self.skips, True, lanes != CHANNEL_LANES)
+        strides, result_bytes = self.accumulators(groups, channels, outs)
+        results = [blocked(stride) for stride in strides]
+        panels = panel_layout(problem, lanes, self.width, box, groups, outs, problem.position_strides, False)
+        sweep = 1 if order == UNITS or outs <= self.width * self.out_lanes else outs
+        counts = [ceil_div(problem.groups, groups), ceil_div(problem.channels, channels), ceil_div(problem.outs, outs)]
+        blocks, parts, row = prod(counts), 1, window["axes"][3]
+        slides = lanes == GROUP_LANES and problem.channels == self.width == row["stride"] == row["dilation"] == 1
+        if blocks < 8 * workers:
+            # Each part costs a merge, so take only as many as give every worker the same number of tasks.
+            chunks = ceil_div(problem.positions, kWeightGradChunk)
+            parts = min(workers // gcd(blocks, workers), problem.positions // kWeightGradChunk)
+            while parts > 1 and blocks * parts * slots_needed(chunks, parts) * result_bytes > workers * budget.trees:
+                parts -= 1
+        return {
+            "window": window, "panels": connect(panels, window, results, row["step_bytes"], sweep, kWeightGradChunk, slides),
+            "groups": problem.groups, "channels": problem.channels, "outs": problem.outs, "positions": problem.positions,
+            "group_block": groups, "channel_block": channels, "out_block": outs, "parts": max(1, parts),
+            "group_blocks": counts[0], "channel_blocks": counts[1], "out_blocks": counts[2],
+            "out_strides": problem.weight_strides, "results": results, "result_bytes": round_up(result_bytes, 64),
+            "max_points": problem.taps * channels, "max_runs": min(prod(box[:3]), kWeightGradChunk),
+            "zero_row": problem.row_bytes() if self.stencil else 0,
+            "skips": any(self.skips), "workers": min(workers, blocks * max(1, parts)),
+        }
