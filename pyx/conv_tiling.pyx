@@ -54,10 +54,11 @@ class GatherChoice:
         if not self.in_place:
             entries = problem.entries([axis.size for axis in axes], lanes != POINT_LANES)
             side = self.dense_channels(problem.channels, self.planar_source)
-            cycles = copy_cycles(problem, self.planar_source, lanes == POINT_LANES, side)
+            cycles = copy_cycles(problem, self.planar_source, lanes == POINT_LANES, side, row.stride)
             self.cycles += entries * problem.groups * problem.channels * cycles
         if not self.direct:
-            cycles = copy_cycles(problem, lanes == POINT_LANES, self.planar_out, self.dense_channels(problem.outs, self.planar_out))
+            side = self.dense_channels(problem.outs, self.planar_out)
+            cycles = copy_cycles(problem, lanes == POINT_LANES, self.planar_out, side, row.phases)
             self.cycles += problem.positions * problem.groups * problem.outs * cycles
         self.cycles += problem.groups * problem.outs * problem.channels * problem.taps * (0.8 if lanes == POINT_LANES else 0.4)
 
@@ -70,12 +71,13 @@ class GatherChoice:
             return channels
         return groups if planar or channels == 1 else min(groups, channels)
 
-    def choose_blocks(self, tasks):
+    def choose_blocks(self, workers, tasks):
         problem, budget, lanes = self.problem, self.budget, self.lanes
         size, dense = problem.itemsize, lanes != POINT_LANES
         out_bytes = problem.taps * problem.channels * size * self.group_lanes
-        # Few positions leave the blocks to keep the workers busy.
-        blocks = ceil_div(tasks, max(1, problem.positions // 96))
+        # A box should fill a few tiles in each class. If there are few such boxes, the blocks keep the workers busy.
+        least = max(96, 12 * prod([axis.classes() for axis, skip in zip(problem.axes, self.skips) if skip]))
+        blocks = ceil_div(min(tasks, 4 * workers), max(1, problem.positions // least))
         units = ceil_div(problem.groups, self.group_lanes)
         most = min(budget.panels // out_bytes, ceil_div(problem.outs, ceil_div(blocks, units)))
         outs = even_block(problem.outs, most, self.width * self.out_lanes)
@@ -90,16 +92,16 @@ class GatherChoice:
             return round_up(groups, self.group_lanes) * size * (window + (not self.direct) * prod(box) * padded_outs)
 
         # The weights pass through the cache once for each box, so large ones call for large boxes.
-        room = max(budget.window, min(budget.largest_window, out_bytes * problem.outs))
         groups = min(problem.groups, self.group_lanes)
+        room = max(budget.window, min(budget.largest_window, max(out_bytes * problem.outs, any(self.skips) * footprint(least, groups))))
         if not (self.planar_source and self.planar_out):
             # Channels-last memory is streamed best with all its groups at once.
             rows = min(problem.positions, 4 * problem.axes[3].size, 256)
             groups = even_block(problem.groups, min(most_groups, room // max(1, footprint(rows, groups)) * groups), self.group_lanes)
         blocks = ceil_div(problem.groups, groups) * ceil_div(problem.outs, outs)
-        limit = min(max(96, ceil_div(problem.positions, ceil_div(tasks, blocks))), room // 16 * (1 if dense else problem.vector))
+        limit = min(max(least, ceil_div(problem.positions, ceil_div(tasks, blocks))), room // 16 * (1 if dense else problem.vector))
         if self.in_place:
-            limit = min(limit, max(96, room // (groups * problem.channels * size)) * (4 if lanes == GROUP_LANES else 1))
+            limit = min(limit, max(least, room // (groups * problem.channels * size)) * (4 if lanes == GROUP_LANES else 1))
         positions = largest(max(1, limit), lambda count: footprint(count, groups) <= room)
         box = problem.box_of(positions, 1 if dense else problem.vector)
         if lanes == POINT_LANES and self.direct:
@@ -157,7 +159,7 @@ class GatherChoice:
     def tiling(self, threads):
         problem, budget, lanes = self.problem, self.budget, self.lanes
         workers, tasks = share_out(self.cycles, threads, budget)
-        box, groups, outs = self.choose_blocks(tasks)
+        box, groups, outs = self.choose_blocks(workers, tasks)
         order = IN_PLACE if self.in_place else {CHANNEL_LANES: INTERLEAVED, POINT_LANES: PLANAR, GROUP_LANES: UNITS}[lanes]
         if order == UNITS and not self.planar_source and problem.channels == 1:
             order = GROUPS

@@ -52,17 +52,18 @@ cdef void pack_weights(Job* job, char* room) noexcept nogil:
     plane.weight, plane.bias, plane.weight_row, plane.weight_column = room, room + 9 * row, 3 * row, row
 
 
+def pads_right(row):
+    return row.transposed or (row.size - 1) * row.stride + 2 - row.padding >= row.source_size
+
+
 def fits(problem):
-    width = problem.axes[3]
-    steps, wider = sorted((width.size, width.source_size))
-    stride = width.stride * width.phases
-    along_rows = width.strides[0] == width.strides[1] == problem.itemsize and 1 < problem.vector <= steps
-    return (
-        problem.is_stencil()
-        and wider == steps * stride
-        and (wider == width.size) == (width.transposed or stride == 1)
-        and (along_rows or problem.has_dense_groups())
-    )
+    height, row = problem.axes[2:]
+    if not problem.is_stencil():
+        return False
+    if row.transposed and not (height.padding == row.padding == 1 and row.size == row.source_size * row.phases):
+        return False
+    along_rows = row.strides[0] == row.strides[1] == problem.itemsize and 1 < problem.vector <= min(row.size, row.source_size)
+    return problem.has_dense_groups() or along_rows and not (row.stride == 2 and pads_right(row))
 
 
 cdef class Plan:
@@ -80,6 +81,7 @@ cdef class Plan:
         plane.source_row, plane.out_row, plane.weight_row = height.strides
         plane.source_pixel, plane.out_pixel, plane.weight_column = width.strides
         plane.source_rows, plane.steps = height.source_size, min(width.size, width.source_size)
+        plane.top, plane.left, plane.pads_right = height.padding, width.padding, pads_right(width)
         plane.stride, plane.transposed = width.stride * width.phases, width.transposed
 
         job.kernels, job.rows = kernels_for(problem.itemsize), height.size

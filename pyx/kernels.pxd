@@ -35,15 +35,15 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         char* spare
         int64_t source_row, out_row, weight_row, source_pixel, out_pixel, weight_column
         int64_t channels, source_rows, first_row, end_row, steps
-        int stride
-        bint transposed
+        int stride, top, left
+        bint transposed, pads_right
 
     struct PixelRow:
         const char* source[3]
         const char* gradient
         char* sums
         int64_t source_pixel, gradient_pixel, tap, source_width, channels
-        int stride
+        int stride, padding
 
     struct Product:
         const char* window

@@ -61,6 +61,11 @@ class Axis:
             inside += max(0, min(self.steps, ceil_div(self.source_size - offset, self.stride)) - max(0, ceil_div(-offset, self.stride)))
         return 1 - inside / (self.steps * self.taps)
 
+    def classes(self):
+        """About how many ranges of steps there are that use different taps."""
+        edges = {ceil_div(edge - self.offset(tap), self.stride) for tap in range(self.taps) for edge in (0, self.source_size)}
+        return 1 + sum([0 < edge < self.steps for edge in edges])
+
     def steps_in(self, box):
         # A box shorter than the stride may straddle two steps.
         return ceil_div(box, self.phases) + (box < self.size and box % self.phases != 0)
@@ -115,12 +120,13 @@ class Problem:
         """Whether this is a batch of the 3x3 depthwise convolutions of kernels/stencil.h."""
         outer, batch, height, width = self.axes
         stride = width.stride * width.phases
-        shapes = {(axis.taps, axis.padding, axis.dilation, axis.stride * axis.phases) for axis in (height, width)}
+        shapes = {(axis.taps, axis.dilation, axis.stride * axis.phases) for axis in (height, width)}
         return (
             self.channels == self.outs == outer.size == 1
             and batch.pointwise
             and stride <= 2
-            and shapes == {(3, 1, 1, stride)}
+            and shapes == {(3, 1, stride)}
+            and max(height.padding, width.padding) <= 1
             and min(width.strides[:2]) > 0
             and self.row_bytes() <= 2 << 20
         )

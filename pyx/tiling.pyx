@@ -14,6 +14,7 @@ class Budget:
 
     lanes = (CHANNEL_LANES, POINT_LANES, GROUP_LANES)
     stencils = True
+    wide = True
     panels = 160 << 10  # a block of weights, or of their gradient
     window = 160 << 10
     largest_window = 1536 << 10
@@ -30,6 +31,8 @@ class Budget:
 
 def even_block(size, most, multiple):
     """The block size, a multiple of `multiple`, that cuts `size` most evenly into blocks of at most about `most`."""
+    if size <= most:
+        return size
     return min(size, round_up(ceil_div(size, ceil_div(size, max(1, most // multiple) * multiple)), multiple))
 
 
@@ -52,6 +55,8 @@ def choose_width(problem, lanes, columns, points):
         loads = height * (1.4 if lanes == POINT_LANES else 1) + width
         # The vector operand streams from the second cache.
         streamed = height if lanes == POINT_LANES else width
+        if lanes == GROUP_LANES and problem.channels > 1:
+            streamed = 3 * (height + width)
         return tiles * (max(height * width / 2, loads / 2, 4) + loads / 40 + streamed / 8)
 
     best = None
@@ -66,9 +71,11 @@ def choose_width(problem, lanes, columns, points):
     return best
 
 
-def copy_cycles(problem, planar_from, planar_to, channels):
-    """For each element that is packed or unpacked."""
+def copy_cycles(problem, planar_from, planar_to, channels, gap=1):
+    """For each element that is packed or unpacked. One side may hold only every `gap`-th element of a row."""
     row = problem.axes[3].size
+    if planar_from and planar_to and gap > 1:
+        return 0.6 if gap == 2 and row >= 8 else 1.2
     if planar_from and planar_to or channels == 1:
         return 0.05 * problem.itemsize if row >= 8 else 1.0
     if not planar_from and not planar_to:

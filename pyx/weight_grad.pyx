@@ -229,7 +229,7 @@ cdef void sum_boxes(const Job* job, Worker* worker, const Block* block, Tree* tr
                 push_chunk(tree, (position - 1) // kWeightGradChunk)
 
 
-cdef void sum_stencil_rows(const Job* job, Worker* worker, const Block* block, Tree* tree, int64_t position, int64_t end) noexcept nogil:
+cdef void sum_stencils(const Job* job, Worker* worker, const Block* block, Tree* tree, int64_t position, int64_t end) noexcept nogil:
     """3x3 depthwise with channels last, where nothing needs packing."""
     cdef Tiling* tiling = job.tiling
     cdef Axis* axes = tiling.window.axes
@@ -239,6 +239,7 @@ cdef void sum_stencil_rows(const Job* job, Worker* worker, const Block* block, T
     cdef PixelRow row
     row.source_pixel, row.gradient_pixel, row.tap = source_strides[3], gradient_strides[3], tiling.results[2].outer
     row.source_width, row.channels, row.stride = axes[3].source_size, block.sizes[kGroup], <int>axes[3].stride
+    row.padding = <int>axes[3].padding
     if not worker.has_packed:
         memset(worker.window, 0, tiling.zero_row)
         worker.has_packed = True
@@ -246,7 +247,7 @@ cdef void sum_stencil_rows(const Job* job, Worker* worker, const Block* block, T
         sample, y, x = position // axes[3].size // axes[2].size, position // axes[3].size % axes[2].size, position % axes[3].size
         count = min(axes[3].size - x, kWeightGradChunk - position % kWeightGradChunk)
         for h in range(3):
-            source_y, row.source[h] = y * row.stride + h - 1, worker.window
+            source_y, row.source[h] = y * row.stride + h - axes[2].padding, worker.window
             if 0 <= source_y < axes[2].source_size:
                 row.source[h] = block.source + sample * source_strides[1] + source_y * source_strides[2]
         row.gradient, row.sums = block.gradient + sample * gradient_strides[1] + y * gradient_strides[2], next_slot(tree)
@@ -270,7 +271,7 @@ cdef void sum_part(void* shared, int64_t task, int index) noexcept nogil:
     locate_block(job, task % blocks, &block)
     plant(tree, job.kernels, job.slots + owner * job.tree_bytes, tiling.result_bytes, tiling.result_bytes // job.kernels.itemsize)
     if tiling.zero_row:
-        sum_stencil_rows(job, worker, &block, tree, start, end)
+        sum_stencils(job, worker, &block, tree, start, end)
     else:
         sum_boxes(job, worker, &block, tree, start, end)
     if tiling.parts == 1:

@@ -22,6 +22,10 @@ class WeightGradChoice:
         self.planar_gradient = problem.is_planar(problem.position_strides, problem.outs)
         worth_skipping = lanes == CHANNEL_LANES and 8 * problem.channels * problem.outs >= budget.skip_work
         self.skips = choose_skips(problem, budget, may_skip and worth_skipping)
+        readable = lanes == CHANNEL_LANES and row.strides[0] == problem.itemsize and row.size >= 4
+        if budget.wide and readable and may_skip and worth_skipping and all([axis.taps <= 9 for axis in axes]):
+            # However little it saves, skipping spares the window.
+            self.skips = [axis.pads for axis in axes]
         # With lanes over points, one vector can span the taps of a row as well as the channels.
         self.dense_row = row.dilation == 1 and row.taps >= row.stride and problem.channels < 256
         points = problem.taps * problem.channels
@@ -42,12 +46,13 @@ class WeightGradChoice:
         self.stencil = budget.stencils and lanes == GROUP_LANES and groups % vector == 0
         self.stencil = self.stencil and problem.is_stencil() and problem.has_dense_groups()
         unpadded = all([skip or not axis.pads for axis, skip in zip(axes, self.skips)])
-        self.in_place = self.stencil or lanes == CHANNEL_LANES and row.strides[0] == problem.itemsize and row.size >= 4 and unpadded
+        self.in_place = self.stencil or readable and unpadded
         if lanes == POINT_LANES:
             self.cycles *= 1.1  # its vectors lie a whole pixel apart
         if not self.in_place:
             entries = problem.entries([axis.size for axis in axes], True)
-            self.cycles += groups * problem.channels * entries * copy_cycles(problem, self.planar_source, lanes == CHANNEL_LANES, inputs)
+            cycles = copy_cycles(problem, self.planar_source, lanes == CHANNEL_LANES, inputs)
+            self.cycles += groups * problem.channels * entries * cycles
         if not self.stencil:
             self.cycles += groups * problem.outs * problem.positions * copy_cycles(problem, self.planar_gradient, False, outputs)
 
@@ -81,6 +86,9 @@ class WeightGradChoice:
         groups, room = min(problem.groups, self.group_lanes), budget.window * (1 if self.in_place else 2)
         if channels == problem.channels and outs == problem.outs and not (self.planar_source and self.planar_gradient):
             rows = min(problem.positions, 4 * problem.axes[3].size, 256)
+            if problem.groups > 1:
+                # Channels-last memory is streamed best with all its groups at once.
+                room = max(room, min(budget.largest_window // 2, footprint(rows, problem.groups)))
             most = min(room // footprint(rows, groups), pairs // (channels * round_up(outs, self.out_lanes))) * groups
             groups = even_block(problem.groups, most, self.group_lanes)
         limit = min(problem.positions, 8 * kWeightGradChunk)

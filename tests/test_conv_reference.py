@@ -71,12 +71,12 @@ def test_special_values_match_the_reference(isa, lanes, seeds):
 
 
 def test_depthwise_stencils_match_the_reference(isa, threads, seeds):
-    for seed in seeds(80):
+    for seed in seeds(120):
         rng = np.random.default_rng([seed, 300, threads])
-        size = (pick(rng, [1, 2, 3, 4, 7, 14, 61]), pick(rng, [1, 2, 4, 7, 8, 9, 16, 17, 18, 31, 32, 34, 56, 70]))
-        layer = Layer.of(
-            pick(rng, [1, 3]), 1, 1, size, 3, pick(rng, [1, 2]), padding=1, groups=pick(rng, [1, 2, 5, 16, 21, 48])
-        )
+        size = (pick(rng, [1, 2, 3, 4, 7, 14, 61]), pick(rng, [1, 2, 3, 4, 7, 8, 9, 10, 16, 17, 18, 31, 32, 34, 56, 70]))
+        padding = tuple(1 if length < 3 else pick(rng, [1, 1, 1, 0]) for length in size)
+        batch, groups = pick(rng, [1, 3]), pick(rng, [1, 2, 5, 16, 21, 48])
+        layer = Layer.of(batch, 1, 1, size, 3, pick(rng, [1, 2]), padding, groups=groups)
         x, w, g = layer.operands(rng, pick(rng, DTYPES))
         if rng.random() < 0.2:
             w.flat[rng.integers(9)] = np.inf

@@ -11,7 +11,7 @@ RESULT: Final = "the operation's own result"
 
 # (argument name, operand, gradient, *saved). The operand's gradient is gradient(cotangent, *saved).
 # It must reach tensors only through `saved`, so that they are checked for changes and can be freed.
-Rule = tuple[str, V | None, Callable[..., Any], *tuple[Variable | str, ...]]
+Rule = tuple[str, V | None, Callable[..., V], *tuple[Variable | str, ...]]
 
 
 class _Primitive(Node):

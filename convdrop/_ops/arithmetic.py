@@ -65,7 +65,7 @@ def div(a: V, b: V) -> V:
 
 
 def neg(x: V) -> V:
-    return record("neg", elementwise("neg", x._array), ("input", x, neg))
+    return record("neg", elementwise("neg", x._array), ("input", x, lambda c: neg(c)))
 
 
 def sqrt(x: V) -> V:
@@ -73,14 +73,14 @@ def sqrt(x: V) -> V:
 
 
 def relu(x: V) -> V:
-    return record("relu", elementwise("relu", x._array), ("input", x, _where_positive, RESULT))
+    return record("relu", elementwise("relu", x._array), ("input", x, lambda c, y: _where_positive(c, y), RESULT))
 
 
 def _where_positive(x: V, gate: V) -> V:
     return record(
         "relu backward",
         elementwise("where_positive", x._array, gate._array),
-        ("grad_output", x, _where_positive, gate),
+        ("grad_output", x, lambda c, gate: _where_positive(c, gate), gate),
         ("result", gate, lambda c: zeros(c, c._array.shape)),
     )
 

@@ -58,9 +58,10 @@ struct Plane {
     int64_t source_row, out_row, weight_row, source_pixel, out_pixel, weight_column;
     int64_t channels;  // that are dense in each pixel, or 0 for one channel with dense rows
     int64_t source_rows, first_row, end_row;
-    int64_t steps;  // the narrower of the two widths; the other is `stride` times that
+    int64_t steps;  // in a row: outputs, or source positions if transposed
     int stride;
-    bool transposed;
+    int top, left;  // the padding: 1 if transposed, or else 0 or 1
+    bool transposed, pads_right;
 };
 
 // One row of outputs in the weight gradient of the same convolution, with channels last.
@@ -69,7 +70,7 @@ struct PixelRow {
     char* sums;  // nine rows of channels, `tap` apart
     int64_t source_pixel, gradient_pixel, tap, source_width;
     int64_t channels;  // a whole number of vectors
-    int stride;
+    int stride, padding;
 };
 
 struct Loop {

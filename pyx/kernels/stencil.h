@@ -1,4 +1,4 @@
-// 3x3 depthwise convolution with padding 1, read where it lies.
+// 3x3 depthwise convolution with padding of at most 1, read where it lies.
 // It has so little arithmetic for each byte that packing a window would double its time.
 #pragma once
 #include "vector.h"
@@ -31,7 +31,7 @@ struct Stencil {
         if constexpr (ChannelsLast) {
             middle = load<V>(at);
             left = AtLeft || kPhases == 2 ? V{} : load<V>(at - source_pixel);
-            right = AtRight && kAdvance == 1 ? V{} : load<V>(at + source_pixel);
+            right = AtRight ? V{} : load<V>(at + source_pixel);
         } else if constexpr (kAdvance == 2) {
             middle = load_alternate<V, 0>(at), right = load_alternate<V, 1>(at);
             left = AtLeft ? shuffle<Shift<-1>>(V{}, right) : load_alternate<V, 0>(at - kSize);
@@ -98,17 +98,19 @@ struct Stencil {
         load_weights(weights, plane, 0);
         for (int64_t y = plane.first_row; y < plane.end_row; y += kRows) {
             CONVDROP_UNROLL for (int e = 0; e < kSourceRows; ++e) {
-                const int64_t row = (Transposed ? y / Stride : y * Stride) + kFirstRow + e;
+                const int64_t row = (Transposed ? y / Stride : y * Stride) + kFirstRow + 1 - plane.top + e;
                 band.source[e] = uint64_t(row) < uint64_t(plane.source_rows) ? plane.source + row * plane.source_row : plane.zeros;
+                band.source[e] += (1 - plane.left) * plane.source_pixel;
             }
             CONVDROP_UNROLL for (int r = 0; r < kRows; ++r) band.out[r] = y + r < plane.end_row ? plane.out + (y + r) * plane.out_row : plane.spare;
-            if (last == 0) {
+            if (last == 0 && plane.left && plane.pads_right) {
                 band.step<true, true>(plane, weights, 0);
                 continue;
             }
-            band.step<true, false>(plane, weights, 0);
-            for (int64_t x = width; x < last; x += width) band.step<false, false>(plane, weights, x);
-            band.step<false, true>(plane, weights, last);
+            if (plane.left) band.step<true, false>(plane, weights, 0);
+            for (int64_t x = plane.left * width; x < (plane.pads_right ? last : plane.steps); x += width)
+                band.step<false, false>(plane, weights, smaller(x, last));
+            if (plane.pads_right) band.step<false, true>(plane, weights, last);
         }
     }
 };
@@ -144,7 +146,7 @@ void stencil_piece(const PixelRow& given, int64_t x) {
             V sum[3];
             char* sums = row.sums + 3 * h * row.tap + channel;
             CONVDROP_UNROLL for (int w = 0; w < 3; ++w) sum[w] = load<V>(sums + w * row.tap);
-            int64_t at = (x * Stride - 1) * row.source_pixel + channel;
+            int64_t at = (x * Stride - row.padding) * row.source_pixel + channel;
             CONVDROP_UNROLL for (int e = 0; e < kColumns; ++e, at += row.source_pixel) {
                 keep_as_is(at);
                 V value = (AtLeft && e == 0) || (AtRight && e == kColumns - 1) ? V{} : load<V>(row.source[h] + at);
@@ -160,8 +162,8 @@ void stencil_piece(const PixelRow& given, int64_t x) {
 template <class T, int Stride, int Pixels = 4>
 void stencil_sums(const PixelRow& row, int64_t x, int64_t end) {
     for (; end - x >= Pixels; x += Pixels) {
-        const bool at_right = (x + Pixels - 1) * Stride + 1 >= row.source_width;
-        if (x == 0) (at_right ? stencil_piece<T, Stride, Pixels, true, true> : stencil_piece<T, Stride, Pixels, true, false>)(row, x);
+        const bool at_right = (x + Pixels - 1) * Stride + 2 - row.padding >= row.source_width;
+        if (x < row.padding) (at_right ? stencil_piece<T, Stride, Pixels, true, true> : stencil_piece<T, Stride, Pixels, true, false>)(row, x);
         else (at_right ? stencil_piece<T, Stride, Pixels, false, true> : stencil_piece<T, Stride, Pixels, false, false>)(row, x);
     }
     if constexpr (Pixels > 1) stencil_sums<T, Stride, Pixels - 1>(row, x, end);
