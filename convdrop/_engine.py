@@ -5,7 +5,7 @@ from typing import Any
 
 from convdrop import _host, _layout
 from convdrop._graph.mode import Recording
-from convdrop._graph.record import record
+from convdrop._graph.record import ZERO, record
 from convdrop._graph.variable import Edge, Node, V, Variable
 from convdrop._ops.arithmetic import add
 from convdrop._ops.inplace import update
@@ -57,7 +57,7 @@ def _run_node(node: Node, cotangents: list[Any], wanted: list[bool]) -> Sequence
             "Return one for each argument of forward, with None for those that have none."
         )
     for edge, gradient in zip(node.edges, gradients, strict=True):
-        if edge is not None and gradient is not None:
+        if edge is not None and gradient is not None and gradient is not ZERO:
             _check(f"backward of {node.name}: the", edge, gradient)
     return gradients
 
@@ -88,10 +88,11 @@ def _seeds(call: str, outputs: Sequence[V], cotangents: Sequence[V | None]) -> l
 
 
 def _propagate(
-    seeds: list[tuple[Edge, V]], nodes: list[Node], targets: Sequence[Edge], retain_graph: bool
+    seeds: list[tuple[Edge, V]], nodes: list[Node], inputs: Sequence[V], retain_graph: bool
 ) -> list[V | None]:
-    """The gradient that reaches each target. Only what leads to one is computed."""
-    kept = {_place(edge) for edge in targets}
+    """The gradient that reaches each input. Only what leads to one is computed."""
+    targets = [_place(Edge.to(operand, "")) for operand in inputs]
+    kept = set(targets)
     wanted: dict[int, list[bool]] = {}
     for node in nodes:
         needs = [edge is not None and (id(edge.target) in wanted or _place(edge) in kept) for edge in node.edges]
@@ -99,25 +100,34 @@ def _propagate(
             wanted[id(node)] = needs
 
     totals: dict[Place, V] = {}
+    zeros: set[Place] = set()
 
     def send(edge: Edge, gradient: V) -> None:
         place = _place(edge)
-        totals[place] = add(totals[place], gradient) if place in totals else gradient
+        if gradient is ZERO:
+            zeros.add(place)
+        else:
+            totals[place] = add(totals[place], gradient) if place in totals else gradient
 
     for edge, cotangent in seeds:
         send(edge, cotangent)
     for node in reversed(nodes):
         places = [(id(node), index) for index in range(node.output_count)]
-        if id(node) not in wanted or not any(place in totals for place in places):
+        if id(node) not in wanted or not any(place in totals or place in zeros for place in places):
             continue
         cotangents = [totals.get(place) if place in kept else totals.pop(place, None) for place in places]
         needs = wanted[id(node)]
-        for operand, gradient, needed in zip(node.edges, _run_node(node, cotangents, needs), needs, strict=True):
+        only_zeros = all(cotangent is None for cotangent in cotangents)
+        found: Sequence[Any] = [ZERO] * len(needs) if only_zeros else _run_node(node, cotangents, needs)
+        for operand, gradient, needed in zip(node.edges, found, needs, strict=True):
             if needed and operand is not None and gradient is not None:
                 send(operand, gradient)
         if not retain_graph:
             node.release()
-    return [totals.get(_place(edge)) for edge in targets]
+    for place, value in zip(targets, inputs, strict=True):
+        if place in zeros and place not in totals:
+            totals[place] = value._of(_host.fill(value._array.empty_like(), 0))
+    return [totals.get(place) for place in targets]
 
 
 def gradients(
@@ -135,9 +145,9 @@ def gradients(
                 f"{call}: input {index} does not require a gradient. Call requires_grad_() before using it."
             )
     seeds = _seeds(call, outputs, cotangents)
-    nodes, targets = _nodes_below([edge for edge, _ in seeds]), [Edge.to(operand, "") for operand in inputs]
+    nodes = _nodes_below([edge for edge, _ in seeds])
     with Recording(create_graph):
-        return _propagate(seeds, nodes, targets, create_graph if retain_graph is None else retain_graph)
+        return _propagate(seeds, nodes, inputs, create_graph if retain_graph is None else retain_graph)
 
 
 def backward(

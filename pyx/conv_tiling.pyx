@@ -6,7 +6,7 @@ from convdrop._native.layouts import (
     CHANNEL_LANES, GROUP_LANES, GROUPS, IN_PLACE, INTERLEAVED, PLANAR, POINT_LANES, UNITS,
     blocked, ceil_div, connect, lane_counts, panel_layout, round_up, spread, window_layout,
 )
-from convdrop._native.tiling import choose_skips, choose_width, copy_cycles, even_block, largest, share_out
+from convdrop._native.tiling import choose_skips, choose_width, copy_cycles, even_block, largest, share_out, skip_all
 
 
 class GatherChoice:
@@ -43,8 +43,8 @@ class GatherChoice:
                 readable = problem.source_strides[5] == size
             else:
                 readable = problem.source_strides[4] == size and problem.groups % vector == 0
-                if readable and may_skip and all([axis.taps <= 9 for axis in axes]):
-                    self.skips = [axis.pads for axis in axes]
+            if readable and (worth_skipping or lanes == GROUP_LANES):
+                self.skips = skip_all(problem, may_skip) or self.skips
             self.in_place = readable and all([skip or not axis.pads for axis, skip in zip(axes, self.skips)])
 
         columns, units = ceil_div(problem.outs, self.out_lanes), ceil_div(problem.groups, self.group_lanes)

@@ -86,7 +86,7 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         void (*dropout_select)(char*, const char*, const char*, const Loop*, const Stream*) noexcept nogil
         void (*draw)(char*, int64_t, int64_t, bint, const Stream*) noexcept nogil
 
-    struct FloatMode:
+    ctypedef struct FloatMode:
         pass
 
     const Kernels* find_kernels(const char* name)

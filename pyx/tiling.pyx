@@ -8,13 +8,14 @@ from math import isqrt
 
 from convdrop._native.layouts import CHANNEL_LANES, GROUP_LANES, POINT_LANES, ceil_div, round_up
 
+MOST_SKIPPING_TAPS = 9  # on one axis; more would make too many classes
+
 
 class Budget:
     """Sizes in bytes unless named otherwise. Tests shrink them, so that small operands cross every edge."""
 
     lanes = (CHANNEL_LANES, POINT_LANES, GROUP_LANES)
     stencils = True
-    wide = True
     panels = 160 << 10  # a block of weights, or of their gradient
     window = 160 << 10
     largest_window = 1536 << 10
@@ -85,7 +86,15 @@ def copy_cycles(problem, planar_from, planar_to, channels, gap=1):
 
 def choose_skips(problem, budget, allowed):
     """Skipping splits the work into classes, so it has to save enough."""
-    return [allowed and axis.pads and axis.taps <= 9 and axis.padded_share() >= budget.skip_share for axis in problem.axes]
+    return [
+        allowed and axis.pads and axis.taps <= MOST_SKIPPING_TAPS and axis.padded_share() >= budget.skip_share for axis in problem.axes
+    ]
+
+
+def skip_all(problem, allowed):
+    """However little it saves, skipping all padding lets the source be read where it lies. None if that cannot be."""
+    if allowed and all([axis.taps <= MOST_SKIPPING_TAPS for axis in problem.axes if axis.pads]):
+        return [axis.pads for axis in problem.axes]
 
 
 def share_out(cycles, threads, budget):

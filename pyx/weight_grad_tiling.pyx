@@ -8,7 +8,7 @@ from convdrop._native.layouts import (
     blocked, ceil_div, connect, lane_counts, panel_layout, round_up, spread, window_layout,
 )
 from convdrop._native.pairwise import slots_needed
-from convdrop._native.tiling import choose_skips, choose_width, copy_cycles, even_block, largest, share_out
+from convdrop._native.tiling import choose_skips, choose_width, copy_cycles, even_block, largest, share_out, skip_all
 
 
 class WeightGradChoice:
@@ -23,9 +23,8 @@ class WeightGradChoice:
         worth_skipping = lanes == CHANNEL_LANES and 8 * problem.channels * problem.outs >= budget.skip_work
         self.skips = choose_skips(problem, budget, may_skip and worth_skipping)
         readable = lanes == CHANNEL_LANES and row.strides[0] == problem.itemsize and row.size >= 4
-        if budget.wide and readable and may_skip and worth_skipping and all([axis.taps <= 9 for axis in axes]):
-            # However little it saves, skipping spares the window.
-            self.skips = [axis.pads for axis in axes]
+        if readable and worth_skipping:
+            self.skips = skip_all(problem, may_skip) or self.skips
         # With lanes over points, one vector can span the taps of a row as well as the channels.
         self.dense_row = row.dilation == 1 and row.taps >= row.stride and problem.channels < 256
         points = problem.taps * problem.channels

@@ -123,6 +123,15 @@ def test_only_the_gradients_asked_for_are_computed(monkeypatch):
     assert grad(F.conv1d(x, w).sum(), x)[0][0, 0].tolist() == [3, 6, 6, 6, 3]
 
 
+def test_a_gradient_known_to_be_zero_runs_no_kernel_and_is_not_unused(monkeypatch):
+    x, w, bias = leaf(1, 2, 5), leaf(3, 2, 2), leaf(3)
+    (slope,) = grad(F.relu(F.conv1d(x, w, bias)).sum(), x, create_graph=True)
+    for kernel in ("conv_input_grad", "conv_weight_grad"):
+        monkeypatch.setattr(HOST, kernel, None)
+    by_x, by_bias = grad(slope.sum(), [x, bias])
+    assert (by_x.tolist(), by_bias.tolist()) == ([[[0] * 5] * 2], [0] * 3)
+
+
 def test_a_second_pass_needs_retain_graph():
     x = leaf()
     y = x * x

@@ -73,7 +73,10 @@ def test_special_values_match_the_reference(isa, lanes, seeds):
 def test_depthwise_stencils_match_the_reference(isa, threads, seeds):
     for seed in seeds(120):
         rng = np.random.default_rng([seed, 300, threads])
-        size = (pick(rng, [1, 2, 3, 4, 7, 14, 61]), pick(rng, [1, 2, 3, 4, 7, 8, 9, 10, 16, 17, 18, 31, 32, 34, 56, 70]))
+        size = (
+            pick(rng, [1, 2, 3, 4, 7, 14, 61]),
+            pick(rng, [1, 2, 3, 4, 7, 8, 9, 10, 16, 17, 18, 31, 32, 34, 56, 70]),
+        )
         padding = tuple(1 if length < 3 else pick(rng, [1, 1, 1, 0]) for length in size)
         batch, groups = pick(rng, [1, 3]), pick(rng, [1, 2, 5, 16, 21, 48])
         layer = Layer.of(batch, 1, 1, size, 3, pick(rng, [1, 2]), padding, groups=groups)
@@ -133,3 +136,22 @@ def test_large_layers_match_the_reference(name, dtype):
                 found = layer.forward(x, w), layer.input_grad(g, w), layer.weight_grad(x, g)
                 for primitive, pair in zip("FDW", zip(found, expected, strict=True), strict=True):
                     assert_same_bits(*pair, f"{primitive} {layout} {isa} {count} threads")
+
+
+def test_extreme_arguments_match_the_reference(isa, seeds):
+    """The largest strides, paddings and dilations that are allowed, on operands and results that stay small."""
+    for seed in seeds(150):
+        rng = np.random.default_rng([seed, 500])
+        rank, values = pick(rng, [1, 2, 3]), [1, 1, 2, 1000, 2**30, 2**31 - 1]
+        while True:
+            size, kernel, stride, padding, dilation = (
+                tuple(pick(rng, options) for _ in range(rank))
+                for options in ([1, 4, 19], [1, 2, 3], values, [0, 0, *values], values)
+            )
+            layer = Layer(
+                2, pick(rng, [1, 8]), pick(rng, [1, 9]), pick(rng, [1, 16]), size, kernel, stride, padding, dilation
+            )
+            if min(layer.slack) >= 0 and layer.work < 1_000_000:
+                break
+        HOST.budget = pick(rng, [Budget(), small_budget(rng, pick(rng, list(LANES.values())))])
+        assert_primitives_match_reference(layer, *random_operands(layer, rng), rng, f"seed {seed}")

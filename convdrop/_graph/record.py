@@ -9,6 +9,9 @@ from convdrop._graph.variable import Edge, Node, Saved, V, Variable, released
 
 RESULT: Final = "the operation's own result"
 
+# A gradient that is known to be zero. The engine passes it on without running the rules behind it.
+ZERO: Final = object()
+
 # (argument name, operand, gradient, *saved). The operand's gradient is gradient(cotangent, *saved).
 # It must reach tensors only through `saved`, so that they are checked for changes and can be freed.
 Rule = tuple[str, V | None, Callable[..., V], *tuple[Variable | str, ...]]
@@ -31,6 +34,10 @@ class _Primitive(Node):
     def release(self) -> None:
         if self.saved is not None and any(self.saved):
             self.saved = None
+
+
+def zero_gradient(cotangent: Any) -> Any:
+    return ZERO
 
 
 def record(name: str, array: Array, first: Rule[V], *others: Rule[V]) -> V:

@@ -3,10 +3,9 @@
 from convdrop import _host
 from convdrop._arguments import float64
 from convdrop._array import elementwise
-from convdrop._graph.record import RESULT, record
+from convdrop._graph.record import RESULT, record, zero_gradient
 from convdrop._graph.variable import V
 from convdrop._ops.operands import check_same_device
-from convdrop._ops.regions import zeros
 from convdrop._ops.views import cast, clone, sum_to
 
 
@@ -81,7 +80,7 @@ def _where_positive(x: V, gate: V) -> V:
         "relu backward",
         elementwise("where_positive", x._array, gate._array),
         ("grad_output", x, lambda c, gate: _where_positive(c, gate), gate),
-        ("result", gate, lambda c: zeros(c, c._array.shape)),
+        ("result", gate, zero_gradient),
     )
 
 
@@ -96,9 +95,7 @@ def power(x: V, exponent: int) -> V:
         if bits:
             square = elementwise("mul", square, square)
     if product is None:
-        return record(
-            "pow", x._array.empty_like().assign("copy", one), ("input", x, lambda c: zeros(c, c._array.shape))
-        )
+        return record("pow", x._array.empty_like().assign("copy", one), ("input", x, zero_gradient))
 
     def gradient(c: V, x: V) -> V:
         return mul(c, mul(constant(exponent, x), x if exponent == 2 else power(x, exponent - 1)))

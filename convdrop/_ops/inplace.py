@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from convdrop import _layout
 from convdrop._graph.mode import state
-from convdrop._graph.record import record
+from convdrop._graph.record import record, zero_gradient
 from convdrop._graph.variable import V, Variable
 from convdrop._ops.operands import check_same_device
-from convdrop._ops.regions import Region, put_rules, scatter, zeros
+from convdrop._ops.regions import Region, put_rules, scatter
 from convdrop._ops.views import cast, clone, sum_to
 
 
@@ -91,7 +91,7 @@ def copy_into(call: str, target: V, source: V) -> V:
         record(
             call,
             out,
-            ("input", target, lambda c: zeros(c, c._array.shape)),
+            ("input", target, zero_gradient),
             ("source", source, lambda c: cast(sum_to(c, shape), dtype)),
         ),
     )

@@ -12,7 +12,9 @@ CONVDROP_INLINE __m512 fma(__m512 a, __m512 b, __m512 c) { return _mm512_fmadd_p
 CONVDROP_INLINE __m512d fma(__m512d a, __m512d b, __m512d c) { return _mm512_fmadd_pd(a, b, c); }
 // The unmasked form is the same instruction, but makes GCC 12 warn.
 template <class V>
-CONVDROP_INLINE V multiply_low(V a, V b) { return V(_mm512_maskz_mul_epu32(0xFF, __m512i(a), __m512i(b))); }
+CONVDROP_INLINE V multiply_low(V a, V b) {
+    return V(_mm512_maskz_mul_epu32(0xFF, __m512i(a), __m512i(b)));
+}
 
 }  // namespace
 }  // namespace convdrop

@@ -51,24 +51,24 @@ struct Copier {
     // Transposes kCount source rows of 16 bytes.
     CONVDROP_INLINE void transpose_block(char* to, int64_t to_row, const char* from, int64_t from_row) {
         V v[kColumns], zipped[kColumns];
-        CONVDROP_UNROLL for (int i = 0; i < kColumns; ++i) {
+        UNROLLED_FOR (int i = 0; i < kColumns; ++i) {
             if constexpr (Bytes == 16) v[i] = load<V>(from + i * from_row);
             else v[i] = load_halves<V>(from + i * from_row, from + (i + kColumns) * from_row);
         }
-        CONVDROP_UNROLL for (int round = 1; round < kColumns; round *= 2) {
-            CONVDROP_UNROLL for (int i = 0; i < kColumns / 2; ++i) {
+        UNROLLED_FOR (int round = 1; round < kColumns; round *= 2) {
+            UNROLLED_FOR (int i = 0; i < kColumns / 2; ++i) {
                 zipped[2 * i] = shuffle<ZipWithin16<0>>(v[i], v[i + kColumns / 2]);
                 zipped[2 * i + 1] = shuffle<ZipWithin16<1>>(v[i], v[i + kColumns / 2]);
             }
-            CONVDROP_UNROLL for (int i = 0; i < kColumns; ++i) v[i] = zipped[i];
+            UNROLLED_FOR (int i = 0; i < kColumns; ++i) v[i] = zipped[i];
         }
-        CONVDROP_UNROLL for (int i = 0; i < kColumns; ++i) store(to + i * to_row, v[i]);
+        UNROLLED_FOR (int i = 0; i < kColumns; ++i) store(to + i * to_row, v[i]);
     }
 
     // Calls visit(start) for pieces of Piece elements that cover [first, first + kLine), as far as `size` goes.
     template <int Piece, class Visit>
     CONVDROP_INLINE void pieces_of_line(int64_t first, int64_t size, Visit visit) {
-        CONVDROP_UNROLL for (int offset = 0; offset < kLine; offset += Piece) {
+        UNROLLED_FOR (int offset = 0; offset < kLine; offset += Piece) {
             if (first + offset >= size) break;
             visit(smaller(first + offset, size - Piece));
         }
@@ -86,21 +86,22 @@ struct Copier {
         const int64_t lead = bunched ? bunched : far_row > reach && reach * outer.size <= 4096 ? kLine * far_row : 0;
         for (int64_t band = 0; band < (AlongSource ? rows : columns); band += kLine)
             for (int64_t k = 0; k < outer.size; ++k) {
-                auto block = [=, to = to + k * outer.stride[0], from = from + k * outer.stride[1]](int64_t i, int64_t j) CONVDROP_LAMBDA {
+                auto block = [=, to = to + k * outer.stride[0], from = from + k * outer.stride[1]](int64_t i, int64_t j) ALWAYS_INLINE {
                     transpose_block(to + j * to_row + i * kSize, to_row, from + i * from_row + j * kSize, from_row);
                 };
                 for (int64_t along = 0; along < (AlongSource ? columns : rows); along += kLine) {
                     if (lead) {
                         const char* line = AlongSource ? from + k * outer.stride[1] : to + k * outer.stride[0];
-                        CONVDROP_UNROLL for (int row = 0; row < kLine; ++row) prefetch_line(line, (band + row) * far_row + along * kSize + lead);
+                        UNROLLED_FOR (int row = 0; row < kLine; ++row)
+                            prefetch_line(line, (band + row) * far_row + along * kSize + lead);
                     }
                     if constexpr (AlongSource) {
-                        pieces_of_line<kCount>(band, rows, [&](int64_t i) CONVDROP_LAMBDA {
-                            pieces_of_line<kColumns>(along, columns, [&](int64_t j) CONVDROP_LAMBDA { block(i, j); });
+                        pieces_of_line<kCount>(band, rows, [&](int64_t i) ALWAYS_INLINE {
+                            pieces_of_line<kColumns>(along, columns, [&](int64_t j) ALWAYS_INLINE { block(i, j); });
                         });
                     } else {
-                        pieces_of_line<kColumns>(band, columns, [&](int64_t j) CONVDROP_LAMBDA {
-                            pieces_of_line<kCount>(along, rows, [&](int64_t i) CONVDROP_LAMBDA { block(i, j); });
+                        pieces_of_line<kColumns>(band, columns, [&](int64_t j) ALWAYS_INLINE {
+                            pieces_of_line<kCount>(along, rows, [&](int64_t i) ALWAYS_INLINE { block(i, j); });
                         });
                     }
                 }

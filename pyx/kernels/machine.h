@@ -25,9 +25,7 @@ struct FloatMode {
     unsigned sse;
     unsigned short x87;  // libm's software fma reads the rounding mode from here
 };
-static inline void set_float_mode(FloatMode mode) {
-    asm volatile("ldmxcsr %0; fldcw %1" : : "m"(mode.sse), "m"(mode.x87) : "memory");
-}
+static inline void set_float_mode(FloatMode mode) { asm volatile("ldmxcsr %0; fldcw %1" : : "m"(mode.sse), "m"(mode.x87) : "memory"); }
 static inline FloatMode enter_standard_mode() {
     FloatMode found;
     asm volatile("stmxcsr %0; fnstcw %1" : "=m"(found.sse), "=m"(found.x87));

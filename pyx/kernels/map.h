@@ -17,7 +17,8 @@ CONVDROP_INLINE void map_row(char* out, int64_t out_stride, const char* a, int64
 template <class Out, class A, class B, class Function>
 CONVDROP_INLINE void map(char* out, const char* a, const char* b, const Loop* loops, Function function) {
     const Loop inner = loops[0], middle = loops[1], outer = loops[2];
-    const bool dense_out = inner.stride[0] == sizeof(Out), dense_a = inner.stride[1] == sizeof(A), dense_b = inner.stride[2] == sizeof(B);
+    const bool dense_out = inner.stride[0] == sizeof(Out), dense_a = inner.stride[1] == sizeof(A),
+               dense_b = inner.stride[2] == sizeof(B);
     for (int64_t k = 0; k < outer.size; ++k)
         for (int64_t j = 0; j < middle.size; ++j) {
             char* to = out + k * outer.stride[0] + j * middle.stride[0];
@@ -63,11 +64,11 @@ void sum_chunk(char* total, const char* values, int64_t count) {
     constexpr int kVectors = kSumLanes / kLanes<T>;
     Vector<T> sums[kVectors] = {};
     for (; count >= kSumLanes; count -= kSumLanes, values += sizeof sums)
-        CONVDROP_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] += load<Vector<T>>(values + v * sizeof sums[0]);
+        UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[v] += load<Vector<T>>(values + v * sizeof sums[0]);
     T lanes[kSumLanes];
-    CONVDROP_UNROLL for (int v = 0; v < kVectors; ++v) store(lanes + v * kLanes<T>, sums[v]);
+    UNROLLED_FOR (int v = 0; v < kVectors; ++v) store(lanes + v * kLanes<T>, sums[v]);
     for (int i = 0; i < count; ++i) lanes[i] += load<T>(values + i * sizeof(T));
-    CONVDROP_UNROLL for (int half = kSumLanes / 2; half > 0; half /= 2)
+    UNROLLED_FOR (int half = kSumLanes / 2; half > 0; half /= 2)
         for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
     store(total, lanes[0]);
 }

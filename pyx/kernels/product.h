@@ -28,60 +28,59 @@ struct Tile {
     CONVDROP_INLINE V from_window(const char* at) { return fetch<T, Kind == kChannelLanes>(at); }
     CONVDROP_INLINE V from_panel(const char* row, int j) { return fetch<T, Kind == kPointLanes>(row + j * kColumnBytes); }
 
-    __attribute__((always_inline)) void step(const char* const (&window)[kRows], int64_t at, const char* row) {
+    ALWAYS_INLINE void step(const char* const (&window)[kRows], int64_t at, const char* row) {
         if constexpr (Width <= Points) {
             V held[Width];
-            CONVDROP_UNROLL for (int j = 0; j < Width; ++j) held[j] = from_panel(row, j);
-            CONVDROP_UNROLL for (int p = 0; p < Points; ++p) {
+            UNROLLED_FOR (int j = 0; j < Width; ++j) held[j] = from_panel(row, j);
+            UNROLLED_FOR (int p = 0; p < Points; ++p) {
                 V value = from_window(window[p] + at);
-                CONVDROP_UNROLL for (int j = 0; j < Width; ++j) sum[p][j] = fma(value, held[j], sum[p][j]);
+                UNROLLED_FOR (int j = 0; j < Width; ++j) sum[p][j] = fma(value, held[j], sum[p][j]);
             }
         } else {
             V held[Points];
-            CONVDROP_UNROLL for (int p = 0; p < Points; ++p) held[p] = from_window(window[p] + at);
-            CONVDROP_UNROLL for (int j = 0; j < Width; ++j) {
+            UNROLLED_FOR (int p = 0; p < Points; ++p) held[p] = from_window(window[p] + at);
+            UNROLLED_FOR (int j = 0; j < Width; ++j) {
                 V value = from_panel(row, j);
-                CONVDROP_UNROLL for (int p = 0; p < Points; ++p) sum[p][j] = fma(held[p], value, sum[p][j]);
+                UNROLLED_FOR (int p = 0; p < Points; ++p) sum[p][j] = fma(held[p], value, sum[p][j]);
             }
         }
     }
 
     // Several steps at once: element e of a row is step s of point e - s. Each chain still takes its steps in order.
     template <int Steps>
-    __attribute__((always_inline)) void slide(const char* const (&window)[kRows], int64_t at, const char* row, int64_t window_step,
-                                              int64_t panel_step) {
+    ALWAYS_INLINE void slide(const char* const (&window)[kRows], int64_t at, const char* row, int64_t window_step, int64_t panel_step) {
         V held[Steps];
-        CONVDROP_UNROLL for (int s = 0; s < Steps; ++s) held[s] = from_panel(row + s * panel_step, 0);
-        CONVDROP_UNROLL for (int e = 0; e < Slide + Steps - 1; ++e, at += window_step) {
+        UNROLLED_FOR (int s = 0; s < Steps; ++s) held[s] = from_panel(row + s * panel_step, 0);
+        UNROLLED_FOR (int e = 0; e < Slide + Steps - 1; ++e, at += window_step) {
             keep_as_is(at);
-            CONVDROP_UNROLL for (int r = 0; r < kRows; ++r) {
+            UNROLLED_FOR (int r = 0; r < kRows; ++r) {
                 V value = from_window(window[r] + at);
                 keep_in_register(value);
-                CONVDROP_UNROLL for (int s = 0; s < Steps; ++s)
+                UNROLLED_FOR (int s = 0; s < Steps; ++s)
                     if (e >= s && e - s < Slide) sum[r * Slide + e - s][0] = fma(value, held[s], sum[r * Slide + e - s][0]);
             }
         }
     }
 
-    __attribute__((always_inline)) void compute(const Product& job, const Point* points, int64_t repeat) {
+    ALWAYS_INLINE void compute(const Product& job, const Point* points, int64_t repeat) {
         const char* panel = job.panel + repeat * job.next_panel;
         char* out = job.out + repeat * job.next_out;
         const int64_t out_step = job.out_step, window_step = job.window_step, panel_step = job.panel_step;
         // A row slides in the direction of its steps, which is backwards for transposed taps.
         const bool backwards = Slide > 1 && window_step < 0;
-        auto point = [=](int p) CONVDROP_LAMBDA { return backwards ? points[Points - 1 - p] : points[p]; };
+        auto point = [=](int p) ALWAYS_INLINE { return backwards ? points[Points - 1 - p] : points[p]; };
 
         // Resume the accumulator: adding partial sums would tie the bits to the cache size.
         if (job.resume) {
-            CONVDROP_UNROLL for (int p = 0; p < Points; ++p)
-                CONVDROP_UNROLL for (int j = 0; j < Width; ++j) sum[p][j] = load<V>(out + point(p).out + j * out_step);
+            UNROLLED_FOR (int p = 0; p < Points; ++p)
+                UNROLLED_FOR (int j = 0; j < Width; ++j) sum[p][j] = load<V>(out + point(p).out + j * out_step);
         } else {
-            CONVDROP_UNROLL for (int p = 0; p < Points; ++p)
-                CONVDROP_UNROLL for (int j = 0; j < Width; ++j) sum[p][j] = V{};
+            UNROLLED_FOR (int p = 0; p < Points; ++p)
+                UNROLLED_FOR (int j = 0; j < Width; ++j) sum[p][j] = V{};
         }
 
         const char* window[kRows];
-        CONVDROP_UNROLL for (int r = 0; r < kRows; ++r) {
+        UNROLLED_FOR (int r = 0; r < kRows; ++r) {
             window[r] = job.window + (repeat * job.next_window + point(r * Slide).window);
             keep_as_is(window[r]);
         }
@@ -98,7 +97,8 @@ struct Tile {
                 } while (row != last);
             } else {
                 int64_t left = run->count;
-                for (; left >= 4; left -= 4, at += 4 * window_step, row += 4 * panel_step) slide<4>(window, at, row, window_step, panel_step);
+                for (; left >= 4; left -= 4, at += 4 * window_step, row += 4 * panel_step)
+                    slide<4>(window, at, row, window_step, panel_step);
                 if (left == 3) slide<3>(window, at, row, window_step, panel_step);
                 else if (left == 2) slide<2>(window, at, row, window_step, panel_step);
                 else if (left == 1) slide<1>(window, at, row, window_step, panel_step);
@@ -107,13 +107,13 @@ struct Tile {
 
         // sum + (bias + 0) equals (sum + 0) + bias. Turning -0 into +0 in mid-chain changes no final result.
         const bool biased = job.biased;
-        CONVDROP_UNROLL for (int j = 0; j < Width; ++j) {
+        UNROLLED_FOR (int j = 0; j < Width; ++j) {
             V bias = biased ? from_panel(panel, j) + V{} : V{};
-            CONVDROP_UNROLL for (int p = 0; p < Points; ++p) sum[p][j] += bias;
+            UNROLLED_FOR (int p = 0; p < Points; ++p) sum[p][j] += bias;
         }
-        CONVDROP_UNROLL for (int p = 0; p < Points; ++p) {
+        UNROLLED_FOR (int p = 0; p < Points; ++p) {
             char* to = out + point(p).out;
-            CONVDROP_UNROLL for (int j = 0; j < Width; ++j) store(to + j * out_step, sum[p][j]);
+            UNROLLED_FOR (int j = 0; j < Width; ++j) store(to + j * out_step, sum[p][j]);
         }
     }
 

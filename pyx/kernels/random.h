@@ -15,13 +15,13 @@ class WordSource {
    public:
     // Independent streams hide the multiplier's latency.
     template <int Streams, class Lanes = V>
-    __attribute__((always_inline)) void generate(uint32_t* words, uint64_t block) const {
+    ALWAYS_INLINE void generate(uint32_t* words, uint64_t block) const {
         PhiloxState<Lanes> states[Streams];
-        CONVDROP_UNROLL for (int s = 0; s < Streams; ++s) states[s] = philox_counter(lane_block + (block + s * kBlocks), call);
-        CONVDROP_UNROLL for (int round = 0; round < kPhiloxRounds; ++round)
-            CONVDROP_UNROLL for (int s = 0; s < Streams; ++s)
+        UNROLLED_FOR (int s = 0; s < Streams; ++s) states[s] = philox_counter(lane_block + (block + s * kBlocks), call);
+        UNROLLED_FOR (int round = 0; round < kPhiloxRounds; ++round)
+            UNROLLED_FOR (int s = 0; s < Streams; ++s)
                 states[s] = philox_round(states[s], keys[round][0], keys[round][1], [](V a, V b) { return V(multiply_low(a, b)); });
-        CONVDROP_UNROLL for (int s = 0; s < Streams; ++s, words += 4 * kBlocks) {
+        UNROLLED_FOR (int s = 0; s < Streams; ++s, words += 4 * kBlocks) {
             const Lanes* word = states[s].word;
             if constexpr (kBlocks == 1) {
                 for (int i = 0; i < 4; ++i) words[i] = uint32_t(word[i]);
@@ -46,7 +46,7 @@ class WordSource {
 
     // Hands words first, first + 1, ... to sink(words, how many came before, count), while they are in the cache.
     template <class Sink>
-    __attribute__((always_inline)) void each(uint64_t first, int64_t count, Sink sink) const {
+    ALWAYS_INLINE void each(uint64_t first, int64_t count, Sink sink) const {
         alignas(64) uint32_t words[kBatch];
         for (int64_t done = 0; done < count;) {
             const uint64_t index = first + done;
@@ -65,7 +65,7 @@ class WordSource {
 };
 
 void random_words(uint32_t* out, uint64_t first, int64_t count, const Stream* stream) {
-    WordSource(*stream).each(first, count, [out](const uint32_t* words, int64_t at, int64_t part) CONVDROP_LAMBDA {
+    WordSource(*stream).each(first, count, [out](const uint32_t* words, int64_t at, int64_t part) ALWAYS_INLINE {
         __builtin_memcpy(out + at, words, part * sizeof *words);
     });
 }
@@ -91,9 +91,9 @@ struct KeepOrDrop {
 template <class T>
 void dropout_run(char* out, const char* x, uint64_t first, int64_t count, const Stream* stream) {
     const KeepOrDrop<T> select{stream->threshold, T(stream->scale)};
-    WordSource(*stream).each(first, count, [=](const uint32_t* words, int64_t at, int64_t part) CONVDROP_LAMBDA {
-        map_row<T, T, uint32_t>(out + at * sizeof(T), sizeof(T), x + at * sizeof(T), sizeof(T),
-                                reinterpret_cast<const char*>(words), sizeof *words, part, select);
+    WordSource(*stream).each(first, count, [=](const uint32_t* words, int64_t at, int64_t part) ALWAYS_INLINE {
+        map_row<T, T, uint32_t>(out + at * sizeof(T), sizeof(T), x + at * sizeof(T), sizeof(T), reinterpret_cast<const char*>(words),
+                                sizeof *words, part, select);
     });
 }
 

@@ -23,10 +23,11 @@ struct Stencil {
     const char* source[kSourceRows];
     char* out[kRows];
     int64_t source_pixel, out_pixel;
+    int64_t next_source, next_out;  // where the next band starts in the plane
 
     // What the three taps of a kernel row see. At an edge, a zero takes the place of the neighbour.
     template <bool AtLeft, bool AtRight>
-    __attribute__((always_inline)) void load_taps(V (&seen)[3], const char* at) const {
+    ALWAYS_INLINE void load_taps(V (&seen)[3], const char* at) const {
         V left, middle, right;
         if constexpr (ChannelsLast) {
             middle = load<V>(at);
@@ -44,25 +45,25 @@ struct Stencil {
     }
 
     template <bool AtLeft, bool AtRight>
-    __attribute__((always_inline)) void tile(const V (&weights)[10], int64_t from, int64_t to) const {
+    ALWAYS_INLINE void tile(const V (&weights)[10], int64_t from, int64_t to) const {
         V sum[kRows][kPhases] = {};
         // Each output meets its taps in row-major order; a transposed kernel reads the rows upwards.
-        CONVDROP_UNROLL for (int turn = 0; turn < kSourceRows; ++turn) {
+        UNROLLED_FOR (int turn = 0; turn < kSourceRows; ++turn) {
             const int e = Transposed ? kSourceRows - 1 - turn : turn, row = e + kFirstRow;
             V seen[3];
             load_taps<AtLeft, AtRight>(seen, source[e] + from);
-            CONVDROP_UNROLL for (int w = 0; w < 3; ++w) {
+            UNROLLED_FOR (int w = 0; w < 3; ++w) {
                 keep_in_register(seen[w]);
-                CONVDROP_UNROLL for (int r = 0; r < kRows; ++r) {
+                UNROLLED_FOR (int r = 0; r < kRows; ++r) {
                     const int h = Transposed ? r + 1 - row * Stride : row + 1 - r * Stride, phase = (w + 1) % kPhases;
                     if (h >= 0 && h < 3) sum[r][phase] = fma(seen[w], weights[3 * h + w], sum[r][phase]);
                 }
             }
         }
         const V bias = weights[9] + V{};
-        CONVDROP_UNROLL for (int r = 0; r < kRows; ++r) {
+        UNROLLED_FOR (int r = 0; r < kRows; ++r) {
             if constexpr (kPhases == 1 || ChannelsLast) {
-                CONVDROP_UNROLL for (int phase = 0; phase < kPhases; ++phase) store(out[r] + to + phase * out_pixel, sum[r][phase] + bias);
+                UNROLLED_FOR (int phase = 0; phase < kPhases; ++phase) store(out[r] + to + phase * out_pixel, sum[r][phase] + bias);
             } else {
                 store(out[r] + to, shuffle<Zip<0>>(sum[r][0] + bias, sum[r][1] + bias));
                 store(out[r] + to + sizeof(V), shuffle<Zip<1>>(sum[r][0] + bias, sum[r][1] + bias));
@@ -71,13 +72,13 @@ struct Stencil {
     }
 
     CONVDROP_INLINE void load_weights(V (&weights)[10], const Plane& plane, int64_t channel) {
-        CONVDROP_UNROLL for (int tap = 0; tap < 9; ++tap)
+        UNROLLED_FOR (int tap = 0; tap < 9; ++tap)
             weights[tap] = fetch<T, !ChannelsLast>(plane.weight + channel + tap / 3 * plane.weight_row + tap % 3 * plane.weight_column);
         weights[9] = fetch<T, !ChannelsLast>(plane.bias + channel);
     }
 
     template <bool AtLeft, bool AtRight>
-    __attribute__((always_inline)) void step(const Plane& plane, V (&weights)[10], int64_t x) const {
+    ALWAYS_INLINE void step(const Plane& plane, V (&weights)[10], int64_t x) const {
         if constexpr (ChannelsLast) {
             for (int64_t next = 0; next < plane.channels; next += kCount) {
                 const int64_t channel = smaller(next, plane.channels - kCount) * kSize;
@@ -85,6 +86,12 @@ struct Stencil {
                 tile<AtLeft, AtRight>(weights, x * kAdvance * source_pixel + channel, x * kPhases * out_pixel + channel);
             }
         } else {
+            // The band's rows are too short for the hardware to see streams in them. Usually the next band follows in memory.
+            constexpr int kSourceShare = kRows / kPhases * kAdvance * kAdvance, kOutShare = kRows * kPhases;
+            UNROLLED_FOR (int at = 0; at < kSourceShare * kCount * kSize; at += 64)
+                prefetch_line(plane.source, next_source + x * kSourceShare * kSize + at);
+            UNROLLED_FOR (int at = 0; at < kOutShare * kCount * kSize; at += 64)
+                prefetch_line(plane.out, next_out + x * kOutShare * kSize + at);
             tile<AtLeft, AtRight>(weights, x * kAdvance * kSize, x * kPhases * kSize);
         }
     }
@@ -97,12 +104,15 @@ struct Stencil {
         band.source_pixel = plane.source_pixel, band.out_pixel = plane.out_pixel;
         load_weights(weights, plane, 0);
         for (int64_t y = plane.first_row; y < plane.end_row; y += kRows) {
-            CONVDROP_UNROLL for (int e = 0; e < kSourceRows; ++e) {
+            UNROLLED_FOR (int e = 0; e < kSourceRows; ++e) {
                 const int64_t row = (Transposed ? y / Stride : y * Stride) + kFirstRow + 1 - plane.top + e;
                 band.source[e] = uint64_t(row) < uint64_t(plane.source_rows) ? plane.source + row * plane.source_row : plane.zeros;
                 band.source[e] += (1 - plane.left) * plane.source_pixel;
             }
-            CONVDROP_UNROLL for (int r = 0; r < kRows; ++r) band.out[r] = y + r < plane.end_row ? plane.out + (y + r) * plane.out_row : plane.spare;
+            UNROLLED_FOR (int r = 0; r < kRows; ++r)
+                band.out[r] = y + r < plane.end_row ? plane.out + (y + r) * plane.out_row : plane.spare;
+            band.next_source = ((Transposed ? y / Stride : y * Stride) + kSourceRows - 1) * plane.source_row + 1024;
+            band.next_out = (y + kRows) * plane.out_row + 1024;
             if (last == 0 && plane.left && plane.pads_right) {
                 band.step<true, true>(plane, weights, 0);
                 continue;
@@ -136,25 +146,26 @@ void stencil_piece(const PixelRow& given, int64_t x) {
     for (int64_t channel = 0; channel < row.channels * int64_t(sizeof(T)); channel += sizeof(V)) {
         V held[Pixels];
         const int64_t ahead = 2 * Pixels * Stride * row.source_pixel + Pixels * Stride * channel;
-        CONVDROP_UNROLL for (int line = 0; line < Pixels * Stride * int(sizeof(V)); line += 64) {
+        UNROLLED_FOR (int line = 0; line < Pixels * Stride * int(sizeof(V)); line += 64) {
             prefetch_line(row.source[2], x * Stride * row.source_pixel + ahead + line);
             if (Stride == 2) prefetch_line(row.source[1], x * Stride * row.source_pixel + ahead + line);
-            if (line < Pixels * int(sizeof(V))) prefetch_line(row.gradient, (x + 2 * Pixels) * row.gradient_pixel + Pixels * channel + line);
+            if (line < Pixels * int(sizeof(V)))
+                prefetch_line(row.gradient, (x + 2 * Pixels) * row.gradient_pixel + Pixels * channel + line);
         }
-        CONVDROP_UNROLL for (int p = 0; p < Pixels; ++p) held[p] = load<V>(row.gradient + (x + p) * row.gradient_pixel + channel);
-        CONVDROP_UNROLL for (int h = 0; h < 3; ++h) {
+        UNROLLED_FOR (int p = 0; p < Pixels; ++p) held[p] = load<V>(row.gradient + (x + p) * row.gradient_pixel + channel);
+        UNROLLED_FOR (int h = 0; h < 3; ++h) {
             V sum[3];
             char* sums = row.sums + 3 * h * row.tap + channel;
-            CONVDROP_UNROLL for (int w = 0; w < 3; ++w) sum[w] = load<V>(sums + w * row.tap);
+            UNROLLED_FOR (int w = 0; w < 3; ++w) sum[w] = load<V>(sums + w * row.tap);
             int64_t at = (x * Stride - row.padding) * row.source_pixel + channel;
-            CONVDROP_UNROLL for (int e = 0; e < kColumns; ++e, at += row.source_pixel) {
+            UNROLLED_FOR (int e = 0; e < kColumns; ++e, at += row.source_pixel) {
                 keep_as_is(at);
                 V value = (AtLeft && e == 0) || (AtRight && e == kColumns - 1) ? V{} : load<V>(row.source[h] + at);
                 keep_in_register(value);
-                CONVDROP_UNROLL for (int p = 0; p < Pixels; ++p)
+                UNROLLED_FOR (int p = 0; p < Pixels; ++p)
                     if (const int w = e - p * Stride; w >= 0 && w < 3) sum[w] = fma(value, held[p], sum[w]);
             }
-            CONVDROP_UNROLL for (int w = 0; w < 3; ++w) store(sums + w * row.tap, sum[w] + V{});
+            UNROLLED_FOR (int w = 0; w < 3; ++w) store(sums + w * row.tap, sum[w] + V{});
         }
     }
 }
@@ -163,7 +174,8 @@ template <class T, int Stride, int Pixels = 4>
 void stencil_sums(const PixelRow& row, int64_t x, int64_t end) {
     for (; end - x >= Pixels; x += Pixels) {
         const bool at_right = (x + Pixels - 1) * Stride + 2 - row.padding >= row.source_width;
-        if (x < row.padding) (at_right ? stencil_piece<T, Stride, Pixels, true, true> : stencil_piece<T, Stride, Pixels, true, false>)(row, x);
+        if (x < row.padding)
+            (at_right ? stencil_piece<T, Stride, Pixels, true, true> : stencil_piece<T, Stride, Pixels, true, false>)(row, x);
         else (at_right ? stencil_piece<T, Stride, Pixels, false, true> : stencil_piece<T, Stride, Pixels, false, false>)(row, x);
     }
     if constexpr (Pixels > 1) stencil_sums<T, Stride, Pixels - 1>(row, x, end);

@@ -8,8 +8,8 @@
 
 #include "kernels.h"
 
-#define CONVDROP_UNROLL _Pragma("GCC unroll 32")
-#define CONVDROP_LAMBDA __attribute__((always_inline))
+#define UNROLLED_FOR _Pragma("GCC unroll 32") for
+#define ALWAYS_INLINE __attribute__((always_inline))
 
 namespace convdrop {
 namespace {
@@ -105,9 +105,9 @@ template <class V, int First, bool Back = false>
 CONVDROP_INLINE V load_alternate(const char* at) {
     constexpr int size = sizeof(V{}[0]), back = Back * size;
     if constexpr (sizeof(V) == 32)  // AVX2 shuffles quickly only within each half.
-        return shuffle<Alternate<16 / size, First, First + Back>>(load_halves<V>(at, at + 32), load_halves<V>(at + 16 - back, at + 48 - back));
-    else
-        return shuffle<Alternate<sizeof(V) / size, First, First + Back>>(load<V>(at), load<V>(at + sizeof(V) - back));
+        return shuffle<Alternate<16 / size, First, First + Back>>(load_halves<V>(at, at + 32),
+                                                                  load_halves<V>(at + 16 - back, at + 48 - back));
+    else return shuffle<Alternate<sizeof(V) / size, First, First + Back>>(load<V>(at), load<V>(at + sizeof(V) - back));
 }
 
 // Fixed pointers and one shared offset are the cheapest addresses. Left alone, the compiler regroups the sums.
@@ -125,7 +125,9 @@ CONVDROP_INLINE void keep_in_register(V& value) {
 }
 
 // The line need not exist.
-CONVDROP_INLINE void prefetch_line(const char* base, int64_t offset) { __builtin_prefetch(reinterpret_cast<const char*>(uintptr_t(base) + offset)); }
+CONVDROP_INLINE void prefetch_line(const char* base, int64_t offset) {
+    __builtin_prefetch(reinterpret_cast<const char*>(uintptr_t(base) + offset));
+}
 
 CONVDROP_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 

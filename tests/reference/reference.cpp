@@ -128,7 +128,7 @@ static void sum_rows(Index rows, Index length, const T* x, T* out) {
     }
 }
 
-#define EXPORT(T, suffix)                                                                                            \
+#define EXPORT(T, suffix)                                                                                                \
     extern "C" void forward_##suffix(const Shape* s, const T* a, const T* b, T* out) { forward(*s, a, b, out); }         \
     extern "C" void input_grad_##suffix(const Shape* s, const T* a, const T* b, T* out) { input_grad(*s, a, b, out); }   \
     extern "C" void weight_grad_##suffix(const Shape* s, const T* a, const T* b, T* out) { weight_grad(*s, a, b, out); } \

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from workloads import PASSES, Layer, operand
@@ -58,6 +59,20 @@ class Convdrop(Autograd):
         import convdrop
 
         super().__init__(convdrop, threads)
+
+    def workspace(self, layer: Layer, which: str) -> int:
+        """The bytes that the call's plan allocates beside its operands and result."""
+        planner, plans = self.library._native.planner, []
+        make = planner.plan
+
+        def watched(*arguments: Any) -> Any:
+            plans.append(make(*arguments))
+            return plans[-1]
+
+        self.library._backend.cpu._plan.cache_clear()
+        with mock.patch.object(planner, "plan", watched):
+            self.convolution(layer, which, "default", "float32")()
+        return max(plan.workspace for plan in plans)
 
     def isa(self) -> str:
         return str(self.library._backend.get_isa())

@@ -6,7 +6,6 @@ import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
-from statistics import geometric_mean
 
 import numpy as np
 from report import Cell, heading, row, summarise
@@ -156,16 +155,15 @@ class Bench(ExitStack):
                 row([f"{count:,}", layout, *times, f"{peer / ours:.1f}x"])
 
     def growth(self) -> None:
-        heading("Ten times the work", ["Layer", "Grown", "Time, as a multiple (geometric mean of the passes)"])
+        heading("Ten times the work: time as a multiple; workspace in MB", ["Layer", "Grown", *PASSES])
         for name in ("resnet-3x3-56", "resnet-1x1-reduce", "mobilenet-depthwise"):
             layer = LAYERS[name]
             for label, factors in (("batch", (10, 1, 1, 1)), ("area", (1, 1, 2, 5))):
-                grown = replace(layer, input=[size * factor for size, factor in zip(layer.input, factors, strict=True)])
-                multiples = []
+                pair = layer, replace(layer, input=[n * factor for n, factor in zip(layer.input, factors, strict=True)])
+                cells = []
                 for which in PASSES:
-                    entries = [
-                        (self.ours, ("convolution", each, which, "default", "float32")) for each in (layer, grown)
-                    ]
+                    entries = [(self.ours, ("convolution", each, which, "default", "float32")) for each in pair]
                     (before, after), _ = race(entries, self.rounds)
-                    multiples.append(after / before)
-                row([name, label, f"{geometric_mean(multiples):.1f}"])
+                    sizes = [f"{self.ours.ask('workspace', each, which) / 1e6:.1f}" for each in pair]
+                    cells.append(f"{after / before:.1f}x; {' to '.join(sizes)}")
+                row([name, label, *cells])
