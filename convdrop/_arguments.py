@@ -28,7 +28,11 @@ def integer(call: str, name: str, value: Any) -> int:
 
 def integers(call: str, name: str, value: Any) -> Shape:
     """One integer or a sequence of them, as a tuple."""
-    if isinstance(value, (tuple, list, np.ndarray, Sequence)) and not isinstance(value, str) and getattr(value, "ndim", None) != 0:
+    if (
+        isinstance(value, (tuple, list, np.ndarray, Sequence))
+        and not isinstance(value, str)
+        and getattr(value, "ndim", None) != 0
+    ):
         return tuple([item if type(item) is int else integer(call, f"each item of {name}", item) for item in value])
     return (integer(call, name, value),)
 

@@ -4,6 +4,7 @@ import gzip
 import re
 import shutil
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ def test_demo_learns_and_repeats_on_any_threads_and_instruction_set():
     settings = [(available_isas()[0], count) for count in "127"] + [(isa, "2") for isa in available_isas()[1:]]
     (line,) = {last_line(CONVDROP_ISA=isa, OMP_NUM_THREADS=count) for isa, count in settings}
     assert float(re.fullmatch(r"accuracy=(0\.\d{4}) sha256=[0-9a-f]{64}", line)[1]) >= 0.80
+    assert line in (Path(__file__).parent.parent / "README.md").read_text().splitlines()
 
 
 @pytest.fixture
