@@ -88,6 +88,9 @@ class Tensor(Variable):
         history = f", grad_fn={self._node}" if self._node else ", requires_grad=True" if self._requires_grad else ""
         return f"tensor({text}{', dtype=float64' if self.dtype is float64 else ''}{history})"
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec or not self.shape else repr(self)
+
     # Autograd
 
     @property
@@ -202,7 +205,7 @@ class Tensor(Variable):
         """This tensor on a device, in a dtype, or both: `to("cpu")`, `to(float64)` or `to(other)`."""
         if isinstance(device, Tensor) and dtype is None:
             device, dtype = device.device, device.dtype
-        elif isinstance(device, np.dtype | type) and dtype is None:
+        elif dtype is None and not isinstance(device, str):
             device, dtype = None, device
         if device is not None:
             backend_for("to", device)

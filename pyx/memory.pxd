@@ -4,7 +4,6 @@ from libc.stdint cimport int64_t
 cdef class Buffer:
     cdef char* data
     cdef int64_t capacity
-    cdef readonly int64_t size
 
 cdef Buffer allocate(int64_t size)
 

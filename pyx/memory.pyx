@@ -3,7 +3,7 @@
 The GIL guards the pool.
 """
 
-from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free
 from libc.string cimport memmove
@@ -84,9 +84,6 @@ cdef class Buffer:
     def __dealloc__(self):
         give_back(Block(self.data, self.capacity))
 
-    def __getbuffer__(self, Py_buffer* view, int flags):
-        PyBuffer_FillInfo(view, self, self.data, self.size, False, flags)
-
     @property
     def address(self):
         return <size_t>self.data
@@ -97,7 +94,7 @@ cdef Buffer allocate(int64_t size):
     cdef Block block = obtain(size)
     if block.data == NULL:
         raise MemoryError(f"cannot allocate {size:,} bytes on the CPU. Use a smaller batch or image.")
-    buffer.data, buffer.capacity, buffer.size = block.data, block.capacity, size
+    buffer.data, buffer.capacity = block.data, block.capacity
     return buffer
 
 

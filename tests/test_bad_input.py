@@ -92,6 +92,7 @@ CASES = [
     (lambda: T.reshape((1,) * 32 + (6,)), ValueError, "at most 32 axes"),
     (lambda: T.to("tpu"), ValueError, "device 'tpu' is not available"),
     (lambda: T.to(np.float16), TypeError, "is not supported"),
+    (lambda: T.to(torch.float64), TypeError, "dtype torch.float64 is not supported"),
     (lambda: T.item(), ValueError, "6 elements"),
     (lambda: T.backward(), RuntimeError, "does not require a gradient"),
     (lambda: T.detach().requires_grad_().backward(), RuntimeError, "only a scalar"),

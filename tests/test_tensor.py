@@ -146,3 +146,8 @@ def test_a_copy_has_its_own_memory(duplicate):
     twin = duplicate(x)
     x.detach().zero_()
     assert (twin.tolist(), twin.requires_grad) == ([1, 1, 1], True)
+
+
+def test_a_loss_formats_like_a_number():
+    loss = cd.ones(4, requires_grad=True).sum() / 8
+    assert f"{loss:.3f} {loss} {cd.ones(2)}" == "0.500 0.5 tensor([1., 1.])"
