@@ -130,6 +130,14 @@ def _propagate(
     return [totals.get(place) for place in targets]
 
 
+def _check_inputs(call: str, inputs: Sequence[Variable]) -> None:
+    for index, operand in enumerate(inputs):
+        if not operand._requires_grad:
+            raise RuntimeError(
+                f"{call}: input {index} does not require a gradient. Call requires_grad_() before using it."
+            )
+
+
 def gradients(
     call: str,
     outputs: Sequence[V],
@@ -139,11 +147,7 @@ def gradients(
     create_graph: bool,
 ) -> list[V | None]:
     """The gradient of each input, or None if the outputs do not depend on it."""
-    for index, operand in enumerate(inputs):
-        if not operand._requires_grad:
-            raise RuntimeError(
-                f"{call}: input {index} does not require a gradient. Call requires_grad_() before using it."
-            )
+    _check_inputs(call, inputs)
     seeds = _seeds(call, outputs, cotangents)
     nodes = _nodes_below([edge for edge, _ in seeds])
     with Recording(create_graph):
@@ -160,13 +164,16 @@ def backward(
 ) -> None:
     """Adds to the `.grad` of `inputs`, or of every leaf. None is touched if the pass fails."""
     receivers: list[Any] = list(inputs or ())
+    _check_inputs(call, receivers)
+    seeds = _seeds(call, outputs, cotangents)
+    roots = [edge for edge, _ in seeds]
+    nodes = _nodes_below(roots)
     if inputs is None:
-        roots = [Edge.to(output, "") for output in outputs]
-        edges = [*roots, *(edge for node in _nodes_below(roots) for edge in node.edges if edge is not None)]
+        edges = [*roots, *(edge for node in nodes for edge in node.edges if edge is not None)]
         receivers = [edge.target for edge in edges if isinstance(edge.target, Variable) and edge.target._requires_grad]
     receivers = list({id(receiver): receiver for receiver in receivers}.values())
-    found = gradients(call, outputs, cotangents, receivers, retain_graph, create_graph)
     with Recording(create_graph):
+        found = _propagate(seeds, nodes, receivers, create_graph if retain_graph is None else retain_graph)
         for receiver, gradient in zip(receivers, found, strict=True):
             if gradient is not None:
                 _accumulate(receiver, gradient, create_graph)
