@@ -3,16 +3,17 @@
 import numbers
 import operator
 from collections.abc import Sequence
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import numpy as np
 
 from convdrop._layout import MAX_ELEMENTS, MAX_RANK, Shape
+from convdrop._native.runtime import StandardFloatMode
 
-DType = np.dtype[Any]
-float32: DType = np.dtype(np.float32)
-float64: DType = np.dtype(np.float64)
+LARGEST_ARGUMENT = 2**31 - 1
+
+Dims = int | Sequence[int] | None
 
 
 def integer(call: str, name: str, value: Any) -> int:
@@ -56,7 +57,38 @@ def flag(call: str, name: str, value: Any) -> bool:
 
 
 def is_number(value: object) -> bool:
-    return type(value) is float or isinstance(value, numbers.Real)
+    return type(value) is float or isinstance(value, numbers.Real | np.bool_)
+
+
+def number(call: str, name: str, value: Any) -> float:
+    """Python's own bool, int or float. An int has at most 64 bits."""
+    if type(value) is float or type(value) is bool:
+        return value
+    if isinstance(value, numbers.Integral):
+        if not -(2**63) <= int(value) < 2**63:
+            raise OverflowError(f"{call}: {name}={value} does not fit in 64 bits. Pass it as a float.")
+        return int(value)
+    if not is_number(value):
+        raise TypeError(f"{call}: {name} must be a number, not {value!r}.")
+    with StandardFloatMode():
+        return bool(value) if isinstance(value, np.bool_) else float(value)
+
+
+def real(call: str, name: str, value: Any, least: float = -inf, most: float = inf) -> float:
+    """A float within bounds, and so not NaN."""
+    with StandardFloatMode():
+        result = float(number(call, name, value))
+    if not least <= result <= most:
+        bounds = f"from {least} to {most}" if most < inf else f"of at least {least}"
+        raise ValueError(f"{call}: {name}={value} is out of range. Pass a number {bounds}.")
+    return result
+
+
+def count(call: str, name: str, value: Any, least: int = 0) -> int:
+    result = integer(call, name, value)
+    if not least <= result <= MAX_ELEMENTS:
+        raise ValueError(f"{call}: {name}={value} is out of range. Pass an integer from {least} to 2**59.")
+    return result
 
 
 def axis(call: str, dim: Any, rank: int) -> int:
@@ -67,11 +99,30 @@ def axis(call: str, dim: Any, rank: int) -> int:
     return index % count
 
 
-def float_dtype(call: str, dtype: Any) -> DType:
-    for supported in (float32, float64):
-        if dtype is not None and supported == dtype:
-            return supported
-    raise TypeError(f"{call}: dtype {dtype} is not supported. Pass convdrop.float32 or convdrop.float64.")
+def axes(call: str, dim: Dims, rank: int) -> Shape:
+    """The axes that `dim` names, ascending. None, like an empty list, names them all."""
+    chosen = [] if dim is None else [axis(call, item, rank) for item in integers(call, "dim", dim)]
+    if len(set(chosen)) < len(chosen):
+        raise ValueError(f"{call}: dim={dim} names an axis twice. Name each once.")
+    return tuple(sorted(chosen) if chosen and rank else range(rank))
+
+
+def choice(call: str, name: str, value: Any, options: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{call}: {name}={value!r} is not supported. Pass one of {', '.join(map(repr, options))}.")
+    return value
+
+
+def per_axis(call: str, name: str, values: Shape, rank: int, least: int) -> Shape:
+    """One value for each of `rank` axes, from one or from that many."""
+    shown = values[0] if len(values) == 1 else values
+    if len(values) not in (1, rank):
+        raise ValueError(
+            f"{call}: {name}={shown} has {len(values)} items. Pass one integer, or one for each of {rank} axes."
+        )
+    if min(values) < least or max(values) > LARGEST_ARGUMENT:
+        raise ValueError(f"{call}: {name}={shown} is out of range. Pass integers from {least} to {LARGEST_ARGUMENT}.")
+    return values * (rank // len(values))
 
 
 def check_elements(call: str, shape: Shape) -> None:

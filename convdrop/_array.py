@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from functools import lru_cache, reduce
 from math import prod
 
 from convdrop import _layout
-from convdrop._arguments import DType
 from convdrop._backend.protocol import Backend
+from convdrop._dtypes import DType
 from convdrop._layout import Shape, Strides
 
 
@@ -29,12 +30,12 @@ class Array:
     def empty(backend: Backend, dtype: DType, shape: Shape, strides: Strides | None = None) -> Array:
         """`strides` must be dense; the default is row-major."""
         size = prod(shape) * dtype.itemsize
-        if size > 8 * _layout.MAX_ELEMENTS:
+        if size > _layout.MAX_ELEMENTS:
             raise MemoryError(
                 f"cannot allocate {size:,} bytes for shape {shape}. Check the sizes, strides and padding."
             )
         memory = backend.allocate(size)
-        strides = _layout.dense_strides(shape) if strides is None else strides
+        strides = _layout.row_major_strides(shape) if strides is None else strides
         return Array(Storage(backend, memory), memory.address, shape, strides, dtype)
 
     def empty_like(self, shape: Shape | None = None, dtype: DType | None = None) -> Array:
@@ -57,34 +58,77 @@ class Array:
             else self.view(shape, _layout.broadcast_strides(self.shape, self.strides, shape))
         )
 
+    def reshaped(self, shape: Shape) -> Array:
+        """A view where the strides allow one."""
+        strides = _layout.reshaped_strides(self.shape, self.strides, shape)
+        return self.row_major_copy().reshaped(shape) if strides is None else self.view(shape, strides)
+
+    def permuted(self, order: Shape) -> Array:
+        return self.view(tuple([self.shape[axis] for axis in order]), tuple([self.strides[axis] for axis in order]))
+
+    def narrowed(self, axis: int, chosen: range) -> Array:
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = len(chosen), strides[axis] * chosen.step
+        return self.view(tuple(shape), tuple(strides), self.strides[axis] * chosen.start if chosen else 0)
+
     def byte_range(self) -> tuple[int, int]:
         low, high = _layout.extent(self.shape, self.strides)
         return self.address + low * self.dtype.itemsize, self.address + high * self.dtype.itemsize
 
-    def assign(self, name: str, a: Array, b: Array | None = None) -> Array:
-        """Writes an elementwise operator's values here, with broadcasting."""
+    def assign(self, name: str, *operands: Array | float, dtype: DType | None = None) -> Array:
+        """Writes an operator's values here, with broadcasting. `dtype` is its T, if that is not this array's."""
         if 0 not in self.shape:
-            a = a.broadcast_to(self.shape)
-            self.storage.backend.elementwise(name, self, a, a if b is None else b.broadcast_to(self.shape))
+            self.storage.backend.elementwise(name, self.dtype if dtype is None else dtype, self, operands)
         return self
 
+    def fill(self, source: Array | float) -> Array:
+        """Copies, broadcasts and converts."""
+        if isinstance(source, Array) and source.dtype is not self.dtype:
+            return self.assign(f"to_{self.dtype}", source, dtype=source.dtype)
+        return self.assign("copy", source)
+
     def copy(self, dtype: DType | None = None) -> Array:
-        return self.empty_like(dtype=dtype).assign("copy", self)
+        return self.empty_like(dtype=dtype).fill(self)
 
     def row_major_copy(self) -> Array:
-        return Array.empty(self.storage.backend, self.dtype, self.shape).assign("copy", self)
+        return Array.empty(self.storage.backend, self.dtype, self.shape).fill(self)
+
+    def overlaps(self, other: Array) -> bool:
+        (low, high), (other_low, other_high) = self.byte_range(), other.byte_range()
+        return low < other_high and other_low < high
 
     def apart_from(self, out: Array) -> Array:
         """This array, or a copy if writing `out` element by element would change it too early."""
-        (low, high), (out_low, out_high) = self.byte_range(), out.byte_range()
         same = (self.address, self.shape, self.strides, self.dtype) == (out.address, out.shape, out.strides, out.dtype)
-        return self if same or high <= out_low or out_high <= low else self.copy()
+        return self.copy() if not same and self.overlaps(out) else self
 
 
-def elementwise(name: str, a: Array, b: Array | None = None) -> Array:
+@lru_cache(maxsize=4096)
+def _result_layout(name: str, layouts: tuple[tuple[Shape, Strides], ...]) -> tuple[Shape, Strides]:
     """The result's axes follow those of the first operand that is not itself broadcast."""
-    if b is None:
-        return a.empty_like().assign(name, a)
-    shape = _layout.broadcast_shapes(name, a.shape, b.shape)
-    model = b if b.shape == shape and (a.shape != shape or 0 in a.strides) else a
-    return model.broadcast_to(shape).empty_like().assign(name, a, b)
+    shape = reduce(lambda a, b: _layout.broadcast_shapes(name, a, b), [shape for shape, _ in layouts])
+    model = min(layouts, key=lambda layout: (layout[0] != shape, 0 in layout[1]))
+    return shape, _layout.strides_like(shape, shape, _layout.broadcast_strides(*model, shape))
+
+
+def elementwise(name: str, *operands: Array | float, result: DType | None = None) -> Array:
+    """The operator's T is the dtype of the last array, which is also the result's unless one is given."""
+    arrays = [operand for operand in operands if type(operand) is Array]
+    shape, strides = _result_layout(name, tuple([(array.shape, array.strides) for array in arrays]))
+    dtype, backend = arrays[-1].dtype, arrays[-1].storage.backend
+    out = Array.empty(backend, dtype if result is None else result, shape, strides)
+    if 0 not in shape:
+        backend.elementwise(name, dtype, out, operands)
+    return out
+
+
+def summed(term: str, axes: Shape, *operands: Array) -> Array:
+    """The sum of an operator's values, with size 1 on `axes`."""
+    shape, strides = _result_layout(term, tuple([(array.shape, array.strides) for array in operands]))
+    kept = tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
+    backend = operands[0].storage.backend
+    out = Array.empty(backend, operands[0].dtype, kept, _layout.strides_like(kept, shape, strides))
+    if 0 in shape:
+        return out.fill(0)
+    backend.sum(term, out, shape, operands)
+    return out

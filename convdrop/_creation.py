@@ -1,35 +1,87 @@
-"""The functions that make tensors."""
+"""The functions that make tensors. Floats are float32 unless `dtype` says otherwise."""
 
 from collections.abc import Sequence
+from math import ceil, isfinite
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convdrop import _host, _random
-from convdrop._arguments import check_elements, flag, float32, float_dtype, star_integers
-from convdrop._array import Array
-from convdrop._backend import backend_for
+from convdrop import _cuda_interface, _dtypes, _host, _random
+from convdrop._arguments import check_elements, count, flag, integer, number, star_integers
+from convdrop._array import Array, elementwise
+from convdrop._backend import StandardFloatMode, backend_for
+from convdrop._backend.protocol import Backend, Device
+from convdrop._dtypes import DType, float32, float64, int64
+from convdrop._functions.operands import as_tensor as checked_tensor
+from convdrop._layout import Shape, strides_like
+from convdrop._ops import order
+from convdrop._ops.inplace import check_element
 from convdrop._random import Generator
 from convdrop._tensor import Tensor
 
 Size = int | Sequence[int]
 
 
-def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
-    """A copy of `data`. Python floats become float32, and arrays keep their dtype, unless `dtype` says otherwise."""
-    backend = backend_for("tensor", device)
-    values = data.numpy(force=True) if isinstance(data, Tensor) else np.asarray(data)
-    if values.dtype.kind not in "fiub":
-        raise TypeError(f"tensor: the data has dtype {values.dtype}. Pass real numbers.")
-    if dtype is None:
-        if values.dtype.kind != "f":
-            raise TypeError(
-                f"tensor: the data is {values.dtype}, and tensors hold floats. Pass dtype=convdrop.float32."
-            )
-        dtype = values.dtype.newbyteorder("=") if hasattr(data, "dtype") else float32
-    array = _host.upload("tensor", _host.rounded(values, float_dtype("tensor", dtype)), backend)
+def device(type: str, index: int | None = None) -> Device:
+    """The name of a device that is available, such as "cpu" or "cuda:0". A plain string serves as well."""
+    return backend_for("device", type if index is None else f"{type}:{index}").device
+
+
+def _kind(call: str, dtype: Any, device: Any, requires_grad: bool, default: DType = float32) -> tuple[Backend, DType]:
+    chosen = default if dtype is None else _dtypes.checked(call, dtype)
+    if flag(call, "requires_grad", requires_grad):
+        _dtypes.check_float(call, "a tensor that requires a gradient", chosen)
+    return backend_for(call, device), chosen
+
+
+def _shape(call: str, size: tuple[Size, ...]) -> Shape:
+    shape = star_integers(call, "size", size)
+    check_elements(call, shape)
+    return shape
+
+
+def _leaf(array: Array, requires_grad: bool) -> Tensor:
     return Tensor._of(array).requires_grad_(requires_grad)
+
+
+def _on_host(data: Any) -> Any:
+    if isinstance(data, Tensor):
+        return data.numpy(force=True)
+    nested = isinstance(data, list | tuple) and len(data) and isinstance(data[0], list | tuple | Tensor)
+    return [_on_host(item) for item in data] if nested else data
+
+
+def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """A copy of `data`. Python floats become float32 and ints int64. Arrays keep their dtype."""
+    if isinstance(data, np.ma.MaskedArray):
+        raise TypeError("tensor: the data is a masked array, and its mask would be ignored. Pass .filled(0).")
+    values = np.asarray(_on_host(data))
+    if values.dtype.kind not in "fiub":
+        raise TypeError(f"tensor: the data has dtype {values.dtype}. Pass real numbers of at most 64 bits.")
+    own = values.dtype.newbyteorder("=") if hasattr(data, "dtype") or values.dtype.kind != "f" else float32
+    if dtype is None and _dtypes.supported(own) is None:
+        raise TypeError(
+            f"tensor: the data is {own}, which tensors cannot hold. Pass dtype=convdrop.{_dtypes.nearest(own)}."
+        )
+    device = data.device if device is None and isinstance(data, Tensor) else device
+    backend, chosen = _kind("tensor", own if dtype is None else dtype, device, requires_grad)
+    # NumPy leaves a float that is out of an integer's range to the processor.
+    staged = float64 if values.dtype.kind == "f" != chosen.kind else chosen
+    array = _host.upload("tensor", values, staged, backend)
+    return _leaf(array if staged is chosen else array.copy(chosen), requires_grad)
+
+
+def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """Shares the memory of a tensor, a NumPy array or an object with `__cuda_array_interface__`, where it can."""
+    if isinstance(data, np.ndarray) and _dtypes.supported(data.dtype):
+        data = from_numpy(data)
+    elif not isinstance(data, Tensor):
+        if not hasattr(data, "__cuda_array_interface__"):
+            return tensor(data, dtype=dtype, device=device)
+        data = Tensor._of(_cuda_interface.share("as_tensor", data))
+    result: Tensor = data.to(device=device, dtype=dtype)
+    return result
 
 
 def from_numpy(ndarray: NDArray[Any], /) -> Tensor:
@@ -40,53 +92,188 @@ def from_numpy(ndarray: NDArray[Any], /) -> Tensor:
 
 
 def from_dlpack(ext_tensor: Any) -> Tensor:
-    """A tensor on the CPU memory of any object that has `__dlpack__`."""
+    """A tensor on the memory of any object that has `__dlpack__`. On a GPU it needs `__cuda_array_interface__` too."""
     if not hasattr(ext_tensor, "__dlpack__"):
         raise TypeError(f"from_dlpack: a {type(ext_tensor).__name__} has no __dlpack__. Pass the array, not a capsule.")
     if hasattr(ext_tensor, "resolve_neg"):
         # PyTorch negates lazily, and DLPack would lose the sign.
         ext_tensor = ext_tensor.resolve_neg()
+    if hasattr(ext_tensor, "__cuda_array_interface__"):
+        return Tensor._of(_cuda_interface.share("from_dlpack", ext_tensor))
     return Tensor._of(_host.share("from_dlpack", "the array", np.from_dlpack(ext_tensor)))
 
 
-def _empty(call: str, size: tuple[Size, ...], dtype: Any, device: Any, requires_grad: bool) -> Tensor:
-    shape = star_integers(call, "size", size)
-    check_elements(call, shape)
-    array = Array.empty(backend_for(call, device), float32 if dtype is None else float_dtype(call, dtype), shape)
-    return Tensor._of(array).requires_grad_(flag(call, "requires_grad", requires_grad))
-
-
-def _filled(result: Tensor, value: float) -> Tensor:
-    _host.fill(result._array, value)
-    return result
-
-
-def _drawn(call: str, result: Tensor, generator: Generator | None) -> Tensor:
-    draw = _random.next_draw(_random.resolve(call, generator))
-    if result.numel():
-        result._array.storage.backend.draw(result._array, draw, normal=call == "randn")
-    return result
+def _filled(call: str, size: tuple[Size, ...], value: float, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
+    array = Array.empty(*_kind(call, dtype, device, requires_grad), _shape(call, size))
+    return _leaf(array.fill(check_element(call, value, array.dtype)), requires_grad)
 
 
 def zeros(*size: Size, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
-    """A tensor of zeros, in float32 unless `dtype` says otherwise."""
-    return _filled(_empty("zeros", size, dtype, device, requires_grad), 0)
+    """A tensor of zeros."""
+    return _filled("zeros", size, 0, dtype, device, requires_grad)
 
 
 def ones(*size: Size, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
-    """A tensor of ones, in float32 unless `dtype` says otherwise."""
-    return _filled(_empty("ones", size, dtype, device, requires_grad), 1)
+    """A tensor of ones."""
+    return _filled("ones", size, 1, dtype, device, requires_grad)
+
+
+def empty(*size: Size, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """A tensor to be filled. It holds zeros, so that even a forgotten one gives the same bits everywhere."""
+    return _filled("empty", size, 0, dtype, device, requires_grad)
+
+
+def full(
+    size: Size, fill_value: float, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
+    """A tensor of one value, which also decides the default dtype."""
+    value = number("full", "fill_value", fill_value)
+    return _filled("full", (size,), value, _dtypes.of_number(value) if dtype is None else dtype, device, requires_grad)
+
+
+def eye(n: int, m: int | None = None, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """A matrix with ones on its diagonal and zeros elsewhere."""
+    result = _filled("eye", (n, n if m is None else m), 0, dtype, device, requires_grad)
+    result._array.view((min(result.shape),), (sum(result.stride()),)).fill(1)
+    return result
+
+
+def arange(
+    start: float,
+    end: float | None = None,
+    step: float = 1,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`start + i * step`, short of `end`; `arange(n)` counts from 0. It is int64 if all three are integers."""
+    first, last, step = (
+        number("arange", "each argument", each) for each in ((0, start, step) if end is None else (start, end, step))
+    )
+    whole = not any(type(each) is float for each in (first, last, step))
+    backend, chosen = _kind("arange", dtype, device, requires_grad, int64 if whole else float32)
+    with StandardFloatMode():
+        if not (step and isfinite(steps := (last - first) / step) and steps >= 0):
+            raise ValueError(f"arange: steps of {step} do not lead from {first} to {last}. Check the step's sign.")
+        length = count("arange", "the length", -((first - last) // step) if whole else ceil(steps))
+    positions = _host.upload("arange", np.arange(length), int64 if whole else float64, backend)
+    return _leaf(elementwise("add_scaled", first, positions, step).copy(chosen), requires_grad)
+
+
+def _drawn(
+    call: str, size: tuple[Size, ...], generator: object, dtype: Any, device: Any, requires_grad: bool
+) -> Tensor:
+    backend, chosen = _kind(call, dtype, device, requires_grad)
+    _dtypes.check_float(call, "the result", chosen)
+    array = _random.drawn(
+        _random.resolve(call, generator), backend, chosen, _shape(call, size), call.startswith("randn")
+    )
+    return _leaf(array, requires_grad)
 
 
 def rand(
     *size: Size, generator: Generator | None = None, dtype: Any = None, device: Any = None, requires_grad: bool = False
 ) -> Tensor:
     """Uniform numbers in [0, 1)."""
-    return _drawn("rand", _empty("rand", size, dtype, device, requires_grad), generator)
+    return _drawn("rand", size, generator, dtype, device, requires_grad)
 
 
 def randn(
     *size: Size, generator: Generator | None = None, dtype: Any = None, device: Any = None, requires_grad: bool = False
 ) -> Tensor:
     """Normal numbers with mean 0 and variance 1."""
-    return _drawn("randn", _empty("randn", size, dtype, device, requires_grad), generator)
+    return _drawn("randn", size, generator, dtype, device, requires_grad)
+
+
+def randperm(n: int, *, generator: Generator | None = None, dtype: Any = None, device: Any = None) -> Tensor:
+    """The integers below `n` in a random order."""
+    _, chosen = _kind("randperm", dtype, device, False, int64)
+    keys = _drawn("randperm", (count("randperm", "n", n),), generator, float64, device, False)
+    return Tensor._of(order.argsort(keys._array, 0, descending=False)).to(chosen)
+
+
+def randint(
+    low: int = 0,
+    high: Any = None,
+    size: Size | None = None,
+    *,
+    generator: Generator | None = None,
+    dtype: Any = None,
+    device: Any = None,
+) -> Tensor:
+    """Uniform integers from `low` and short of `high`. `randint(high, size)` starts from 0."""
+    if size is None or high is None:
+        low, high, size = 0, low, high if size is None else size
+    low, high = integer("randint", "low", low), integer("randint", "high", high)
+    _, chosen = _kind("randint", dtype, device, False, int64)
+    if not 0 < high - low <= 2**32 or isinstance(size, int):
+        raise ValueError(
+            f"randint: low={low}, high={high}, size={size}. Pass a range of 1 to 2**32 values, and a tuple."
+        )
+    for bound in (low, high - 1):
+        check_element("randint", number("randint", "each bound", bound), chosen)
+    scaled: Tensor = _drawn("randint", (size,), generator, float64, device, False) * (high - low)
+    return scaled.long().add(low).to(chosen)
+
+
+def _like(call: str, input: Tensor, dtype: Any, device: Any, requires_grad: bool) -> Array:
+    """With its axes in the input's order."""
+    x = checked_tensor(call, "input", input)
+    backend, chosen = _kind(call, dtype, x.device if device is None else device, requires_grad, x.dtype)
+    return Array.empty(backend, chosen, x.shape, strides_like(x.shape, x.shape, x.stride()))
+
+
+def zeros_like(input: Tensor, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """Zeros with the input's shape and layout, and by default its dtype and device."""
+    return _leaf(_like("zeros_like", input, dtype, device, requires_grad).fill(0), requires_grad)
+
+
+def ones_like(input: Tensor, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """Like `zeros_like`, with ones."""
+    return _leaf(_like("ones_like", input, dtype, device, requires_grad).fill(1), requires_grad)
+
+
+def empty_like(input: Tensor, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+    """Like `zeros_like`, for a tensor that is to be filled."""
+    return _leaf(_like("empty_like", input, dtype, device, requires_grad).fill(0), requires_grad)
+
+
+def full_like(
+    input: Tensor, fill_value: float, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
+    """Like `zeros_like`, with `fill_value`."""
+    out = _like("full_like", input, dtype, device, requires_grad)
+    return _leaf(
+        out.fill(check_element("full_like", number("full_like", "fill_value", fill_value), out.dtype)), requires_grad
+    )
+
+
+def _drawn_like(call: str, input: Tensor, generator: object, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
+    out = _like(call, input, dtype, device, requires_grad)
+    drawn = _drawn(call, (out.shape,), generator, out.dtype, out.storage.backend.device, False)._array
+    return _leaf(drawn if drawn.strides == out.strides else out.fill(drawn), requires_grad)
+
+
+def rand_like(
+    input: Tensor,
+    *,
+    generator: Generator | None = None,
+    dtype: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Like `zeros_like`, with the numbers of `rand`."""
+    return _drawn_like("rand_like", input, generator, dtype, device, requires_grad)
+
+
+def randn_like(
+    input: Tensor,
+    *,
+    generator: Generator | None = None,
+    dtype: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Like `zeros_like`, with the numbers of `randn`."""
+    return _drawn_like("randn_like", input, generator, dtype, device, requires_grad)

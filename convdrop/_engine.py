@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from convdrop import _host, _layout
+from convdrop import _layout
 from convdrop._graph.mode import Recording
 from convdrop._graph.record import ZERO, record
 from convdrop._graph.variable import Edge, Node, V, Variable
 from convdrop._ops.arithmetic import add
 from convdrop._ops.inplace import update
+from convdrop._ops.views import clone
 
 # A leaf or a node, by identity, and which of its outputs.
 Place = tuple[int, int]
@@ -81,7 +82,7 @@ def _seeds(call: str, outputs: Sequence[V], cotangents: Sequence[V | None]) -> l
                     f"{call}: output {index} has shape {edge.shape}, and only a scalar has an implied gradient. "
                     "Pass a gradient of that shape, or call .sum() first."
                 )
-            cotangent = output._of(_host.fill(output._array.empty_like(), 1))
+            cotangent = output._of(output._array.empty_like().fill(1))
         _check(f"{call}: the given", edge, cotangent)
         seeds.append((edge, cotangent))
     return seeds
@@ -126,7 +127,7 @@ def _propagate(
             node.release()
     for place, value in zip(targets, inputs, strict=True):
         if place in zeros and place not in totals:
-            totals[place] = value._of(_host.fill(value._array.empty_like(), 0))
+            totals[place] = value._of(value._array.empty_like().fill(0))
     return [totals.get(place) for place in targets]
 
 
@@ -174,6 +175,9 @@ def backward(
     receivers = list({id(receiver): receiver for receiver in receivers}.values())
     with Recording(create_graph):
         found = _propagate(seeds, nodes, receivers, create_graph if retain_graph is None else retain_graph)
+        # A gradient may be some receiver's own .grad, which is about to change.
+        held = {id(receiver._grad._array.storage) for receiver in receivers if receiver._grad is not None}
+        found = [clone(each) if each is not None and id(each._array.storage) in held else each for each in found]
         for receiver, gradient in zip(receivers, found, strict=True):
             if gradient is not None:
                 _accumulate(receiver, gradient, create_graph)
@@ -183,7 +187,7 @@ def _accumulate(receiver: V, gradient: V, create_graph: bool) -> None:
     held = receiver._grad
     if held is None:
         # A copy, since one gradient may have been passed on to several operands.
-        copy = receiver._array.empty_like().assign("copy", gradient._array)
+        copy = receiver._array.empty_like().fill(gradient._array)
         receiver._grad = record("clone", copy, ("input", gradient, lambda c: c))
     elif (
         create_graph
@@ -193,4 +197,4 @@ def _accumulate(receiver: V, gradient: V, create_graph: bool) -> None:
     ):
         receiver._grad = add(held, gradient)
     else:
-        update("backward", "add", add, held, gradient)
+        update("backward", add, held, gradient)

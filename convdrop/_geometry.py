@@ -3,10 +3,8 @@
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from convdrop._arguments import integer, integers
+from convdrop._arguments import LARGEST_ARGUMENT, integer, integers, per_axis
 from convdrop._layout import Shape
-
-LARGEST_ARGUMENT = 2**31 - 1
 
 
 class Geometry(NamedTuple):
@@ -66,17 +64,6 @@ def _key(call: str, name: str, value: Any) -> Shape:
     return (value,) if type(value) is int else integers(call, name, value)
 
 
-def _per_axis(call: str, name: str, values: Shape, rank: int, least: int) -> Shape:
-    shown = values[0] if len(values) == 1 else values
-    if len(values) not in (1, rank):
-        raise ValueError(
-            f"{call}: {name}={shown} has {len(values)} items. Pass one integer, or one for each of {rank} axes."
-        )
-    if min(values) < least or max(values) > LARGEST_ARGUMENT:
-        raise ValueError(f"{call}: {name}={shown} is out of range. Pass integers from {least} to {LARGEST_ARGUMENT}.")
-    return values * (rank // len(values))
-
-
 def _check_operands(call: str, rank: int, x: Shape, w: Shape, groups: int, is_transposed: bool) -> None:
     axes = ", ".join("L" if rank == 1 else "DHW"[-rank:])
     if len(x) not in (rank + 1, rank + 2):
@@ -107,10 +94,10 @@ def _forward(
     call: str, rank: int, x: Shape, w: Shape, stride: Shape, padding: Shape | str, dilation: Shape, groups: int
 ) -> Geometry:
     _check_operands(call, rank, x, w, groups, False)
-    stride, dilation = _per_axis(call, "stride", stride, rank, 1), _per_axis(call, "dilation", dilation, rank, 1)
+    stride, dilation = per_axis(call, "stride", stride, rank, 1), per_axis(call, "dilation", dilation, rank, 1)
     spans = tuple((taps - 1) * step + 1 for taps, step in zip(w[2:], dilation, strict=True))
     if not isinstance(padding, str):
-        total = [2 * side for side in _per_axis(call, "padding", padding, rank, 0)]
+        total = [2 * side for side in per_axis(call, "padding", padding, rank, 0)]
     elif padding == "valid":
         total = [0] * rank
     elif padding != "same":
@@ -135,8 +122,8 @@ def _transposed(
     call: str, rank: int, x: Shape, w: Shape, stride: Shape, padding: Shape, extra: Shape, dilation: Shape, groups: int
 ) -> Geometry:
     _check_operands(call, rank, x, w, groups, True)
-    stride, dilation = _per_axis(call, "stride", stride, rank, 1), _per_axis(call, "dilation", dilation, rank, 1)
-    padding, extra = _per_axis(call, "padding", padding, rank, 0), _per_axis(call, "output_padding", extra, rank, 0)
+    stride, dilation = per_axis(call, "stride", stride, rank, 1), per_axis(call, "dilation", dilation, rank, 1)
+    padding, extra = per_axis(call, "padding", padding, rank, 0), per_axis(call, "output_padding", extra, rank, 0)
     if any(more >= max(step, gap) for more, step, gap in zip(extra, stride, dilation, strict=True)):
         raise ValueError(f"{call}: output_padding={extra} must be less than stride={stride} or dilation={dilation}.")
     output = tuple(

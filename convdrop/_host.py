@@ -1,26 +1,26 @@
-"""Between arrays and the host's own values: NumPy arrays and Python numbers."""
+"""Between arrays and the host's own values, and from one device to another."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convdrop._arguments import DType, check_rank, float32, float64
+from convdrop import _dtypes, _layout
+from convdrop._arguments import check_rank
 from convdrop._array import Array, Storage
 from convdrop._backend import HOST, StandardFloatMode, address_of
 from convdrop._backend.protocol import Backend
+from convdrop._dtypes import DType
 from convdrop._layout import Shape
 
 
 def share(call: str, name: str, values: NDArray[Any]) -> Array:
     """An array on the same memory."""
-    dtype = float32 if values.dtype == float32 else float64 if values.dtype == float64 else None
+    dtype = _dtypes.supported(values.dtype)
     if dtype is None:
-        swapped = values.dtype.newbyteorder() in (float32, float64)
-        cause, cure = (" (byte-swapped)", values.dtype.name) if swapped else ("", "float32")
         raise TypeError(
-            f"{call}: {name} has dtype {values.dtype}{cause}, but must be float32 or float64. "
-            f"Convert it with .astype(np.{cure})."
+            f"{call}: {name} has dtype {values.dtype}{'' if values.dtype.isnative else ' (byte-swapped)'}, "
+            f"which tensors cannot hold. Convert it with .astype(np.{_dtypes.nearest(values.dtype)})."
         )
     if type(values) is not np.ndarray and isinstance(values, np.ma.MaskedArray):
         raise TypeError(f"{call}: {name} is a masked array, and its mask would be ignored. Pass .filled(0).")
@@ -49,27 +49,40 @@ class _Exported:
 
 
 def to_numpy(array: Array) -> NDArray[Any]:
-    """A NumPy array on the same memory."""
-    size = array.dtype.itemsize
+    """A NumPy array on the same memory, or a copy if that is on another device."""
+    array, size = moved(array, HOST), array.dtype.itemsize
     return np.asarray(_Exported(array, tuple([stride * size for stride in array.strides])))
 
 
-def rounded(values: object, dtype: DType) -> NDArray[Any]:
+def to_python(array: Array) -> Any:
+    """Nested lists, or one number."""
+    with StandardFloatMode():
+        return to_numpy(array).tolist()
+
+
+def moved(array: Array, backend: Backend) -> Array:
+    """This array if it is there already, or else a dense copy with its axes in the same order."""
+    source = array.storage.backend
+    if source is backend:
+        return array
+    if HOST not in (source, backend):
+        return moved(moved(array, HOST), backend)
+    strides = _layout.strides_like(array.shape, array.shape, array.strides)
+    out = Array.empty(backend, array.dtype, array.shape, strides)
+    if array.size:
+        dense, size = array if strides == array.strides else array.copy(), array.size * array.dtype.itemsize
+        if source is HOST:
+            backend.upload(out.address, dense.address, size)
+        else:
+            source.download(out.address, dense.address, size)
+    return out
+
+
+def upload(call: str, values: object, dtype: DType, backend: Backend) -> Array:
     """A row-major copy, rounded to nearest whatever the caller's floating-point mode."""
     with StandardFloatMode(), np.errstate(over="ignore"):
-        return np.array(values, dtype, order="C")
+        return moved(share(call, "data", np.array(values, dtype, order="C")), backend)
 
 
-def upload(call: str, values: NDArray[Any], backend: Backend) -> Array:
-    """Hands a fresh host array over to a backend."""
-    array = share(call, "data", values)
-    array.storage.backend = backend
-    return array
-
-
-def scalar(value: float, like: Array) -> Array:
-    return upload("scalar", rounded(value, like.dtype), like.storage.backend)
-
-
-def fill(out: Array, value: float) -> Array:
-    return out.assign("copy", scalar(value, out))
+def scalar(value: float, dtype: DType, backend: Backend) -> Array:
+    return Array.empty(backend, dtype, (), ()).fill(value)

@@ -20,6 +20,9 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Strides:
     return tuple(strides)
 
 
+row_major_strides = lru_cache(maxsize=4096)(dense_strides)
+
+
 def axis_order(shape: Shape, strides: Strides) -> list[int]:
     """The axes from the outermost in memory. A broadcast axis says nothing, and keeps its place."""
     telling = [axis for axis, stride in enumerate(strides) if stride]
@@ -41,6 +44,7 @@ def strides_like(shape: Shape, model_shape: Shape, model_strides: Strides) -> St
     return dense_strides(shape, order)
 
 
+@lru_cache(maxsize=4096)
 def extent(shape: Shape, strides: Strides) -> tuple[int, int]:
     """The lowest offset in use, and one past the highest."""
     if 0 in shape:
@@ -49,6 +53,7 @@ def extent(shape: Shape, strides: Strides) -> tuple[int, int]:
     return sum(reach for reach in reaches if reach < 0), sum(reach for reach in reaches if reach > 0) + 1
 
 
+@lru_cache(maxsize=4096)
 def may_overlap(shape: Shape, strides: Strides) -> bool:
     """False if each axis steps over all the finer ones, as in any slice or permutation of a dense array."""
     reach = 0
@@ -76,6 +81,7 @@ def broadcast_strides(shape: Shape, strides: Strides, target: Shape) -> Strides:
     return (0,) * added + tuple(s if m == n else 0 for m, n, s in zip(shape, target[added:], strides, strict=True))
 
 
+@lru_cache(maxsize=4096)
 def reshaped_strides(shape: Shape, strides: Strides, target: Shape) -> Strides | None:
     """The strides that show the same elements in the same order as `target`, if there are any."""
     if prod(shape) <= 1:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import threading
 
 from convdrop._arguments import integer
-from convdrop._backend.protocol import Draw
+from convdrop._array import Array
+from convdrop._backend.protocol import Backend, Draw
+from convdrop._dtypes import DType
+from convdrop._layout import Shape
 
 # One lock for all generators keeps them plain enough to copy and pickle.
 _LOCK = threading.Lock()
@@ -64,3 +67,12 @@ def next_draw(generator: Generator) -> Draw:
         draw = Draw(generator._seed, generator._call)
         generator._call = (generator._call + 1) % 2**64
     return draw
+
+
+def drawn(generator: Generator, backend: Backend, dtype: DType, shape: Shape, normal: bool) -> Array:
+    """The numbers of `randn` or `rand`."""
+    out = Array.empty(backend, dtype, shape)
+    draw = next_draw(generator)
+    if out.size:
+        backend.draw(out, draw, normal)
+    return out

@@ -1,30 +1,68 @@
-"""The public Tensor: checks arguments, then calls the operations."""
+"""The public Tensor: its description, history and conversions, and the functions of `_functions` as its methods."""
 
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterator, Sequence
-from math import prod
+from collections.abc import Iterator, Sequence
+from enum import Enum
 from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convdrop import _arguments, _engine, _host, _layout
-from convdrop._arguments import DType, axis, flag, float32, float64, is_number, star_integers
-from convdrop._backend import backend_for
+from convdrop import _cuda_interface, _dtypes, _engine, _host, _layout
+from convdrop._arguments import axis, flag, is_number
+from convdrop._array import Array, Storage
+from convdrop._backend import HOST, backend_for
 from convdrop._backend.protocol import Device
+from convdrop._dtypes import DType, bool_, float32, float64, int64, uint8
+from convdrop._functions import arithmetic, extremes, indexing, inplace, logic, products, reductions, shapes, unary
+from convdrop._functions.operands import as_tensors
 from convdrop._graph.variable import Variable
 from convdrop._layout import Shape
-from convdrop._ops import arithmetic, inplace, regions, views
+from convdrop._ops import views
+from convdrop._ops.arithmetic import bitwise_and, bitwise_or, bitwise_xor
 from convdrop._ops.operands import check_same_kind
 
+# The class has methods called `float` and `bool`.
 Number = builtins.float
-Dims = int | Sequence[int] | None
+Bool = builtins.bool
+
+
+class MemoryFormat(Enum):
+    """An order of the axes in memory. The value is the rank that it needs."""
+
+    contiguous_format = None
+    channels_last = 4
+    channels_last_3d = 5
+
+
+def _axis_order(call: str, memory_format: object, shape: Shape) -> Shape | None:
+    if not isinstance(memory_format, MemoryFormat):
+        raise TypeError(f"{call}: memory_format is {memory_format!r}. Pass convdrop.channels_last or one of its kind.")
+    if memory_format.value not in (None, len(shape)):
+        raise ValueError(f"{call}: {memory_format.name} needs {memory_format.value} axes, but the shape is {shape}.")
+    return None if memory_format.value is None else (0, *range(2, len(shape)), 1)
+
+
+def destination(call: str, arguments: tuple[Any, ...], device: Any, dtype: Any) -> tuple[Any, DType | None]:
+    """The device and dtype that the arguments of a `to` name. Either may be None."""
+    for argument in arguments:
+        if isinstance(argument, Tensor) and device is None and dtype is None:
+            device, dtype = argument.device, argument.dtype
+        elif isinstance(argument, str) and device is None:
+            device = argument
+        elif dtype is None:
+            dtype = argument
+        else:
+            raise TypeError(f"{call}: {arguments} names two devices or dtypes. Pass a device, a dtype, or one of each.")
+    return device if device is None else backend_for(call, device).device, dtype if dtype is None else _dtypes.checked(
+        call, dtype
+    )
 
 
 class Tensor(Variable):
-    """Strided float32 or float64 elements on a device, which can record how they were computed.
+    """Strided elements on a device, which can record how they were computed.
 
     Make one with `tensor`, `from_numpy`, `zeros`, `randn` and the like. Methods mean what they do in PyTorch.
     """
@@ -34,7 +72,7 @@ class Tensor(Variable):
     __hash__ = Variable.__hash__
 
     def __init__(self, *arguments: NoReturn) -> None:
-        raise TypeError("Tensor: it has no constructor. Call convdrop.tensor(data) or convdrop.from_numpy(array).")
+        raise TypeError("Tensor: it has no constructor. Call convdrop.tensor(data), empty(size) or from_numpy(array).")
 
     # Description
 
@@ -50,13 +88,18 @@ class Tensor(Variable):
 
     @property
     def dtype(self) -> DType:
-        """`convdrop.float32` or `convdrop.float64`, which are NumPy's dtypes."""
+        """`convdrop.float32`, `float64`, `int64`, `uint8` or `bool`, which are NumPy's dtypes."""
         return self._array.dtype
 
     @property
     def device(self) -> Device:
         """The device's name, a string that also has `type` and `index`."""
         return self._array.storage.backend.device
+
+    @property
+    def is_cuda(self) -> Bool:
+        """Whether the tensor is on a GPU."""
+        return self.device.type == "cuda"
 
     def dim(self) -> int:
         """The number of axes."""
@@ -68,15 +111,26 @@ class Tensor(Variable):
 
     def size(self, dim: int | None = None) -> Any:
         """The shape, or the size of one axis."""
-        return self.shape if dim is None else self.shape[axis("size", dim, self.ndim)]
+        return self.shape if dim is None else self.shape[self._own_axis("size", dim)]
 
     def stride(self, dim: int | None = None) -> Any:
         """The strides in elements, or that of one axis. They may be negative or zero."""
-        return self._array.strides if dim is None else self._array.strides[axis("stride", dim, self.ndim)]
+        return self._array.strides if dim is None else self._array.strides[self._own_axis("stride", dim)]
 
-    def is_contiguous(self) -> bool:
-        """Whether the elements are dense and row-major."""
-        return _layout.is_dense(self.shape, self._array.strides)
+    def _own_axis(self, call: str, dim: int) -> int:
+        if not self.shape:
+            raise IndexError(f"{call}: a 0-D tensor has no dim {dim}. Call {call}() without one.")
+        return axis(call, dim, self.ndim)
+
+    def is_contiguous(self, memory_format: MemoryFormat = MemoryFormat.contiguous_format) -> Bool:
+        """Whether the elements are dense, in row-major order or that of `memory_format`."""
+        if isinstance(memory_format, MemoryFormat) and memory_format.value not in (None, self.ndim):
+            return False
+        return _layout.is_dense(self.shape, self.stride(), _axis_order("is_contiguous", memory_format, self.shape))
+
+    def is_floating_point(self) -> Bool:
+        """Whether the dtype is float32 or float64."""
+        return self.dtype.kind == "f"
 
     def __len__(self) -> int:
         if not self.shape:
@@ -84,9 +138,13 @@ class Tensor(Variable):
         return self.shape[0]
 
     def __repr__(self) -> str:
-        text = np.array2string(self.numpy(force=True), separator=", ", prefix="tensor(")
-        history = f", grad_fn={self._node}" if self._node else ", requires_grad=True" if self._requires_grad else ""
-        return f"tensor({text}{', dtype=float64' if self.dtype is float64 else ''}{history})"
+        notes = [
+            np.array2string(self.numpy(force=True), separator=", ", prefix="tensor("),
+            f"device={self.device!r}" * (self.device != HOST.device),
+            f"dtype={self.dtype}" * (self.dtype in (float64, uint8)),
+            f"grad_fn={self._node}" if self._node else "requires_grad=True" * self._requires_grad,
+        ]
+        return f"tensor({', '.join(filter(None, notes))})"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec or not self.shape else repr(self)
@@ -94,26 +152,27 @@ class Tensor(Variable):
     # Autograd
 
     @property
-    def requires_grad(self) -> bool:
+    def requires_grad(self) -> Bool:
         """Whether operations on this tensor are recorded."""
         return self._requires_grad
 
     @requires_grad.setter
-    def requires_grad(self, value: bool) -> None:
+    def requires_grad(self, value: Bool) -> None:
         self.requires_grad_(value)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+    def requires_grad_(self, requires_grad: Bool = True) -> Self:
         """Sets `requires_grad` on a leaf."""
         requires_grad = flag("requires_grad_", "requires_grad", requires_grad)
         if self._node is not None and not requires_grad:
             raise RuntimeError("requires_grad_: only a leaf can stop requiring a gradient. Call .detach().")
         if self._node is None and requires_grad:
+            _dtypes.check_float("requires_grad_", "the tensor", self.dtype)
             self._base = None
         self._requires_grad = requires_grad
         return self
 
     @property
-    def is_leaf(self) -> bool:
+    def is_leaf(self) -> Bool:
         """Whether no recorded operation made this tensor."""
         return self._node is None
 
@@ -123,12 +182,12 @@ class Tensor(Variable):
         return self._node
 
     @property
-    def grad(self) -> Self | None:
+    def grad(self) -> Tensor | None:
         """The sum of the gradients that `backward` has sent here. Set it to None to start again."""
         return self._grad
 
     @grad.setter
-    def grad(self, value: Self | None) -> None:
+    def grad(self, value: Any) -> None:
         if value is not None:
             if not isinstance(value, Tensor):
                 raise TypeError(f"grad: a {type(value).__name__} cannot be a gradient. Assign a Tensor or None.")
@@ -142,78 +201,146 @@ class Tensor(Variable):
     def backward(
         self,
         gradient: Tensor | None = None,
-        retain_graph: bool | None = None,
-        create_graph: bool = False,
+        retain_graph: Bool | None = None,
+        create_graph: Bool = False,
         inputs: Tensor | Sequence[Tensor] | None = None,
     ) -> None:
         """Adds this tensor's gradient to the `.grad` of every leaf behind it, or only of `inputs`."""
-        receivers = None if inputs is None else tensors("backward", "inputs", inputs)
+        receivers = None if inputs is None else as_tensors("backward", "inputs", inputs)
         _engine.backward("backward", [self], [gradient], receivers, retain_graph, create_graph)
 
     def detach(self) -> Tensor:
         """The same memory without a history."""
         return self._of(self._array)
 
+    @property
+    def data(self) -> Tensor:
+        """Like `detach()`, but a backward pass does not notice what is written to it. Assigning replaces a leaf's."""
+        array, own = self._array, self._array.storage
+        storage = Storage(own.backend, own.owner, own.writable)
+        return self._of(Array(storage, array.address, array.shape, array.strides, array.dtype))
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"data: a {type(value).__name__} cannot be a tensor's data. Assign a Tensor.")
+        own, new = self._array, value._array
+        if new.storage.owner is own.storage.owner and (new.address, new.shape, new.strides) == (
+            own.address,
+            own.shape,
+            own.strides,
+        ):
+            return
+        if self._node is not None:
+            raise RuntimeError(
+                "data: only a leaf's can be replaced. Write to it with .data.copy_(), or detach() first."
+            )
+        if self._requires_grad:
+            _dtypes.check_float("data", "the new data", new.dtype)
+        if (new.shape, new.dtype, value.device) != (own.shape, own.dtype, self.device):
+            self._grad = None
+        for view in list(self._views.values() if self._views else ()):
+            view._base = None
+        self._array, self._base, self._views = new, None, None
+
     # Conversion
 
-    def numpy(self, *, force: bool = False) -> NDArray[Any]:
-        """A NumPy array on the same memory, with the same strides. `force` detaches first."""
+    def numpy(self, *, force: Bool = False) -> NDArray[Any]:
+        """A NumPy array on the same memory, with the same strides. `force` detaches first, and copies from a GPU."""
         if self._requires_grad and not force:
             raise RuntimeError("numpy: the tensor requires a gradient, which NumPy would lose. Call .detach().numpy().")
+        if self._array.storage.backend is not HOST and not force:
+            raise TypeError(f"numpy: the tensor is on {self.device}, which NumPy cannot read. Call .cpu().numpy().")
         return _host.to_numpy(self._array)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+    def __array__(self, dtype: Any = None, copy: Bool | None = None) -> NDArray[Any]:
         array = self.numpy()
         if copy is False and dtype is not None and array.dtype != dtype:
             raise ValueError(f"asarray: {array.dtype} cannot become {dtype} without a copy. Leave out copy=False.")
-        return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
+        return array.astype(array.dtype if dtype is None else dtype, copy=builtins.bool(copy))
 
     def __dlpack__(self, **options: Any) -> Any:
+        if self.is_cuda:
+            raise BufferError(f"__dlpack__: the tensor is on {self.device}. Use __cuda_array_interface__, or .cpu().")
         if any(stride < 0 for stride in self._array.strides):
             # PyTorch aborts the process on one.
             raise BufferError(f"__dlpack__: strides {self._array.strides} include a negative one. Export a .clone().")
         return self.numpy().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.numpy(force=True).__dlpack_device__()
+        return 2 if self.is_cuda else 1, self.device.index or 0
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if not self.is_cuda:
+            raise AttributeError(f"__cuda_array_interface__: the tensor is on {self.device}. Call .cuda() first.")
+        if self._requires_grad:
+            raise RuntimeError("__cuda_array_interface__: the tensor requires a gradient. Call .detach() first.")
+        return _cuda_interface.describe(self._array)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default would copy an address without the memory behind it.
         if self._node is not None:
             raise RuntimeError("copy or pickle: a graph cannot be copied. Call .detach() or .clone().")
-        return _rebuild, (self.numpy(force=True), self._requires_grad, self._grad)
+        state = self.numpy(force=True), str(self.device), self._requires_grad, self._grad
+        return _rebuild, (type(self), *state), getattr(self, "__dict__", None) or None
 
-    def item(self) -> Number:
-        """The value of a tensor of one element."""
+    def item(self) -> Any:
+        """The value of a tensor of one element, as a Python float, int or bool."""
         if self.numel() != 1:
             raise ValueError(
                 f"item: shape {self.shape} has {self.numel()} elements, not one. Index it, or call .tolist()."
             )
-        return builtins.float(self.detach().double().numpy().item())
+        return _host.to_python(self._array.view((), ()))
 
     def tolist(self) -> Any:
         """The values as nested lists."""
-        return self.detach().double().numpy().tolist()
+        return _host.to_python(self._array)
 
     def __float__(self) -> Number:
-        return self.item()
+        return builtins.float(self.item())
 
-    def __bool__(self) -> bool:
-        return self.item() != 0
+    def __int__(self) -> int:
+        return int(self.item())
 
-    def to(self, device: Any = None, dtype: Any = None) -> Tensor:
-        """This tensor on a device, in a dtype, or both: `to("cpu")`, `to(float64)` or `to(other)`."""
-        if isinstance(device, Tensor) and dtype is None:
-            device, dtype = device.device, device.dtype
-        elif dtype is None and not isinstance(device, str):
-            device, dtype = None, device
-        if device is not None:
-            backend_for("to", device)
-        return self if dtype is None else views.cast(self, _arguments.float_dtype("to", dtype))
+    def __index__(self) -> int:
+        if self.is_floating_point() or self.numel() != 1:
+            raise TypeError(f"index: a {self.dtype} tensor of shape {self.shape} is not an integer.")
+        return int(self.item())
+
+    def __bool__(self) -> Bool:
+        return builtins.bool(self.item())
+
+    def to(
+        self,
+        *arguments: Any,
+        device: Any = None,
+        dtype: Any = None,
+        non_blocking: Bool = False,
+        copy: Bool = False,
+        memory_format: MemoryFormat | None = None,
+    ) -> Tensor:
+        """This tensor on a device, in a dtype, or both: `to("cuda")`, `to(float64)` or `to(other)`.
+
+        `non_blocking` only permits a transfer to return early, and none does.
+        """
+        device, dtype = destination("to", arguments, device, dtype)
+        result: Tensor = (
+            self if memory_format is None else views.contiguous(self, _axis_order("to", memory_format, self.shape))
+        )
+        result = result if dtype is None else views.cast(result, dtype)
+        result = result if device is None else views.move(result, backend_for("to", device))
+        return views.clone(self) if copy and result is self else result
 
     def cpu(self) -> Tensor:
         """This tensor on the CPU."""
-        return self.to("cpu")
+        return views.move(self, HOST)
+
+    def cuda(self, device: int | str | None = None, non_blocking: Bool = False) -> Tensor:
+        """This tensor on a GPU."""
+        if device is None and self.is_cuda:
+            return self
+        return self.to("cuda" if device is None else device if isinstance(device, str) else f"cuda:{device}")
 
     def float(self) -> Tensor:
         """This tensor in float32."""
@@ -223,217 +350,161 @@ class Tensor(Variable):
         """This tensor in float64."""
         return views.cast(self, float64)
 
+    def long(self) -> Tensor:
+        """This tensor in int64. Floats are rounded towards zero; they saturate, and NaN gives 0."""
+        return views.cast(self, int64)
+
+    def byte(self) -> Tensor:
+        """This tensor in uint8: the low byte of `long()`."""
+        return views.cast(self, uint8)
+
+    def bool(self) -> Tensor:
+        """Whether each element is not zero."""
+        return views.cast(self, bool_)
+
+    def type_as(self, other: Tensor) -> Tensor:
+        """This tensor in another's dtype, and on its device."""
+        return self.to(other.device, other.dtype)
+
     def clone(self) -> Tensor:
         """A dense copy, with its axes in the same order in memory."""
         return views.clone(self)
 
-    def contiguous(self) -> Tensor:
-        """This tensor if it is dense and row-major, or else a copy that is."""
-        return views.contiguous(self)
+    def contiguous(self, memory_format: MemoryFormat = MemoryFormat.contiguous_format) -> Tensor:
+        """This tensor if it is dense in row-major order or that of `memory_format`, or else a copy that is."""
+        return views.contiguous(self, _axis_order("contiguous", memory_format, self.shape))
 
-    # Views
+    # Shape
 
-    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
-        """The same elements in another shape: a view where the strides allow one. One size may be -1."""
-        return views.reshape(self, views.infer_shape("reshape", self.shape, star_integers("reshape", "shape", shape)))
+    reshape, view, flatten, squeeze, unsqueeze = (
+        shapes.reshape,
+        shapes.view,
+        shapes.flatten,
+        shapes.squeeze,
+        shapes.unsqueeze,
+    )
+    permute, transpose, t, flip = shapes.permute, shapes.transpose, shapes.t, shapes.flip
+    expand, repeat, chunk, split = shapes.expand, shapes.repeat, shapes.chunk, shapes.split
+    gather, __getitem__, __setitem__ = indexing.gather, indexing.get, indexing.assign
 
-    def view(self, *shape: int | Sequence[int]) -> Tensor:
-        """Like `reshape`, but never copies."""
-        target = views.infer_shape("view", self.shape, star_integers("view", "shape", shape))
-        if _layout.reshaped_strides(self.shape, self._array.strides, target) is None:
-            raise ValueError(
-                f"view: shape {self.shape} with strides {self.stride()} has no view as {target}. Use reshape."
-            )
-        return views.reshape(self, target)
+    @property
+    def T(self) -> Tensor:
+        """A view with the axes in reverse order."""
+        return views.permute(self, tuple(reversed(range(self.ndim))))
 
-    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
-        """Merges the axes from `start_dim` to `end_dim` into one."""
-        start, end = axis("flatten", start_dim, self.ndim), axis("flatten", end_dim, self.ndim) + 1
-        if start >= end:
-            raise ValueError(f"flatten: start_dim={start_dim} comes after end_dim={end_dim}. Swap them.")
-        return views.reshape(self, (*self.shape[:start], prod(self.shape[start:end]), *self.shape[end:]))
+    def view_as(self, other: Tensor) -> Tensor:
+        """`view(other.shape)`."""
+        return shapes.view(self, other.shape)
 
-    def squeeze(self, dim: Dims = None) -> Tensor:
-        """Removes the axes of size 1, or those of them that `dim` names."""
-        axes = self._axes("squeeze", dim)
-        return views.reshape(self, tuple(size for at, size in enumerate(self.shape) if size != 1 or at not in axes))
-
-    def unsqueeze(self, dim: int) -> Tensor:
-        """Inserts an axis of size 1."""
-        at = axis("unsqueeze", dim, self.ndim + 1)
-        _arguments.check_rank("unsqueeze", self.ndim + 1)
-        return views.reshape(self, (*self.shape[:at], 1, *self.shape[at:]))
-
-    def permute(self, *dims: int | Sequence[int]) -> Tensor:
-        """A view with the axes in the given order."""
-        given = star_integers("permute", "dims", dims)
-        order = tuple(axis("permute", dim, self.ndim) for dim in given)
-        if sorted(order) != list(range(self.ndim)):
-            raise ValueError(f"permute: dims {given} must name each axis of shape {self.shape} once.")
-        return views.permute(self, order)
-
-    def transpose(self, dim0: int, dim1: int) -> Tensor:
-        """A view with two axes swapped."""
-        first, second = axis("transpose", dim0, self.ndim), axis("transpose", dim1, self.ndim)
-        return views.permute(self, tuple({first: second, second: first}.get(at, at) for at in range(self.ndim)))
-
-    def expand(self, *sizes: int | Sequence[int]) -> Tensor:
-        """A view that repeats the axes of size 1, and may add leading ones. A size of -1 keeps its axis."""
-        given = star_integers("expand", "sizes", sizes)
-        added = len(given) - self.ndim
-        pairs = list(zip((1,) * added + self.shape, given, strict=False))
-        shape = tuple(old if new == -1 and at >= added else new for at, (old, new) in enumerate(pairs))
-        if added < 0 or any(new < 0 or old not in (1, new) for (old, _), new in zip(pairs, shape, strict=True)):
-            raise ValueError(f"expand: shape {self.shape} cannot become {given}. Only axes of size 1 can grow.")
-        _arguments.check_elements("expand", shape)
-        return views.expand(self, shape)
-
-    def __getitem__(self, key: Any) -> Tensor:
-        return regions.index(self, key)
-
-    def __setitem__(self, key: Any, value: Tensor | Number) -> None:
-        inplace.copy_into("index assignment", regions.index(self, key), self._operand("index assignment", value))
+    def expand_as(self, other: Tensor) -> Tensor:
+        """`expand(other.shape)`."""
+        return shapes.expand(self, other.shape)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))
 
-    # Reductions
+    # Elementwise
 
-    def _axes(self, call: str, dim: Dims) -> Shape:
-        if dim is None:
-            return tuple(range(self.ndim))
-        axes = [axis(call, item, self.ndim) for item in _arguments.integers(call, "dim", dim)]
-        if len(set(axes)) < len(axes):
-            raise ValueError(f"{call}: dim={dim} names an axis twice. Name each once.")
-        return tuple(sorted(axes)) if self.shape else ()
+    add, sub, mul, div, pow = arithmetic.add, arithmetic.sub, arithmetic.mul, arithmetic.div, arithmetic.pow
+    floor_divide, remainder, lerp = arithmetic.floor_divide, arithmetic.remainder, arithmetic.lerp
+    maximum, minimum, clamp = arithmetic.maximum, arithmetic.minimum, arithmetic.clamp
+    addcmul, addcdiv, masked_fill = arithmetic.addcmul, arithmetic.addcdiv, arithmetic.masked_fill
+    neg, abs, sign, relu, square = unary.neg, unary.abs, unary.sign, unary.relu, unary.square
+    round, floor, ceil, sqrt, rsqrt = unary.round, unary.floor, unary.ceil, unary.sqrt, unary.rsqrt
+    exp, log, log2, log1p = unary.exp, unary.log, unary.log2, unary.log1p
+    erf, erfc, tanh, sigmoid = unary.erf, unary.erfc, unary.tanh, unary.sigmoid
+    eq, ne, lt, le, gt, ge = logic.eq, logic.ne, logic.lt, logic.le, logic.gt, logic.ge
+    isnan, isfinite, equal, allclose = logic.isnan, logic.isfinite, logic.equal, logic.allclose
 
-    def sum(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
-        """The sum over `dim`, or over everything."""
-        axes = self._axes("sum", dim) or self._axes("sum", None)
-        return views.sum_axes(self, axes, flag("sum", "keepdim", keepdim))
+    def where(self, condition: Tensor, other: Tensor | Number) -> Tensor:
+        """This tensor where `condition` holds, and `other` elsewhere."""
+        return arithmetic.where(condition, self, other)
 
-    def mean(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
-        """The mean over `dim`, or over everything."""
-        axes = self._axes("mean", dim) or self._axes("mean", None)
-        return views.sum_axes(self, axes, flag("mean", "keepdim", keepdim)) / prod(self.shape[at] for at in axes)
+    # Reductions and products
 
-    # Arithmetic
-
-    def _operand(self, call: str, other: object) -> Tensor:
-        if isinstance(other, Tensor):
-            return other
-        if isinstance(other, np.ndarray):
-            return self._of(_host.share(call, "the other operand", other))
-        if not is_number(other):
-            raise TypeError(
-                f"{call}: the other operand is a {type(other).__name__}. Pass a Tensor, array or real number."
-            )
-        return arithmetic.constant(other, self)  # type: ignore[arg-type]
-
-    def _binary(self, operation: Callable[[Tensor, Tensor], Tensor], other: object, swap: bool = False) -> Tensor:
-        call = operation.__name__
-        operands = self, self._operand(call, other)
-        return operation(*arithmetic.promoted(call, *(operands[::-1] if swap else operands)))
-
-    def __add__(self, other: Tensor | Number) -> Tensor:
-        return self._binary(arithmetic.add, other)
-
-    def __radd__(self, other: Number) -> Tensor:
-        return self._binary(arithmetic.add, other, swap=True)
-
-    def __sub__(self, other: Tensor | Number) -> Tensor:
-        return self._binary(arithmetic.sub, other)
-
-    def __rsub__(self, other: Number) -> Tensor:
-        return self._binary(arithmetic.sub, other, swap=True)
-
-    def __mul__(self, other: Tensor | Number) -> Tensor:
-        return self._binary(arithmetic.mul, other)
-
-    def __rmul__(self, other: Number) -> Tensor:
-        return self._binary(arithmetic.mul, other, swap=True)
-
-    def __truediv__(self, other: Tensor | Number) -> Tensor:
-        return self._binary(arithmetic.div, other)
-
-    def __rtruediv__(self, other: Number) -> Tensor:
-        return self._binary(arithmetic.div, other, swap=True)
-
-    def __neg__(self) -> Tensor:
-        return arithmetic.neg(self)
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, Tensor | np.ndarray) or is_number(other):
-            raise TypeError("==: tensors have no elementwise comparison. Compare .numpy() or .item(), or use `is`.")
-        return NotImplemented
-
-    def pow(self, exponent: Number) -> Tensor:
-        """This tensor to a whole power, or to the power 0.5."""
-        if is_number(exponent) and exponent == 0.5:
-            return self.sqrt()
-        if not is_number(exponent) or not abs(exponent) < 2**63 or exponent != int(exponent):
-            raise ValueError(f"pow: exponent {exponent!r} is not supported. Pass a whole number or 0.5.")
-        return arithmetic.power(self, int(exponent))
-
-    __pow__ = pow
-
-    def sqrt(self) -> Tensor:
-        """The square root of each element."""
-        return arithmetic.sqrt(self)
-
-    def relu(self) -> Tensor:
-        """Each element that is positive or NaN, and 0 for the rest."""
-        return arithmetic.relu(self)
+    sum, mean, var, std, norm = reductions.sum, reductions.mean, reductions.var, reductions.std, reductions.norm
+    any, all, softmax, log_softmax = reductions.any, reductions.all, reductions.softmax, reductions.log_softmax
+    max, min, amax, amin = extremes.max, extremes.min, extremes.amax, extremes.amin
+    argmax, argmin, topk = extremes.argmax, extremes.argmin, extremes.topk
+    matmul, mm, bmm, addmm = products.matmul, products.mm, products.bmm, products.addmm
 
     # In place
 
-    def _update(self, operation: Callable[[Tensor, Tensor], Tensor], other: object, alpha: Number = 1) -> Tensor:
-        name = operation.__name__
-        operand = self._operand(f"{name}_", other)
-        operand = operand if alpha == 1 else operand * alpha
-        return inplace.update(f"{name}_", name, lambda a, b: a._binary(operation, b), self, operand)
+    add_, sub_, mul_, div_, relu_ = inplace.add_, inplace.sub_, inplace.mul_, inplace.div_, inplace.relu_
+    copy_, fill_, zero_ = inplace.copy_, inplace.fill_, inplace.zero_
+    uniform_, normal_ = inplace.uniform_, inplace.normal_
+    pow_, clamp_, lerp_ = inplace.of(pow), inplace.of(clamp), inplace.of(lerp)
+    addcmul_, addcdiv_, masked_fill_ = inplace.of(addcmul), inplace.of(addcdiv), inplace.of(masked_fill)
+    neg_, abs_, round_, floor_ = inplace.of(neg), inplace.of(abs), inplace.of(round), inplace.of(floor)
+    sqrt_, rsqrt_, exp_, log_ = inplace.of(sqrt), inplace.of(rsqrt), inplace.of(exp), inplace.of(log)
+    erf_, erfc_, tanh_, sigmoid_ = inplace.of(erf), inplace.of(erfc), inplace.of(tanh), inplace.of(sigmoid)
 
-    def add_(self, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
-        """Adds `other * alpha` in place."""
-        return self._update(arithmetic.add, other, alpha)
+    # Operators
 
-    def sub_(self, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
-        """Subtracts `other * alpha` in place."""
-        return self._update(arithmetic.sub, other, alpha)
+    __add__, __sub__, __mul__, __truediv__, __pow__, __matmul__ = add, sub, mul, div, pow, matmul
+    __floordiv__, __mod__, __neg__, __abs__, __invert__ = floor_divide, remainder, neg, abs, logic.invert
+    __lt__, __le__, __gt__, __ge__ = lt, le, gt, ge
+    __iadd__, __isub__, __imul__, __itruediv__, __ipow__ = add_, sub_, mul_, div_, pow_
+    __ifloordiv__, __imod__ = inplace.of(floor_divide), inplace.of(remainder)
 
-    def mul_(self, other: Tensor | Number) -> Tensor:
-        """Multiplies in place."""
-        return self._update(arithmetic.mul, other)
+    def __pos__(self) -> Tensor:
+        return self
 
-    def div_(self, other: Tensor | Number) -> Tensor:
-        """Divides in place."""
-        return self._update(arithmetic.div, other)
+    def __radd__(self, other: Number) -> Tensor:
+        return arithmetic.add(other, self)
 
-    __iadd__, __isub__, __imul__, __itruediv__ = add_, sub_, mul_, div_
+    def __rsub__(self, other: Number) -> Tensor:
+        return arithmetic.sub(other, self)
 
-    def copy_(self, src: Tensor | Number) -> Tensor:
-        """Overwrites this tensor with `src`, which is broadcast and converted."""
-        return inplace.copy_into("copy_", self, self._operand("copy_", src))
+    def __rmul__(self, other: Number) -> Tensor:
+        return arithmetic.mul(other, self)
 
-    def fill_(self, value: Tensor | Number) -> Tensor:
-        """Overwrites every element with `value`."""
-        return inplace.copy_into("fill_", self, self._operand("fill_", value))
+    def __rtruediv__(self, other: Number) -> Tensor:
+        return arithmetic.div(other, self)
 
-    def zero_(self) -> Tensor:
-        """Overwrites every element with 0."""
-        return self.fill_(0)
+    def __rfloordiv__(self, other: Number) -> Tensor:
+        return arithmetic.floor_divide(other, self)
+
+    def __rmod__(self, other: Number) -> Tensor:
+        return arithmetic.remainder(other, self)
+
+    def __rpow__(self, other: Number) -> Tensor:
+        return arithmetic.pow(other, self)
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return products.matmul(other, self)
+
+    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return logic.eq(self, other) if _is_operand(other) else NotImplemented
+
+    def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
+        return logic.ne(self, other) if _is_operand(other) else NotImplemented
+
+    def __contains__(self, value: Tensor | Number) -> Bool:
+        return builtins.bool(logic.eq(self, value).any())
+
+    def __and__(self, other: Tensor | int) -> Tensor:
+        return logic.bitwise(bitwise_and, self, other)
+
+    def __or__(self, other: Tensor | int) -> Tensor:
+        return logic.bitwise(bitwise_or, self, other)
+
+    def __xor__(self, other: Tensor | int) -> Tensor:
+        return logic.bitwise(bitwise_xor, self, other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+    __iand__, __ior__, __ixor__ = inplace.of(__and__), inplace.of(__or__), inplace.of(__xor__)
 
 
-def _rebuild(values: NDArray[Any], requires_grad: bool, grad: Tensor | None) -> Tensor:
-    tensor = Tensor._of(_host.share("unpickle", "the data", values)).requires_grad_(requires_grad)
+Variable._result_class = Tensor
+
+
+def _is_operand(value: object) -> bool:
+    return isinstance(value, Tensor | np.ndarray) or is_number(value)
+
+
+def _rebuild(kind: type[Tensor], values: NDArray[Any], device: str, requires_grad: bool, grad: Tensor | None) -> Tensor:
+    array = _host.moved(_host.share("unpickle", "the data", values), backend_for("unpickle", device))
+    tensor = object.__new__(kind)._start(array).requires_grad_(requires_grad)
     tensor.grad = grad
     return tensor
-
-
-def tensors(call: str, name: str, value: Any) -> list[Tensor]:
-    """One tensor or several, as a list."""
-    items = list(value) if hasattr(value, "__iter__") and not isinstance(value, Tensor | np.ndarray) else [value]
-    if not items or not all(isinstance(item, Tensor) for item in items):
-        kinds = [type(item).__name__ for item in items]
-        raise TypeError(f"{call}: {name} holds {kinds}. Pass a Tensor or a non-empty sequence of them.")
-    return items

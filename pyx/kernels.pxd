@@ -10,7 +10,9 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
 
     enum:
         kMaxTileWidth
+        kMaxOperands
         kOperatorCount
+        kShortestRow
         kSumChunk
         kSumLanes
         kWeightGradChunk
@@ -67,6 +69,34 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         uint32_t threshold
         double scale
 
+    struct Box:
+        char* data[kMaxOperands + 1]
+        int64_t size[3]
+        int64_t stride[kMaxOperands + 1][3]
+
+    enum PoolMode:
+        kPoolSum
+        kPoolMax
+        kPoolUnmark
+
+    struct Span:
+        int64_t scale, begin, end, divisor, step
+
+    struct Range:
+        int64_t first, end
+
+    struct Pool:
+        char* data[3]
+        int64_t stride[3][3]
+        const Range* ranges[3]
+        int64_t first[3]
+        int64_t count[3]
+        int64_t step[3]
+        int64_t pitch[3]
+        int mode
+        bint whole_lines
+
+    ctypedef void (*Operator)(const Box*) noexcept nogil
     ctypedef void (*Elementwise)(char*, const char*, const char*, const Loop*) noexcept nogil
 
     struct Kernels:
@@ -76,8 +106,9 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         bint (*all_finite)(const char*, int64_t) noexcept nogil
         void (*stencil)(const Plane*) noexcept nogil
         void (*stencil_weight_grad)(const PixelRow*, int64_t, int64_t) noexcept nogil
-        Elementwise pack, copy, convert
-        Elementwise* operators
+        Elementwise pack, copy, gather, scatter, scatter_add
+        Operator* operators
+        void (*pool)(const Pool*) noexcept nogil
         void (*accumulate)(char*, const char*, int64_t, int64_t) noexcept nogil
         void (*sum_chunk)(char*, const char*, int64_t) noexcept nogil
         void (*random_words)(uint32_t*, uint64_t, int64_t, const Stream*) noexcept nogil
@@ -89,6 +120,9 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
     ctypedef struct FloatMode:
         pass
 
+    const Kernels* kIntegerKernels
+
+    Range range_of(const Span& span, int64_t target, int64_t size)
     const Kernels* find_kernels(const char* name)
     FloatMode enter_standard_mode()
     void set_float_mode(FloatMode mode)

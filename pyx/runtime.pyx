@@ -4,7 +4,7 @@ from cython.parallel cimport parallel, threadid
 from libc.stdint cimport int64_t
 
 from convdrop._native.kernels cimport (
-    FloatMode, Kernels, enter_standard_mode, find_kernels, kMaxTileWidth, set_float_mode, take_next,
+    FloatMode, Kernels, enter_standard_mode, find_kernels, kIntegerKernels, kMaxTileWidth, set_float_mode, take_next,
 )
 
 
@@ -81,8 +81,13 @@ cdef class StandardFloatMode:
         set_float_mode(self.found)
 
 
-cdef const Kernels* kernels_for(int itemsize) noexcept:
-    return active_kernels + (itemsize == 8)
+cdef const Kernels* kernels_for(int itemsize) noexcept nogil:
+    """Those of the floating-point type of this size. For single bytes, those of uint8."""
+    return kIntegerKernels + 1 if itemsize == 1 else active_kernels + (itemsize == 8)
+
+
+cdef const Kernels* kernels_of(dtype) except NULL:
+    return kIntegerKernels if dtype.kind == "i" else kernels_for(dtype.itemsize)
 
 
 cdef int workers_for(int64_t work, int64_t least_each) noexcept nogil:

@@ -32,6 +32,13 @@ def isa(request):
     return request.param
 
 
+@pytest.fixture(params=runtime.available_isas())
+def device(request):
+    """Each instruction set of the CPU, and each other device. Gives the name to pass to `to`."""
+    runtime.set_isa(request.param)
+    return "cpu"
+
+
 @pytest.fixture(params=[1, 2, 7], ids=lambda count: f"{count}threads")
 def threads(request):
     cd.set_num_threads(request.param)

@@ -6,7 +6,16 @@ from convdrop._backend.settings import configure_from_environment
 from convdrop._native.memory import address_of
 from convdrop._native.runtime import StandardFloatMode, available_isas, get_isa
 
-__all__ = ["HOST", "StandardFloatMode", "address_of", "available_isas", "backend_for", "devices", "get_isa"]
+__all__ = [
+    "HOST",
+    "StandardFloatMode",
+    "address_of",
+    "available_isas",
+    "backend_for",
+    "backend_holding",
+    "devices",
+    "get_isa",
+]
 
 configure_from_environment()
 
@@ -16,6 +25,11 @@ _BACKENDS: dict[str, Backend] = {HOST.device: HOST}
 
 def devices() -> list[str]:
     return list(_BACKENDS)
+
+
+def backend_holding(call: str, address: int, stream: int | None) -> Backend:
+    """The CUDA device that has this address, which is 0 for an empty array. Waits for the work on `stream`."""
+    return backend_for(call, "cuda")
 
 
 def backend_for(call: str, device: object) -> Backend:

@@ -1,12 +1,19 @@
 """The CPU backend: hands operands to the modules of pyx/."""
 
+import ctypes
+from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
+from typing import Any
 
-from convdrop._backend.protocol import Device, Draw, Mask, Memory, Operand
+import numpy as np
+from numpy.typing import NDArray
+
+from convdrop._backend.protocol import Device, Draw, Mask, Memory, Operand, PoolMode, Span
+from convdrop._dtypes import DType
 from convdrop._geometry import Geometry
 from convdrop._layout import Shape, Strides
-from convdrop._native import dropout, elementwise, memory, planner, reduce, runtime
+from convdrop._native import dropout, elementwise, indexing, memory, planner, pool, reduce, runtime
 
 
 @lru_cache(maxsize=1024)
@@ -23,6 +30,11 @@ def _plan(
     return planner.plan(primitive, geometry, *strides, itemsize, threads, budget, may_skip)
 
 
+def _as_numpy(row_major: Operand) -> NDArray[Any]:
+    room = ctypes.c_char * (prod(row_major.shape) * row_major.dtype.itemsize)
+    return np.frombuffer(memoryview(room.from_address(row_major.address)), row_major.dtype).reshape(row_major.shape)
+
+
 class CpuBackend:
     def __init__(self) -> None:
         self.device = Device("cpu")
@@ -31,15 +43,31 @@ class CpuBackend:
     def allocate(self, size: int) -> Memory:
         return memory.empty(size)
 
-    def elementwise(self, name: str, out: Operand, a: Operand, b: Operand) -> None:
-        if a.dtype != out.dtype:
-            name = "convert"
-        size = out.dtype.itemsize
-        elementwise.apply(name, size, out.shape, out.address, out.strides, a.address, a.strides, b.address, b.strides)
+    def upload(self, address: int, host_address: int, size: int) -> None:
+        ctypes.memmove(address, host_address, size)
 
-    def sum(self, out: Operand, x: Operand, axes: Shape) -> None:
-        shape, strides = tuple(x.shape[axis] for axis in axes), tuple(x.strides[axis] for axis in axes)
-        reduce.sum(x.dtype.itemsize, out.shape, out.address, out.strides, x.address, x.strides, shape, strides)
+    def download(self, host_address: int, address: int, size: int) -> None:
+        ctypes.memmove(host_address, address, size)
+
+    def elementwise(self, name: str, dtype: DType, out: Operand, operands: Sequence[Operand | float]) -> None:
+        elementwise.apply(name, dtype, out, operands)
+
+    def sum(self, term: str, out: Operand, shape: Shape, operands: Sequence[Operand]) -> None:
+        reduce.sum(term, out, shape, operands)
+
+    def pool(self, mode: PoolMode, out: Operand, x: Operand, marks: Operand | None, spans: Sequence[Span]) -> None:
+        pool.pool(mode, out, x, marks, tuple(spans))
+
+    def gather(self, out: Operand, source: Operand, offsets: Operand) -> None:
+        indexing.gather(out, source, offsets)
+
+    def scatter(self, target: Operand, values: Operand, offsets: Operand, add: bool) -> None:
+        indexing.scatter(target, values, offsets, add)
+
+    def argsort(self, out: Operand, keys: Operand) -> None:
+        # A stable order has one answer, so NumPy's will do.
+        with runtime.StandardFloatMode():
+            _as_numpy(out)[...] = np.argsort(_as_numpy(keys), kind="stable")
 
     def conv_forward(self, y: Operand, x: Operand, w: Operand, bias: Operand | None, geometry: Geometry) -> None:
         extra = () if bias is None else (bias.address, bias.strides[0])

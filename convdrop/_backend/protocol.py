@@ -1,8 +1,9 @@
 """What a device must provide. Callers validate and allocate; a backend computes what docs/numerics.md says."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
 
-from convdrop._arguments import DType
+from convdrop._dtypes import DType
 from convdrop._geometry import Geometry
 from convdrop._layout import Shape, Strides
 
@@ -53,6 +54,19 @@ class Mask(NamedTuple):
     scale: float
 
 
+class Span(NamedTuple):
+    """What each target reads on one axis of a pooling: the struct of include/pooling.h."""
+
+    scale: int
+    begin: int
+    end: int
+    divisor: int
+    step: int
+
+
+PoolMode = Literal["sum", "max", "unmark"]
+
+
 class Backend(Protocol):
     """No operand is empty. `out` overlaps no other operand, except that it may be an elementwise input itself."""
 
@@ -61,11 +75,38 @@ class Backend(Protocol):
     def allocate(self, size: int) -> Memory:
         """`size` uninitialised bytes."""
 
-    def elementwise(self, name: str, out: Operand, a: Operand, b: Operand) -> None:
-        """An operator of include/elementwise.h, or "copy", which also converts. All shapes are equal."""
+    def upload(self, address: int, host_address: int, size: int) -> None:
+        """Copies bytes from the host. They may change as soon as this returns."""
 
-    def sum(self, out: Operand, x: Operand, axes: Shape) -> None:
-        """`out` has size 1 on `axes`, which ascend."""
+    def download(self, host_address: int, address: int, size: int) -> None:
+        """Copies bytes to the host, once all earlier work is done."""
+
+    def elementwise(self, name: str, dtype: DType, out: Operand, operands: Sequence[Operand | float]) -> None:
+        """An operator of include/elementwise.h with T = `dtype`, where bool stands for uint8.
+
+        Operands broadcast to the shape of `out`, as in NumPy. A number is a T: rounded to nearest, or wrapped.
+        """
+
+    def sum(self, term: str, out: Operand, shape: Shape, operands: Sequence[Operand]) -> None:
+        """Sums one of CONVDROP_TERMS over the axes on which the dense `out` has size 1.
+
+        Operands broadcast to `shape`. All are float32, all float64 or, for "copy", all int64.
+        """
+
+    def pool(self, mode: PoolMode, out: Operand, x: Operand, marks: Operand | None, spans: Sequence[Span]) -> None:
+        """See include/pooling.h. Operands are (N, C, D, H, W), in float32, float64 or, for "max", int64.
+
+        `marks` has their dtype, but holds the bits of integers. "max" writes it if given, and "unmark" reads it.
+        """
+
+    def gather(self, out: Operand, source: Operand, offsets: Operand) -> None:
+        """out[i] = the element that lies offsets[i] elements past source[i]. Shapes are equal; offsets are int64."""
+
+    def scatter(self, target: Operand, values: Operand, offsets: Operand, add: bool) -> None:
+        """The reverse of `gather`, as if one i at a time in row-major order. Only floats are added."""
+
+    def argsort(self, out: Operand, keys: Operand) -> None:
+        """Sorts each row stably, with NaN last. Both are 2-D and row-major; keys are floats or int64."""
 
     def conv_forward(self, y: Operand, x: Operand, w: Operand, bias: Operand | None, geometry: Geometry) -> None: ...
 

@@ -14,25 +14,36 @@ ZERO: Final = object()
 
 # (argument name, operand, gradient, *saved). The operand's gradient is gradient(cotangent, *saved).
 # It must reach tensors only through `saved`, so that they are checked for changes and can be freed.
-Rule = tuple[str, V | None, Callable[..., V], *tuple[Variable | str, ...]]
+Rule = tuple[str, V | None, Callable[..., Any], *tuple[object, ...]]
 
 
 class _Primitive(Node):
-    __slots__ = ("gradients", "saved")
+    """`rule(cotangent, wanted, *saved)` gives a gradient for each edge that is wanted."""
 
-    gradients: list[Callable[..., Any]]
-    saved: list[list[Saved]] | None
+    __slots__ = ("rule", "saved")
+
+    saved: list[object] | None
+
+    def __init__(self, name: str, edges: Sequence[Edge | None], rule: Callable[..., Sequence[object]]) -> None:
+        super().__init__(name, edges)
+        self.rule = rule
+
+    def attach(self, result: V, values: Sequence[object]) -> V:
+        self.saved = [
+            Saved(value) if isinstance(value, Variable) else Saved(result, 0) if value is RESULT else value
+            for value in values
+        ]
+        result._node, result._requires_grad = self, True
+        return result
 
     def backward(self, cotangents: Sequence[Any], wanted: Sequence[bool]) -> Sequence[object]:
         if self.saved is None:
             raise released(self)
-        return [
-            gradient(cotangents[0], *[value.restore(self) for value in saved]) if needed else None
-            for gradient, saved, needed in zip(self.gradients, self.saved, wanted, strict=True)
-        ]
+        restored = [value.restore(self) if type(value) is Saved else value for value in self.saved]
+        return self.rule(cotangents[0], wanted, *restored)
 
     def release(self) -> None:
-        if self.saved is not None and any(self.saved):
+        if self.saved and any(isinstance(value, Saved | Array) for value in self.saved):
             self.saved = None
 
 
@@ -40,20 +51,37 @@ def zero_gradient(cotangent: Any) -> Any:
     return ZERO
 
 
-def record(name: str, array: Array, first: Rule[V], *others: Rule[V]) -> V:
+def record(name: str, array: Array, *rules: Rule[V]) -> V:
     """Wraps an operation's result. Only the rules of operands that need a gradient are kept."""
-    assert first[1] is not None
-    result = first[1]._of(array)
-    if not state.recording:
+    result: V = Variable._of(array)  # type: ignore[assignment]
+    if not state.recording or array.dtype.kind != "f":
         return result
-    edges, gradients, saved = [], [], []
-    for argument, operand, gradient, *values in (first, *others):
+    edges, saved = [], list[object]()
+    parts: list[tuple[Callable[..., Any], int, int]] = []
+    for argument, operand, gradient, *values in rules:
         if operand is not None and operand._requires_grad:
             edges.append(Edge.to(operand, argument))
-            gradients.append(gradient)
-            saved.append([Saved(value) if isinstance(value, Variable) else Saved(result, 0) for value in values])
-    if edges:
-        node = _Primitive(name, edges)
-        node.gradients, node.saved = gradients, saved
-        result._node, result._requires_grad = node, True
-    return result
+            parts.append((gradient, len(saved), len(saved) + len(values)))
+            saved += values
+    if not edges:
+        return result
+
+    def rule(cotangent: V, wanted: Sequence[bool], *saved: object) -> list[V | None]:
+        return [
+            gradient(cotangent, *saved[first:end]) if needed else None
+            for (gradient, first, end), needed in zip(parts, wanted, strict=True)
+        ]
+
+    return _Primitive(name, edges, rule).attach(result, saved)
+
+
+def record_jointly(
+    name: str, array: Array, operands: dict[str, V | None], rule: Callable[..., Sequence[V | None]], *saved: object
+) -> V:
+    """For gradients that share their work: `rule(cotangent, wanted, *saved)` gives one for each operand."""
+    result: V = Variable._of(array)  # type: ignore[assignment]
+    edges = [
+        Edge.to(operand, argument) if state.recording and operand is not None and operand._requires_grad else None
+        for argument, operand in operands.items()
+    ]
+    return _Primitive(name, edges, rule).attach(result, saved) if any(edges) else result

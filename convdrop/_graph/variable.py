@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import count
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 from weakref import WeakValueDictionary
 
-from convdrop._arguments import DType
 from convdrop._array import Array
+from convdrop._dtypes import DType
 from convdrop._layout import Shape
 
 _sequence = count()
@@ -32,6 +32,8 @@ class Variable:
         "_views",
     )
 
+    _result_class: ClassVar[type[Any]]  # Tensor, even for an operation on a Parameter
+
     _array: Array
     _node: Node | None
     _index: int  # among the node's outputs
@@ -44,7 +46,10 @@ class Variable:
 
     @classmethod
     def _of(cls, array: Array, node: Node | None = None, index: int = 0) -> Self:
-        self = object.__new__(cls)
+        self: Self = object.__new__(cls._result_class)
+        return self._start(array, node, index)
+
+    def _start(self, array: Array, node: Node | None = None, index: int = 0) -> Self:
         self._array, self._node, self._index, self._requires_grad = array, node, index, node is not None
         self._grad = self._base = self._views = None
         self._tracks_base = False
@@ -101,11 +106,11 @@ class Node:
 class Saved:
     """A value kept for a backward pass, with the history that it had then."""
 
-    __slots__ = ("array", "index", "kind", "origin", "version")
+    __slots__ = ("array", "index", "origin", "version")
 
     def __init__(self, variable: Variable, own_output: int | None = None) -> None:
         """A node's own output must not hold on to that node, so it is saved by its index."""
-        self.array, self.version, self.kind = variable._array, variable._array.storage.version, type(variable)
+        self.array, self.version = variable._array, variable._array.storage.version
         self.index = variable._index if own_output is None else own_output
         self.origin = None if own_output is not None else variable if variable._node is None else variable._node
 
@@ -118,7 +123,7 @@ class Saved:
             )
         if isinstance(self.origin, Variable):
             return self.origin
-        return self.kind._of(self.array, node if self.origin is None else self.origin, self.index)
+        return Variable._of(self.array, node if self.origin is None else self.origin, self.index)
 
 
 def released(node: Node) -> RuntimeError:

@@ -1,13 +1,6 @@
-_Ints = tuple[int, ...]
+from collections.abc import Sequence
 
-def apply(
-    name: str,
-    itemsize: int,
-    shape: _Ints,
-    out: int,
-    out_strides: _Ints,
-    a: int,
-    a_strides: _Ints,
-    b: int,
-    b_strides: _Ints,
-) -> None: ...
+from convdrop._backend.protocol import Operand
+from convdrop._dtypes import DType
+
+def apply(name: str, dtype: DType, out: Operand, operands: Sequence[Operand | float]) -> None: ...

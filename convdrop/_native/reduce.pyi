@@ -1,12 +1,5 @@
-_Ints = tuple[int, ...]
+from collections.abc import Sequence
 
-def sum(
-    itemsize: int,
-    kept_shape: _Ints,
-    out: int,
-    out_strides: _Ints,
-    source: int,
-    kept_strides: _Ints,
-    summed_shape: _Ints,
-    summed_strides: _Ints,
-) -> None: ...
+from convdrop._backend.protocol import Operand
+
+def sum(term: str, out: Operand, shape: tuple[int, ...], operands: Sequence[Operand]) -> None: ...

@@ -1,93 +1,104 @@
-"""Elementwise operations. Binary ones broadcast; `promoted` brings their operands to one dtype first."""
+"""The elementwise operators and their derivatives. In every rule, `c` is the cotangent."""
+
+from typing import Any
 
 from convdrop import _host
-from convdrop._arguments import float64
 from convdrop._array import elementwise
-from convdrop._graph.record import RESULT, record, zero_gradient
-from convdrop._graph.variable import V
-from convdrop._ops.operands import check_same_device
-from convdrop._ops.views import cast, clone, sum_to
+from convdrop._dtypes import DType, bool_
+from convdrop._graph.record import record, zero_gradient
+from convdrop._graph.variable import V, Variable
+from convdrop._ops.operator import Operator
+from convdrop._ops.views import clone
+
+LN2, TWO_BY_ROOT_PI, NORMAL_PEAK = 0.6931471805599453, 1.1283791670955126, 0.3989422804014327
 
 
-def constant(value: float, like: V) -> V:
-    return like._of(_host.scalar(value, like._array))
+def constant(value: float, like: V, dtype: DType | None = None) -> V:
+    return like._of(_host.scalar(value, dtype or like._array.dtype, like._array.storage.backend))
 
 
-def promoted(call: str, a: V, b: V) -> tuple[V, V]:
-    """As in PyTorch: the wider dtype wins, but a 0-D tensor yields to one with axes."""
-    check_same_device(call, "the left operand", a, "the right", b)
-    left, right = a._array, b._array
-    if left.dtype is right.dtype:
-        return a, b
-    dtype = float64 if bool(left.shape) == bool(right.shape) else left.dtype if left.shape else right.dtype
-    return cast(a, dtype), cast(b, dtype)
+def compare(name: str, a: V | float, b: V | float) -> V:
+    """`name` is "eq", "ne", "lt" or "le"."""
+    operands = [operand._array if isinstance(operand, Variable) else operand for operand in (a, b)]
+    return record(name, elementwise(name, *operands, result=bool_))
 
 
-def add(a: V, b: V) -> V:
-    left, right = a._array.shape, b._array.shape
-    return record(
-        "add",
-        elementwise("add", a._array, b._array),
-        ("input", a, lambda c: sum_to(c, left)),
-        ("other", b, lambda c: sum_to(c, right)),
-    )
+def _passed(c: Any) -> Any:
+    return c
 
 
-def sub(a: V, b: V) -> V:
-    left, right = a._array.shape, b._array.shape
-    return record(
-        "sub",
-        elementwise("sub", a._array, b._array),
-        ("input", a, lambda c: sum_to(c, left)),
-        ("other", b, lambda c: neg(sum_to(c, right))),
-    )
+add: Operator = Operator("add", a=_passed, b=_passed)
+sub: Operator = Operator("sub", a=_passed, b=lambda c: neg(c))
+mul: Operator = Operator("mul", a=lambda c, b: mul(c, b), b=lambda c, a: mul(c, a))
+div: Operator = Operator("div", a=lambda c, b: div(c, b), b=lambda c, a, b: neg(mul(c, div(div(a, b), b))))
+neg: Operator = Operator("neg", a=lambda c: neg(c))
+add_scaled: Operator = Operator("add_scaled", a=_passed, b=lambda c, scale: mul(c, scale), scale=None)
+floor_divide: Operator = Operator("floor_divide", a=zero_gradient, b=zero_gradient)
+remainder: Operator = Operator("remainder", a=_passed, b=lambda c, a, b: neg(mul(c, floor_divide(a, b))))
+bitwise_and, bitwise_or, bitwise_xor = (Operator(f"bitwise_{name}") for name in ("and", "or", "xor"))
+
+sign, round_, floor, ceil = (Operator(name, a=zero_gradient) for name in ("sign", "round", "floor", "ceil"))
+absolute: Operator = Operator("abs", a=lambda c, a: mul(c, sign(a)))
+where: Operator = Operator(
+    "where",
+    condition=None,
+    a=lambda c, condition: where(condition, c, 0),
+    b=lambda c, condition: where(condition, 0, c),
+)
 
 
-def mul(a: V, b: V) -> V:
-    left, right = a._array.shape, b._array.shape
-    return record(
-        "mul",
-        elementwise("mul", a._array, b._array),
-        ("input", a, lambda c, b: sum_to(mul(c, b), left), b),
-        ("other", b, lambda c, a: sum_to(mul(c, a), right), a),
-    )
+def _unless_beaten(c: V, beaten: V, tied: V) -> V:
+    return where(beaten, 0, where(tied, mul(c, 0.5), c))
 
 
-def div(a: V, b: V) -> V:
-    left, right = a._array.shape, b._array.shape
-    return record(
-        "div",
-        elementwise("div", a._array, b._array),
-        ("input", a, lambda c, b: sum_to(div(c, b), left), b),
-        ("other", b, lambda c, a, b: neg(sum_to(mul(c, div(div(a, b), b)), right)), a, b),
-    )
+maximum: Operator = Operator(
+    "maximum",
+    a=lambda c, a, b: _unless_beaten(c, compare("lt", a, b), compare("eq", a, b)),
+    b=lambda c, a, b: _unless_beaten(c, compare("lt", b, a), compare("eq", a, b)),
+)
+minimum: Operator = Operator(
+    "minimum",
+    a=lambda c, a, b: _unless_beaten(c, compare("lt", b, a), compare("eq", a, b)),
+    b=lambda c, a, b: _unless_beaten(c, compare("lt", a, b), compare("eq", a, b)),
+)
+clamp: Operator = Operator(
+    "clamp",
+    a=lambda c, a, low, high: where(bitwise_and(compare("le", low, a), compare("le", a, high)), c, 0),
+    low=lambda c, a, low, high: where(bitwise_and(compare("lt", a, low), compare("lt", low, high)), c, 0),
+    high=lambda c, a, low, high: where(bitwise_or(compare("lt", high, a), compare("lt", high, low)), c, 0),
+)
+
+sqrt: Operator = Operator("sqrt", a=lambda c, result: div(c, add(result, result)))
+rsqrt: Operator = Operator("rsqrt", a=lambda c, result: mul(mul(c, -0.5), whole_power(result, 3)))
+exp: Operator = Operator("exp", a=lambda c, result: mul(c, result))
+log: Operator = Operator("log", a=lambda c, a: div(c, a))
+log2: Operator = Operator("log2", a=lambda c, a: div(c, mul(a, LN2)))
+log1p: Operator = Operator("log1p", a=lambda c, a: div(c, add(a, 1)))
+erf: Operator = Operator("erf", a=lambda c, a: mul(c, mul(exp(neg(mul(a, a))), TWO_BY_ROOT_PI)))
+erfc: Operator = Operator("erfc", a=lambda c, a: mul(c, mul(exp(neg(mul(a, a))), -TWO_BY_ROOT_PI)))
 
 
-def neg(x: V) -> V:
-    return record("neg", elementwise("neg", x._array), ("input", x, lambda c: neg(c)))
+def _by_base(c: V, a: V, b: V | float) -> V:
+    if not isinstance(b, Variable):
+        return mul(c, mul(b, power(a, sub(constant(b, a), 1))))
+    # 0 * a^-1 would be NaN at a = 0.
+    flat = bitwise_and(compare("eq", b, 0), compare("eq", a, 0))
+    return mul(c, mul(b, power(where(flat, 1, a), sub(b, 1))))
 
 
-def sqrt(x: V) -> V:
-    return record("sqrt", elementwise("sqrt", x._array), ("input", x, lambda c, root: div(c, add(root, root)), RESULT))
+def _by_exponent(c: V, a: V | float, b: V, result: V) -> V:
+    base = a if isinstance(a, Variable) else constant(a, b)
+    flat = bitwise_and(compare("eq", base, 0), compare("le", 0, b))
+    return mul(c, mul(result, log(where(flat, 1, base))))
 
 
-def relu(x: V) -> V:
-    return record("relu", elementwise("relu", x._array), ("input", x, lambda c, y: _where_positive(c, y), RESULT))
+power: Operator = Operator("pow", a=_by_base, b=_by_exponent)
 
 
-def _where_positive(x: V, gate: V) -> V:
-    return record(
-        "relu backward",
-        elementwise("where_positive", x._array, gate._array),
-        ("grad_output", x, lambda c, gate: _where_positive(c, gate), gate),
-        ("result", gate, zero_gradient),
-    )
-
-
-def power(x: V, exponent: int) -> V:
+def whole_power(x: V, exponent: int) -> V:
     if exponent == 1:
         return clone(x)
-    one, square, product, bits = _host.scalar(1, x._array), x._array, None, abs(exponent)
+    square, product, bits = x._array, None, abs(exponent)
     while bits:
         if bits & 1:
             product = square if product is None else elementwise("mul", product, square)
@@ -95,9 +106,15 @@ def power(x: V, exponent: int) -> V:
         if bits:
             square = elementwise("mul", square, square)
     if product is None:
-        return record("pow", x._array.empty_like().assign("copy", one), ("input", x, zero_gradient))
+        return record("pow", x._array.empty_like().fill(1), ("input", x, zero_gradient))
 
     def gradient(c: V, x: V) -> V:
-        return mul(c, mul(constant(exponent, x), x if exponent == 2 else power(x, exponent - 1)))
+        return mul(c, mul(exponent, x if exponent == 2 else whole_power(x, exponent - 1)))
 
-    return record("pow", product if exponent > 0 else elementwise("div", one, product), ("input", x, gradient, x))
+    return record("pow", product if exponent > 0 else elementwise("div", 1, product), ("input", x, gradient, x))
+
+
+def root_of_squares(squares: V) -> V:
+    """A square root whose derivatives at 0 are 0, as a norm's are."""
+    zero = compare("eq", squares, 0)
+    return where(zero, 0, sqrt(where(zero, 1, squares)))

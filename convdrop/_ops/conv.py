@@ -1,6 +1,5 @@
 """The three convolution primitives. Each one's derivatives are the other two, or itself."""
 
-from convdrop import _host
 from convdrop._array import Array
 from convdrop._geometry import Geometry
 from convdrop._graph.record import record
@@ -45,7 +44,7 @@ def conv_input_grad(g: V, weight: V, bias: V | None, geometry: Geometry, like: V
 def conv_weight_grad(x: V, g: V, geometry: Geometry, like: V | None = None) -> V:
     out = (x if like is None else like)._array.empty_like(geometry.weight_shape)
     if _is_empty(geometry):
-        _host.fill(out, 0)
+        out.fill(0)
     else:
         out.storage.backend.conv_weight_grad(out, x._array, g._array, geometry)
     return record(
@@ -61,7 +60,7 @@ def _is_empty(geometry: Geometry) -> bool:
 
 
 def _fill_with_bias(out: Array, bias: V | None) -> None:
-    _host.fill(out, 0)
+    out.fill(0)
     if bias is not None:
         spread: Shape = (0, bias._array.strides[0]) + (0,) * (len(out.shape) - 2)
         out.assign("add", out, bias._array.view(out.shape, spread))

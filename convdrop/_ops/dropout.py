@@ -1,6 +1,5 @@
 """Dropout, which is its own adjoint: the backward pass draws the mask again."""
 
-from convdrop import _host
 from convdrop._array import Array
 from convdrop._backend import StandardFloatMode
 from convdrop._backend.protocol import Draw, Mask
@@ -19,12 +18,12 @@ def dropout(x: V, mask: Mask | None, drawn_axes: int, out: Array | None = None) 
     array, backend = x._array, x._array.storage.backend
     out = array.empty_like() if out is None else out
     if mask is None or 0 in array.shape:
-        _host.fill(out, 0)
+        out.fill(0)
     elif drawn_axes == len(array.shape):
         backend.dropout(out, array, mask)
     else:
         shape = array.shape[:drawn_axes] + (1,) * (len(array.shape) - drawn_axes)
-        scales = _host.fill(Array.empty(backend, array.dtype, shape), 1)
+        scales = Array.empty(backend, array.dtype, shape).fill(1)
         backend.dropout(scales, scales, mask)
         out.assign("scale_or_drop", array, scales)
     return record("dropout", out, ("input", x, lambda c: dropout(c, mask, drawn_axes)))

@@ -2,11 +2,16 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from convdrop import _layout
+from convdrop._dtypes import DType
 from convdrop._graph.mode import state
 from convdrop._graph.record import record, zero_gradient
 from convdrop._graph.variable import V, Variable
+from convdrop._ops.arithmetic import constant
 from convdrop._ops.operands import check_same_device
+from convdrop._ops.operator import Operator
 from convdrop._ops.regions import Region, put_rules, scatter
 from convdrop._ops.views import cast, clone, sum_to
 
@@ -22,7 +27,11 @@ def check_writable(call: str, target: Variable, source: Variable | None = None) 
             raise ValueError(
                 f"{call}: {source._array.shape} does not broadcast to {array.shape}. Do not work in place."
             )
-    recorded = state.recording and any(x is not None and x._requires_grad for x in (target, base, source))
+    recorded = (
+        state.recording
+        and array.dtype.kind == "f"
+        and any(x is not None and x._requires_grad for x in (target, base, source))
+    )
     for written in (array, base._array) if recorded else (array,):
         if _layout.may_overlap(written.shape, written.strides):
             raise ValueError(
@@ -45,6 +54,10 @@ def check_writable(call: str, target: Variable, source: Variable | None = None) 
 def rebase(target: V, value: V) -> V:
     """Notes that `target` has been overwritten with `value`, which is not a leaf."""
     target._array.storage.version += 1
+    return _rewrite_history(target, value)
+
+
+def _rewrite_history(target: V, value: V) -> V:
     if value._node is None:
         return target
     base = target if target._base is None else target._base
@@ -82,10 +95,24 @@ def _lost_history(cotangent: V) -> V:
     )
 
 
+def check_element(call: str, value: float, dtype: DType) -> float:
+    """A number as an element of `dtype`. One that an integer type cannot hold is refused."""
+    if dtype.kind in "fb":
+        return value if dtype.kind == "f" else bool(value)
+    limits = np.iinfo(dtype)
+    if not limits.min <= value <= limits.max:
+        raise OverflowError(f"{call}: {value} does not fit in {dtype}. Pass a value from {limits.min} to {limits.max}.")
+    return int(value)
+
+
+def as_element(call: str, value: float, target: V) -> V:
+    return constant(check_element(call, value, target._array.dtype), target)
+
+
 def copy_into(call: str, target: V, source: V) -> V:
     check_writable(call, target, source)
     out, shape, dtype = target._array, source._array.shape, source._array.dtype
-    out.assign("copy", source._array.apart_from(out))
+    out.fill(source._array.apart_from(out))
     return rebase(
         target,
         record(
@@ -97,13 +124,16 @@ def copy_into(call: str, target: V, source: V) -> V:
     )
 
 
-def update(call: str, name: str, operation: Callable[[V, V], V], target: V, other: V) -> V:
-    """target = operation(target, other), where `name` is the same operator in the backend's table."""
-    out = target._array
-    if check_writable(call, target, other) or other._array.dtype is not out.dtype:
-        # The derivative may need the values that are about to be overwritten.
-        aliased = other._array.storage is out.storage
-        return copy_into(call, target, operation(clone(target), clone(other) if aliased else other))
-    out.assign(name, out, other._array.apart_from(out))
-    out.storage.version += 1
-    return target
+def update(call: str, operator: Operator, target: V, *others: V | float) -> V:
+    """target = operator(target, *others), where all have the target's dtype."""
+    out, operands = target._array, [target, *others]
+    recorded = any(check_writable(call, target, each if isinstance(each, Variable) else None) for each in operands)
+    arrays = [each._array.apart_from(out) if isinstance(each, Variable) else each for each in operands]
+    # The derivative may need values that are about to be overwritten.
+    copies: dict[int, V] = {}
+    for at in operator.saves(operands) if recorded else ():
+        each = operands[at] if at < len(operands) else None
+        if isinstance(each, Variable) and (each._array.storage is out.storage or each._array.overlaps(out)):
+            operands[at] = copies[id(each)] = copies[id(each)] if id(each) in copies else clone(each)
+    out.assign(operator.name, *arrays).storage.version += 1
+    return _rewrite_history(target, operator.record(out, operands))

@@ -1,9 +1,11 @@
-"""Reading and replacing a strided part of a tensor. The two are each other's derivatives."""
+"""Reading, replacing and joining strided parts of a tensor. They are each other's derivatives."""
 
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from convdrop import _host, _layout
-from convdrop._arguments import check_rank, integer
+from convdrop._arguments import check_rank
 from convdrop._array import Array
 from convdrop._graph.record import Rule, record
 from convdrop._graph.variable import V
@@ -27,11 +29,11 @@ class Region(NamedTuple):
         """A copy of `whole` with `whole_strides`."""
         low, high = _layout.extent(self.whole_shape, self.whole_strides)
         room = Array.empty(whole.storage.backend, whole.dtype, (high - low,))
-        return room.view(self.whole_shape, self.whole_strides, -low).assign("copy", whole)
+        return room.view(self.whole_shape, self.whole_strides, -low).fill(whole)
 
 
 def zeros(like: V, shape: Shape) -> V:
-    return like._of(_host.scalar(0, like._array).broadcast_to(shape))
+    return like._of(_host.scalar(0, like._array.dtype, like._array.storage.backend).broadcast_to(shape))
 
 
 def take(whole: V, region: Region) -> V:
@@ -41,7 +43,7 @@ def take(whole: V, region: Region) -> V:
 
 def put(whole: V, part: V, region: Region) -> V:
     array = region.laid_out(whole._array)
-    region.within(array).assign("copy", part._array)
+    region.within(array).fill(part._array)
     return record("put", array, *put_rules(whole, part, region))
 
 
@@ -56,26 +58,39 @@ def scatter(part: V, region: Region) -> V:
     return put(zeros(part, region.whole_shape), part, region)
 
 
-def index(x: V, key: object) -> V:
-    """Indexing by integers, slices, None and `...`, which always gives a view."""
+def index(x: V, items: Sequence[Any]) -> V:
+    """A view, from an integer or slice for each axis, and None for each new one."""
     shape = x._array.shape
-    items = _spelled_out(key, shape)
     region = _select(shape, _layout.dense_strides(shape), items)
     return view("index", x, _select(shape, x._array.strides, items).within(x._array), lambda c: scatter(c, region))
 
 
-def _spelled_out(key: object, shape: Shape) -> list[Any]:
-    items = list(key) if isinstance(key, tuple) else [key]
-    ellipses = [place for place, item in enumerate(items) if item is Ellipsis]
-    used = sum(item is not None for item in items) - len(ellipses)
-    if used > len(shape) or len(ellipses) > 1:
-        raise IndexError(f"index: {key!r} does not fit shape {shape}. Use at most {len(shape)} indices and one `...`.")
-    place = ellipses[0] if ellipses else len(items)
-    items[place : place + 1] = [slice(None)] * (len(shape) - used)
-    return items
+def narrow(x: V, axis: int, part: slice) -> V:
+    return index(x, [part if at == axis else slice(None) for at in range(len(x._array.shape))])
 
 
-def _select(shape: Shape, strides: Strides, items: list[Any]) -> Region:
+def concatenate(parts: Sequence[V], axis: int) -> V:
+    """The result's axes lie in the order of the largest part's."""
+    edges = list(accumulate((part._array.shape[axis] for part in parts), initial=0))
+    model = max((part._array for part in parts), key=lambda array: array.size)
+    out = model.empty_like((*model.shape[:axis], edges[-1], *model.shape[axis + 1 :]))
+    rules: list[Rule[V]] = []
+    for at, (part, (first, end)) in enumerate(zip(parts, pairwise(edges), strict=True)):
+        out.narrowed(axis, range(first, end)).fill(part._array)
+        rules.append((f"tensor {at}", part, narrow, axis, slice(first, end)))
+    return record("cat", out, *rules)
+
+
+def surround(x: V, widths: Sequence[tuple[int, int]], value: float) -> V:
+    """Pads each axis with a constant, before and after."""
+    array = x._array
+    inside = [slice(before, before + size) for size, (before, _) in zip(array.shape, widths, strict=True)]
+    out = array.empty_like(tuple([part.stop + after for part, (_, after) in zip(inside, widths, strict=True)]))
+    _select(out.shape, out.strides, inside).within(out.fill(value)).fill(array)
+    return record("pad", out, ("input", x, index, inside))
+
+
+def _select(shape: Shape, strides: Strides, items: Sequence[Any]) -> Region:
     sizes, steps, offset, axis = [], [], 0, 0
     for item in items:
         if item is None:
@@ -88,10 +103,9 @@ def _select(shape: Shape, strides: Strides, items: list[Any]) -> Region:
             steps.append(strides[axis] * (chosen.step if len(chosen) > 1 else 1))
             offset += strides[axis] * chosen.start if chosen else 0
         else:
-            position = integer("index", "an index that is not a slice, None or `...`", item)
-            if not -shape[axis] <= position < shape[axis]:
-                raise IndexError(f"index: {position} is out of range for axis {axis} of shape {shape}.")
-            offset += strides[axis] * (position % shape[axis])
+            if not -shape[axis] <= item < shape[axis]:
+                raise IndexError(f"index: {item} is out of range for axis {axis} of shape {shape}.")
+            offset += strides[axis] * (item % shape[axis])
         axis += 1
     check_rank("index", len(sizes))
     return Region(shape, strides, tuple(sizes), tuple(steps), offset)

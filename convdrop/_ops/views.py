@@ -4,8 +4,9 @@ from collections.abc import Callable
 from math import prod
 
 from convdrop import _host, _layout
-from convdrop._arguments import DType
-from convdrop._array import Array
+from convdrop._array import Array, summed
+from convdrop._backend.protocol import Backend
+from convdrop._dtypes import DType
 from convdrop._graph.mode import state
 from convdrop._graph.record import record
 from convdrop._graph.variable import V
@@ -20,10 +21,20 @@ def clone(x: V) -> V:
     return record("clone", x._array.copy(), ("input", x, lambda c: c))
 
 
-def contiguous(x: V) -> V:
-    if _layout.is_dense(x._array.shape, x._array.strides):
+def contiguous(x: V, order: Shape | None = None) -> V:
+    """Dense, with its axes in `order` from the outermost. The default is row-major."""
+    array = x._array
+    if _layout.is_dense(array.shape, array.strides, order):
         return x
-    return record("contiguous", x._array.row_major_copy(), ("input", x, lambda c: c))
+    out = Array.empty(array.storage.backend, array.dtype, array.shape, _layout.dense_strides(array.shape, order))
+    return record("contiguous", out.fill(array), ("input", x, lambda c: c))
+
+
+def move(x: V, backend: Backend) -> V:
+    source = x._array.storage.backend
+    if backend is source:
+        return x
+    return record("to", _host.moved(x._array, backend), ("input", x, lambda c: move(c, source)))
 
 
 def cast(x: V, dtype: DType) -> V:
@@ -41,10 +52,7 @@ def reshape(x: V, shape: Shape) -> V:
 
 
 def permute(x: V, order: Shape) -> V:
-    array = x._array
-    inverse = tuple(order.index(axis) for axis in range(len(order)))
-    permuted = array.view(tuple(array.shape[axis] for axis in order), tuple(array.strides[axis] for axis in order))
-    return view("permute", x, permuted, lambda c: permute(c, inverse))
+    return view("permute", x, x._array.permuted(order), lambda c: permute(c, tuple(map(order.index, sorted(order)))))
 
 
 def expand(x: V, shape: Shape) -> V:
@@ -54,13 +62,8 @@ def expand(x: V, shape: Shape) -> V:
 
 def sum_axes(x: V, axes: Shape, keep: bool) -> V:
     """`axes` ascend."""
-    array, source = x._array, x._array.shape
-    kept = tuple(1 if axis in axes else size for axis, size in enumerate(source))
-    out = array.empty_like(kept)
-    if 0 in source:
-        _host.fill(out, 0)
-    else:
-        array.storage.backend.sum(out, array, axes)
+    out, source = summed("copy", axes, x._array), x._array.shape
+    kept = out.shape
     if not keep:
         others = [axis for axis in range(len(source)) if axis not in axes]
         out = out.view(tuple(source[axis] for axis in others), tuple(out.strides[axis] for axis in others))

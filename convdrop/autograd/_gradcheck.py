@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convdrop._arguments import float64
 from convdrop._creation import randn, zeros
+from convdrop._dtypes import float64
+from convdrop._functions.operands import as_tensors
 from convdrop._graph.mode import enable_grad
 from convdrop._ops.inplace import check_writable
 from convdrop._random import Generator
-from convdrop._tensor import Tensor, tensors
+from convdrop._tensor import Tensor
 from convdrop.autograd._gradients import grad
 
 
@@ -25,7 +26,9 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 def _outputs(func: Callable[..., Any], arguments: Sequence[Any]) -> list[Tensor]:
-    return [output for output in _as_tuple(func(*arguments)) if isinstance(output, Tensor)]
+    return [
+        output for output in _as_tuple(func(*arguments)) if isinstance(output, Tensor) and output.is_floating_point()
+    ]
 
 
 def _flat(values: Sequence[Tensor]) -> NDArray[np.float64]:
@@ -141,7 +144,7 @@ def gradgradcheck(
         with enable_grad():
             grad_outputs = [
                 randn(output.shape, generator=generator, dtype=output.dtype, device=output.device, requires_grad=True)
-                for output in tensors(
+                for output in as_tensors(
                     "gradgradcheck", "the list of outputs that require a gradient", differentiable(arguments)
                 )
             ]

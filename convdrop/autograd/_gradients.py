@@ -5,8 +5,8 @@ from typing import Any
 
 from convdrop import _engine
 from convdrop._creation import zeros
+from convdrop._functions.operands import as_tensors
 from convdrop._tensor import Tensor
-from convdrop._tensor import tensors as as_tensors
 
 Tensors = Tensor | Iterable[Tensor]
 Cotangents = Tensor | Sequence[Tensor | None] | None

@@ -139,7 +139,7 @@ class _Custom(Node):
         for index, result in enumerate(results):
             if not isinstance(result, Tensor):
                 continue
-            if _among(result, ctx._constant):
+            if _among(result, ctx._constant) or not result.is_floating_point():
                 outputs[index] = result.detach()
                 continue
             outputs[index] = Tensor._of(result._array, self, index)

@@ -1,14 +1,100 @@
-// The elementwise operators: X(name, value). `a` and `b` are the operands and T is their type.
+// The elementwise operators: X(the types T that have it, result type, name, (operands), value).
+// T is float, double, int64_t or uint8_t. A Flag is 0 or 1, and bool tensors are computed as uint8_t.
 #pragma once
-#include "contract.h"
+#include "arithmetic.h"
+#include "distributions.h"
+#include "error_function.h"
 
-#define CONVDROP_ELEMENTWISE(X)          \
-    X(add, a + b)                        \
-    X(sub, a - b)                        \
-    X(mul, a* b)                         \
-    X(div, a / b)                        \
-    X(neg, -a)                           \
-    X(sqrt, square_root(a))              \
-    X(relu, a <= 0 ? T(0) : a)           \
-    X(where_positive, b <= 0 ? T(0) : a) \
-    X(scale_or_drop, b == 0 ? T(0) : a * b)
+// clang-format off
+#define CONVDROP_ELEMENTWISE(X) \
+    X(kAll, T, copy, (T a), a) \
+    X(kAll, float, to_float32, (T a), a) \
+    X(kAll, double, to_float64, (T a), a) \
+    X(kAll, int64_t, to_int64, (T a), truncated(a)) \
+    X(kAll, uint8_t, to_uint8, (T a), truncated(a)) \
+    X(kAll, Flag, to_bool, (T a), a != 0) \
+    X(kAll, T, add, (T a, T b), wrapping(a) + wrapping(b)) \
+    X(kAll, T, sub, (T a, T b), wrapping(a) - wrapping(b)) \
+    X(kAll, T, mul, (T a, T b), wrapping(a) * wrapping(b)) \
+    X(kAll, T, add_scaled, (T a, T b, T scale), wrapping(a) + wrapping(b) * wrapping(scale)) \
+    X(kAll, T, floor_divide, (T a, T b), floored_quotient(a, b)) \
+    X(kAll, T, remainder, (T a, T b), floored_remainder(a, b)) \
+    X(kAll, T, neg, (T a), -wrapping(a)) \
+    X(kAll, T, abs, (T a), absolute(a)) \
+    X(kAll, T, sign, (T a), a > 0 ? T(1) : a == 0 || a != a ? T(0) : T(-1)) \
+    X(kAll, T, relu, (T a), a <= 0 ? T(0) : a) \
+    X(kAll, T, maximum, (T a, T b), larger(a, b)) \
+    X(kAll, T, minimum, (T a, T b), lesser(a, b)) \
+    X(kAll, T, clamp, (T a, T low, T high), lesser(larger(a, low), high)) \
+    X(kAll, T, where, (Flag condition, T a, T b), condition ? a : b) \
+    X(kAll, Flag, eq, (T a, T b), a == b) \
+    X(kAll, Flag, ne, (T a, T b), a != b) \
+    X(kAll, Flag, lt, (T a, T b), a < b) \
+    X(kAll, Flag, le, (T a, T b), a <= b) \
+    X(kIntegers, T, bitwise_and, (T a, T b), a & b) \
+    X(kIntegers, T, bitwise_or, (T a, T b), a | b) \
+    X(kIntegers, T, bitwise_xor, (T a, T b), a ^ b) \
+    X(kFloats, T, div, (T a, T b), a / b) \
+    X(kFloats, T, sqrt, (T a), square_root(a)) \
+    X(kFloats, T, rsqrt, (T a), 1 / square_root(a)) \
+    X(kFloats, T, round, (T a), nearest_whole(a)) \
+    X(kFloats, T, floor, (T a), whole_below(a)) \
+    X(kFloats, T, ceil, (T a), -whole_below(-a)) \
+    X(kFloats, T, exp, (T a), exponential(a)) \
+    X(kFloats, T, log, (T a), logarithm(a)) \
+    X(kFloats, T, log2, (T a), binary_logarithm(a)) \
+    X(kFloats, T, log1p, (T a), logarithm_of_one_plus(a)) \
+    X(kFloats, T, pow, (T a, T b), raised(a, b)) \
+    X(kFloats, T, erf, (T a), error_function(a)) \
+    X(kFloats, T, erfc, (T a), complementary_error(a)) \
+    X(kFloats, T, tanh, (T a), hyperbolic_tangent(a)) \
+    X(kFloats, T, sigmoid, (T a), logistic(a)) \
+    X(kFloats, T, cosine_of_turns, (T a), point_on_circle((a >= 0) & (a <= 1) ? a : 0).even) \
+    X(kFloats, T, elu, (T a, T alpha), a > 0 ? a : alpha * rounded(exponential_minus_one(a))) \
+    X(kFloats, T, gelu, (T a), a * normal_cdf(a)) \
+    X(kFloats, T, gelu_tanh, (T a), a * logistic(a * fused(a * a, T(0.07135481627260025), T(1.5957691216057308)))) \
+    X(kFloats, T, softplus, (T a, T beta, T threshold), a * beta > threshold ? a : soft_ramp(a * beta) / beta) \
+    X(kFloats, T, leak, (T a, T gate, T slope), gate > 0 ? a : a * slope) \
+    X(kFloats, T, where_positive, (T a, T gate), gate <= 0 ? T(0) : a) \
+    X(kFloats, T, scale_or_drop, (T a, T scale), scale == 0 ? T(0) : a * scale) \
+    X(kFloats, T, tanh_backward, (T c, T y), c * fused(-y, y, T(1))) \
+    X(kFloats, T, sigmoid_backward, (T c, T y), c * (y * (1 - y))) \
+    X(kFloats, T, gelu_slope, (T a), fused(a * T(0.3989422804014327), exponential(T(-0.5) * a * a), normal_cdf(a))) \
+    X(kFloats, T, centered_square, (T x, T mean), (x - mean) * (x - mean)) \
+    X(kFloats, T, centered_product, (T c, T x, T mean), c * (x - mean)) \
+    X(kFloats, T, normalize, (T x, T mean, T scale, T shift), fused(x - mean, scale, shift)) \
+    X(kFloats, T, normalize_backward, (T c, T scale, T x, T mean, T slope, T shift), fused(c, scale, fused(x - mean, slope, shift))) \
+    X(kFloats, T, blend, (T a, T keep, T b, T take), fused(a, keep, b * take)) \
+    X(kFloats, T, blend_square, (T a, T keep, T b, T take), fused(a, keep, b * b * take)) \
+    X(kFloats, T, adam_step, (T a, T keep, T mean, T square, T eps, T rate), fused(mean / (square_root(square) + eps), -rate, a * keep)) \
+    X(kFloats, int64_t, mark_to_index, (T mark), bits_of(mark))
+
+// The operators whose values a sum can add up as they are made.
+#define CONVDROP_TERMS(X) X(copy) X(mul) X(centered_square) X(centered_product)
+// clang-format on
+
+namespace convdrop {
+
+typedef uint8_t Flag;
+enum Types { kAll, kFloats, kIntegers };
+constexpr int kMaxOperands = 6;
+
+// log(1 + exp(x))
+template <class T>
+CONVDROP_INLINE T soft_ramp(T x) {
+    return (x > 0 ? x : T(0)) + logarithm_of_one_plus(exponential(-magnitude(x)));
+}
+
+// Each becomes Operator_name<T>, with `value`, its type `Signature`, and `kExists`.
+#define CONVDROP_DEFINE_OPERATOR(types, Result, name, operands, expression)                 \
+    template <class T>                                                                      \
+    struct Operator_##name {                                                                \
+        static constexpr bool kExists = types == kAll || (types == kFloats) == kIsFloat<T>; \
+        typedef Result Signature operands;                                                  \
+        CONVDROP_INLINE Result value operands { return Result(expression); }                \
+    };
+namespace {
+CONVDROP_ELEMENTWISE(CONVDROP_DEFINE_OPERATOR)
+}
+
+}  // namespace convdrop

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from convdrop import _geometry
+from convdrop._functions.operands import as_floats
 from convdrop._geometry import Geometry
 from convdrop._ops.conv import conv_forward, conv_input_grad
 from convdrop._tensor import Tensor
-from convdrop.nn._operands import Operand, Same, as_partner, as_tensor, returned
+from convdrop.nn._operands import Operand, Same, as_partner, returned
 
 PerAxis = int | Sequence[int]
 
@@ -21,7 +22,7 @@ def _convolve(
     bias: Operand | None,
     *arguments: Any,
 ) -> Same:
-    x = as_tensor(call, "input", input)
+    x = as_floats(call, "input", input)
     w = as_partner(call, "weight", weight, "input", x)
     b = None if bias is None else as_partner(call, "bias", bias, "input", x)
     is_forward = primitive is conv_forward

@@ -2,10 +2,9 @@
 
 from typing import Any, TypeVar, cast
 
-import numpy as np
 from numpy.typing import NDArray
 
-from convdrop import _host
+from convdrop._functions.operands import as_floats
 from convdrop._ops.operands import check_same_kind
 from convdrop._tensor import Tensor
 
@@ -14,19 +13,9 @@ Operand = Tensor | NDArray[Any]
 Same = TypeVar("Same", Tensor, NDArray[Any])
 
 
-def as_tensor(call: str, name: str, value: object) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
-    if isinstance(value, np.ndarray):
-        return Tensor._of(_host.share(call, name, value))
-    kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
-    way = "convdrop.from_dlpack" if hasattr(value, "__dlpack__") else "convdrop.tensor"
-    raise TypeError(f"{call}: {name} is a {kind}. Pass a convdrop.Tensor or a NumPy array; {way}() makes one.")
-
-
 def as_partner(call: str, name: str, value: object, first_name: str, first: Tensor) -> Tensor:
     """An operand that must have the first one's dtype and device."""
-    partner = as_tensor(call, name, value)
+    partner = as_floats(call, name, value)
     check_same_kind(call, first_name, first, name, partner)
     return partner
 

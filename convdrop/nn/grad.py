@@ -5,12 +5,13 @@ from typing import Any
 
 from convdrop import _geometry
 from convdrop._arguments import check_elements, integers
+from convdrop._functions.operands import as_floats
 from convdrop._geometry import Geometry
 from convdrop._layout import Shape
 from convdrop._ops.conv import conv_input_grad, conv_weight_grad
 from convdrop._tensor import Tensor
 from convdrop.nn._conv import PerAxis
-from convdrop.nn._operands import Operand, Same, as_partner, as_tensor, returned
+from convdrop.nn._operands import Operand, Same, as_partner, returned
 
 __all__ = ["conv1d_input", "conv1d_weight", "conv2d_input", "conv2d_weight", "conv3d_input", "conv3d_weight"]
 
@@ -36,7 +37,7 @@ def _batched(
 
 def _input(rank: int, input_size: Sequence[int], weight: Operand, grad_output: Same, *arguments: Any) -> Same:
     call = f"conv{rank}d_input"
-    shape, g = _shape(call, "input_size", input_size), as_tensor(call, "grad_output", grad_output)
+    shape, g = _shape(call, "input_size", input_size), as_floats(call, "grad_output", grad_output)
     w = as_partner(call, "weight", weight, "grad_output", g)
     geometry, g = _batched(call, rank, shape, w.shape, g, arguments)
     result = conv_input_grad(g, w, None, geometry)
@@ -45,7 +46,7 @@ def _input(rank: int, input_size: Sequence[int], weight: Operand, grad_output: S
 
 def _weight(rank: int, input: Operand, weight_size: Sequence[int], grad_output: Same, *arguments: Any) -> Same:
     call = f"conv{rank}d_weight"
-    shape, x = _shape(call, "weight_size", weight_size), as_tensor(call, "input", input)
+    shape, x = _shape(call, "weight_size", weight_size), as_floats(call, "input", input)
     geometry, g = _batched(
         call, rank, x.shape, shape, as_partner(call, "grad_output", grad_output, "input", x), arguments
     )

@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 #include "elementwise.h"
+#include "pooling.h"
 
 namespace convdrop {
 
@@ -83,14 +84,36 @@ struct Stream {
     double scale;
 };
 
-#define CONVDROP_COUNT(name, value) +1
+// Three nested loops, innermost first, over a result and then its operands.
+struct Box {
+    char* data[1 + kMaxOperands];
+    int64_t size[3], stride[1 + kMaxOperands][3];
+};
+
+// An operator needs rows of at least this many elements, dense in the result, and dense or broadcast in each operand.
+constexpr int kShortestRow = 16;
+typedef void (*Operator)(const Box* box);
+
+#define CONVDROP_COUNT(...) +1
 constexpr int kOperatorCount = 0 CONVDROP_ELEMENTWISE(CONVDROP_COUNT);
-#define CONVDROP_NAME(name, value) #name,
+#define CONVDROP_NAME(types, Result, name, ...) #name,
 constexpr const char* kOperatorNames[] = {CONVDROP_ELEMENTWISE(CONVDROP_NAME)};
+
+// A box of a pooling's targets, on three spatial axes. Each pointer is to position (0, 0, 0), which need not exist.
+struct Pool {
+    char* data[3];  // the targets, the sources, and the marks or null
+    int64_t stride[3][3];
+    const Range* ranges[3];
+    int64_t first[3], count[3], step[3];
+    int64_t pitch[3];  // what one position on each axis adds to a mark
+    int mode;
+    bool whole_lines;  // each position holds a cache line of planes, rather than one
+};
 
 // Runs over three nested loops, innermost first.
 typedef void (*Elementwise)(char* out, const char* a, const char* b, const Loop* loops);
 
+// The integer types have no convolution and no random numbers.
 struct Kernels {
     int itemsize, vector_lanes;
     int tile_points[kMaxTileWidth + 1];  // the most points that fit in registers, by tile width
@@ -98,8 +121,10 @@ struct Kernels {
     bool (*all_finite)(const char* values, int64_t bytes);
     void (*stencil)(const Plane* plane);
     void (*stencil_weight_grad)(const PixelRow* row, int64_t first, int64_t end);
-    Elementwise pack, copy;  // the same, but a transpose streams through its source, or its destination
-    Elementwise convert, operators[kOperatorCount];
+    Elementwise pack, copy;                    // the same, but a transpose streams through its source, or its destination
+    Elementwise gather, scatter, scatter_add;  // `b` holds offsets in elements, into `a` for the first and into `out` otherwise
+    Operator operators[kOperatorCount];
+    void (*pool)(const Pool* pool);
     void (*accumulate)(char* total, const char* values, int64_t stride, int64_t count);
     void (*sum_chunk)(char* total, const char* values, int64_t count);
     void (*random_words)(uint32_t* words, uint64_t first, int64_t count, const Stream* stream);
@@ -111,5 +136,7 @@ struct Kernels {
 
 // Each table has float32, then float64.
 extern const Kernels kScalarKernels[2], kAvx2Kernels[2], kAvx512Kernels[2], kNeonKernels[2];
+// int64, then uint8, for every instruction set.
+extern const Kernels kIntegerKernels[2];
 
 }  // namespace convdrop

@@ -1,4 +1,4 @@
-// Elementwise loops and the inner steps of a sum. The compiler vectorises the dense cases.
+// Loops over two operands, and the inner steps of a sum. The compiler vectorises the dense cases.
 #pragma once
 #include "vector.h"
 
@@ -26,30 +26,10 @@ CONVDROP_INLINE void map(char* out, const char* a, const char* b, const Loop* lo
             const char* y = b + k * outer.stride[2] + j * middle.stride[2];
             if (dense_out && dense_a && dense_b) {
                 map_row<Out, A, B>(to, sizeof(Out), x, sizeof(A), y, sizeof(B), inner.size, function);
-            } else if (dense_out && dense_a && inner.stride[2] == 0) {
-                map_row<Out, A, A>(to, sizeof(Out), x, sizeof(A), x, sizeof(A), inner.size,
-                                   [function, fixed = load<B>(y)](A value, A) { return function(value, fixed); });
-            } else if (dense_out && dense_b && inner.stride[1] == 0) {
-                map_row<Out, B, B>(to, sizeof(Out), y, sizeof(B), y, sizeof(B), inner.size,
-                                   [function, fixed = load<A>(x)](B value, B) { return function(fixed, value); });
             } else {
                 map_row<Out, A, B>(to, inner.stride[0], x, inner.stride[1], y, inner.stride[2], inner.size, function);
             }
         }
-}
-
-#define CONVDROP_DEFINE(name, value)                                                   \
-    template <class T>                                                                 \
-    void operator_##name(char* out, const char* x, const char* y, const Loop* loops) { \
-        map<T, T, T>(out, x, y, loops, [](T a, T b) { return value; });                \
-    }
-CONVDROP_ELEMENTWISE(CONVDROP_DEFINE)
-
-// To T from the other floating-point type.
-template <class T>
-void convert(char* out, const char* x, const char* y, const Loop* loops) {
-    using From = std::conditional_t<sizeof(T) == 4, double, float>;
-    map<T, From, From>(out, x, y, loops, [](From a, From) { return T(a); });
 }
 
 template <class T>

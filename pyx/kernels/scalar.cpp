@@ -16,3 +16,4 @@ CONVDROP_INLINE uint64_t multiply_low(uint64_t a, uint64_t b) { return uint64_t(
 #include "table.h"
 
 const convdrop::Kernels convdrop::kScalarKernels[2] = {kernel_table<float>(), kernel_table<double>()};
+const convdrop::Kernels convdrop::kIntegerKernels[2] = {kernel_table<int64_t>(), kernel_table<uint8_t>()};

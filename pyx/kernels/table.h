@@ -1,7 +1,10 @@
 // Every kernel for one element type, built from the traits of the including file (see vector.h).
 #pragma once
 #include "copy.h"
+#include "indexing.h"
 #include "map.h"
+#include "operators.h"
+#include "pool.h"
 #include "product.h"
 #include "random.h"
 #include "stencil.h"
@@ -12,26 +15,35 @@ namespace {
 // Constant-initialised, so loading the library runs no instruction that the processor may lack.
 template <class T>
 constexpr Kernels kernel_table() {
-#define CONVDROP_POINTER(name, value) operator_##name<T>,
-    Kernels table = {sizeof(T),
-                     kLanes<T>,
-                     {},
-                     multiply<T>,
-                     all_finite<T>,
-                     stencil<T>,
-                     stencil_weight_grad<T>,
-                     copy<T, true>,
-                     copy<T, false>,
-                     convert<T>,
-                     {CONVDROP_ELEMENTWISE(CONVDROP_POINTER)},
-                     accumulate<T>,
-                     sum_chunk<T>,
-                     random_words,
-                     random_block,
-                     dropout_run<T>,
-                     dropout_select<T>,
-                     draw<T>};
-    for (int width = 1; width <= kMaxTileWidth; ++width) table.tile_points[width] = tile_points(width);
+    using Wrapping = decltype(wrapping(T()));
+    Kernels table = {};
+    table.itemsize = sizeof(T);
+    table.vector_lanes = kLanes<T>;
+    table.pack = copy<T, true>;
+    table.copy = copy<T, false>;
+    table.gather = gather<T>;
+    table.scatter = scatter<T, false>;
+    table.scatter_add = scatter<Wrapping, true>;
+    int index = 0;
+#define CONVDROP_POINTER(types, Result, name, ...) table.operators[index++] = operator_if_it_exists<Operator_##name<T>>();
+    CONVDROP_ELEMENTWISE(CONVDROP_POINTER)
+    if constexpr (sizeof(T) > 1) {
+        table.pool = pool<T>;
+        table.accumulate = accumulate<Wrapping>;
+        table.sum_chunk = sum_chunk<Wrapping>;
+    }
+    if constexpr (kIsFloat<T>) {
+        for (int width = 1; width <= kMaxTileWidth; ++width) table.tile_points[width] = tile_points(width);
+        table.multiply = multiply<T>;
+        table.all_finite = all_finite<T>;
+        table.stencil = stencil<T>;
+        table.stencil_weight_grad = stencil_weight_grad<T>;
+        table.random_words = random_words;
+        table.random_block = random_block;
+        table.dropout_run = dropout_run<T>;
+        table.dropout_select = dropout_select<T>;
+        table.draw = draw<T>;
+    }
     return table;
 }
 

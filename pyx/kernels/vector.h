@@ -30,7 +30,7 @@ template <class T>
 constexpr int kLanes = sizeof(Vector<T>) / sizeof(T);
 
 template <class T>
-using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+using Bits = std::conditional_t<sizeof(T) == 1, uint8_t, std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
 
 template <class V>
 CONVDROP_INLINE V load(const void* from) {

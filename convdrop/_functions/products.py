@@ -1,0 +1,65 @@
+"""Matrix products. Each element is one chain of fused multiply-adds, whatever the other rows are."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import TYPE_CHECKING
+
+from convdrop import _layout
+from convdrop._arguments import number
+from convdrop._functions.operands import as_floats
+from convdrop._ops import matmul as ops
+from convdrop._ops.operands import check_same_kind
+from convdrop._ops.views import expand, permute, reshape
+
+if TYPE_CHECKING:
+    from convdrop._tensor import Tensor
+
+
+def _product(call: str, input: Tensor, other: Tensor, rank: int | None = None) -> Tensor:
+    a, b = as_floats(call, "the left operand", input), as_floats(call, "the right operand", other)
+    check_same_kind(call, "the left operand", a, "the right", b)
+    if rank and not (a.ndim == b.ndim == rank and a.shape[:-2] == b.shape[:-2]):
+        raise ValueError(f"{call}: {a.shape} and {b.shape} must both have {rank} axes, and equal batches. Use matmul.")
+    if not (a.shape and b.shape) or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ValueError(f"{call}: {a.shape} and {b.shape} cannot be multiplied. Pass (..., M, K) and (..., K, N).")
+    depth, rows, columns = a.shape[-1], a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
+    if b.ndim <= 2:
+        weight = permute(reshape(b, (depth, prod(columns))), (1, 0))
+        return reshape(ops.linear(reshape(a, (prod(a.shape[:-1]), depth)), weight, None), a.shape[:-1] + columns)
+    batch = _layout.broadcast_shapes(call, a.shape[:-2], b.shape[:-2])
+    left, right = (
+        reshape(expand(each, batch + sides), (prod(batch), *sides))
+        for each, sides in ((a, (prod(rows), depth)), (b, (depth, *columns)))
+    )
+    return reshape(ops.batched(left, right), batch + rows + columns)
+
+
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    """`input @ other`, for vectors, matrices, and batches of them that broadcast."""
+    return _product("matmul", input, other)
+
+
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    """The product of two matrices."""
+    return _product("mm", input, mat2, 2)
+
+
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    """The products of two equally long batches of matrices."""
+    return _product("bmm", input, mat2, 3)
+
+
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """`beta * input + alpha * (mat1 @ mat2)`. With `beta=0`, a NaN in `input` is left out too."""
+    start, beta, alpha = (
+        as_floats("addmm", "input", input),
+        number("addmm", "beta", beta),
+        number("addmm", "alpha", alpha),
+    )
+    product = _product("addmm", mat1, mat2, 2)
+    check_same_kind("addmm", "input", start, "mat1", product)
+    if _layout.broadcast_shapes("addmm", start.shape, product.shape) != product.shape:
+        raise ValueError(f"addmm: input {start.shape} must broadcast to the product's shape, {product.shape}.")
+    product = product if alpha == 1 else product * alpha
+    return product.add(start if beta else start.sign(), alpha=beta)

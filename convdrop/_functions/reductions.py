@@ -1,0 +1,121 @@
+"""Sums, and what is made of them. `dim` is an axis, several, or None for all."""
+
+from __future__ import annotations
+
+from math import inf, isinf
+from typing import TYPE_CHECKING, Any
+
+from convdrop import _dtypes
+from convdrop._arguments import Dims, axes, axis, flag, real
+from convdrop._dtypes import bool_, int64
+from convdrop._functions.extremes import amax, amin
+from convdrop._functions.operands import as_floats, as_tensor
+from convdrop._functions.shapes import without_axes
+from convdrop._ops import arithmetic as ops
+from convdrop._ops.normalize import count_of, moments
+from convdrop._ops.views import cast, sum_axes
+
+if TYPE_CHECKING:
+    from convdrop._tensor import Tensor
+
+
+def _converted(call: str, input: Tensor, dtype: Any) -> Tensor:
+    x = as_tensor(call, "input", input)
+    return x if dtype is None else cast(x, _dtypes.checked(call, dtype))
+
+
+def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """The sum, in `dtype` if that is given. That of integers or bools is int64."""
+    x = _converted("sum", input, dtype)
+    summed, keepdim = axes("sum", dim, x.ndim), flag("sum", "keepdim", keepdim)
+    return _converted("sum", sum_axes(x if x.dtype.kind == "f" else cast(x, int64), summed, keepdim), dtype)
+
+
+def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """The sum divided by the count."""
+    x = as_floats("mean", "input", _converted("mean", input, dtype))
+    summed = axes("mean", dim, x.ndim)
+    return ops.div(sum_axes(x, summed, flag("mean", "keepdim", keepdim)), count_of(x, summed))
+
+
+def _variance(call: str, input: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: Any) -> Tensor:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    if unbiased is not None and correction is not None:
+        raise TypeError(f"{call}: both unbiased and correction are given. Pass one.")
+    lost = 1 if unbiased is None else flag(call, "unbiased", unbiased)
+    x = as_floats(call, "input", input)
+    summed = axes(call, dim, x.ndim)
+    freedom = count_of(x, summed) - (lost if correction is None else real(call, "correction", correction))
+    return without_axes(call, moments(x, summed)[1] / max(freedom, 0), summed, keepdim)
+
+
+def var(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    """The squares about the mean, summed and divided by the count less `correction`, which is 1 by default."""
+    return _variance("var", input, dim, unbiased, keepdim, correction)
+
+
+def std(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    """The square root of `var`."""
+    return ops.root_of_squares(_variance("std", input, dim, unbiased, keepdim, correction))
+
+
+def norm(input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The vector `p`-norm. "fro" is 2. Its gradient at a zero vector is 0."""
+    x, order = as_floats("norm", "input", input), 2 if p is None or p == "fro" else real("norm", "p", p)
+    summed = axes("norm", dim, x.ndim)
+    if isinf(order):
+        result = (amax if order == inf else amin)(x.abs(), summed, True)
+    elif order == 2:
+        result = ops.root_of_squares(ops.mul.summed(summed, x, x))
+    elif order in (0, 1):
+        result = sum_axes(x.abs() if order else cast(x != 0, x.dtype), summed, True)
+    else:
+        total = sum_axes(x.abs() ** order, summed, True)
+        result = ops.where(total == 0, 0, ops.where(total == 0, 1, total) ** ops.div(1, ops.constant(order, x)))
+    return without_axes("norm", result, summed, keepdim)
+
+
+def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether some element is not zero."""
+    x = cast(as_tensor("any", "input", input), bool_)
+    return sum(x, axes("any", dim, x.ndim), keepdim) != 0
+
+
+def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether no element is zero."""
+    x = as_tensor("all", "input", input)
+    return sum(x == 0, axes("all", dim, x.ndim), keepdim) == 0
+
+
+def _below_the_largest(call: str, input: Tensor, dim: int, dtype: Any) -> tuple[Tensor, int]:
+    x = as_floats(call, "input", _converted(call, input, dtype))
+    along = axis(call, dim, x.ndim)
+    return x - amax(x.detach(), along, True) if x.numel() else x, along
+
+
+def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    """`exp(input)`, scaled to sum to 1 along `dim`."""
+    shifted, along = _below_the_largest("softmax", input, dim, dtype)
+    powers = shifted.exp()
+    return powers / sum(powers, along, True)
+
+
+def log_softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    """The logarithm of `softmax`, without its underflow."""
+    shifted, along = _below_the_largest("log_softmax", input, dim, dtype)
+    return shifted - sum(shifted.exp(), along, True).log()

@@ -1,0 +1,3 @@
+from convdrop._backend.protocol import Operand, Span
+
+def pool(mode: str, out: Operand, source: Operand, marks: Operand | None, spans: tuple[Span, ...]) -> None: ...

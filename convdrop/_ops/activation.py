@@ -1,0 +1,62 @@
+"""The activation functions and their derivatives. In every rule, `c` is the cotangent."""
+
+from convdrop._graph.record import zero_gradient
+from convdrop._graph.variable import V
+from convdrop._ops.arithmetic import NORMAL_PEAK, add, compare, exp, minimum, mul, sub, where
+from convdrop._ops.operator import Operator
+
+relu: Operator = Operator("relu", a=lambda c, result: _where_positive(c, result))
+_where_positive: Operator = Operator("where_positive", a=lambda c, gate: _where_positive(c, gate), gate=zero_gradient)
+
+# leak(x, x, slope) is a leaky ReLU.
+leak: Operator = Operator(
+    "leak",
+    a=lambda c, gate, slope: leak(c, gate, slope),
+    gate=zero_gradient,
+    slope=lambda c, a, gate: where(compare("lt", 0, gate), 0, mul(c, a)),
+)
+
+tanh: Operator = Operator("tanh", a=lambda c, result: _tanh_backward(c, result))
+_tanh_backward: Operator = Operator(
+    "tanh_backward", a=lambda c, y: _tanh_backward(c, y), y=lambda c, a, y: mul(mul(c, a), mul(y, -2))
+)
+
+sigmoid: Operator = Operator("sigmoid", a=lambda c, result: _sigmoid_backward(c, result))
+_sigmoid_backward: Operator = Operator(
+    "sigmoid_backward", a=lambda c, y: _sigmoid_backward(c, y), y=lambda c, a, y: mul(mul(c, a), sub(1, add(y, y)))
+)
+
+
+def _elu_gradient(c: V, a: V, alpha: float) -> V:
+    positive = compare("lt", 0, a)
+    return where(positive, c, mul(c, mul(exp(where(positive, 0, a)), alpha)))
+
+
+elu: Operator = Operator("elu", a=_elu_gradient, alpha=None)
+
+
+def _softplus_gradient(c: V, a: V, beta: float, threshold: float) -> V:
+    scaled = mul(a, beta)
+    return where(compare("lt", threshold, scaled), c, mul(c, sigmoid(scaled)))
+
+
+softplus: Operator = Operator("softplus", a=_softplus_gradient, beta=None, threshold=None)
+
+
+def _gelu_curvature(c: V, a: V) -> V:
+    square = mul(a, a)
+    return mul(c, mul(mul(exp(mul(square, -0.5)), NORMAL_PEAK), sub(2, square)))
+
+
+gelu: Operator = Operator("gelu", a=lambda c, a: mul(c, _gelu_slope(a)))
+_gelu_slope: Operator = Operator("gelu_slope", a=_gelu_curvature)
+
+
+def _gelu_tanh_gradient(c: V, a: V) -> V:
+    # Past the bound the gate is 0 or 1 anyway, and an overflow would make its slope NaN.
+    cubic, linear = mul(minimum(mul(a, a), 1e4), 0.07135481627260025), 1.5957691216057308
+    gate = sigmoid(mul(a, add(cubic, linear)))
+    return mul(c, add(gate, mul(_sigmoid_backward(a, gate), add(mul(cubic, 3), linear))))
+
+
+gelu_tanh: Operator = Operator("gelu_tanh", a=_gelu_tanh_gradient)

@@ -1,0 +1,22 @@
+"""Matrix products, as convolutions with one tap: each row is a sample, so it keeps its bits in any batch."""
+
+from convdrop._geometry import Geometry
+from convdrop._graph.variable import V
+from convdrop._ops.conv import conv_forward
+from convdrop._ops.views import contiguous, permute, reshape
+
+
+def linear(rows: V, weight: V, bias: V | None, groups: int = 1) -> V:
+    """(M, groups * K) and (groups * N, K) give a row-major (M, groups * N)."""
+    (count, width), (outs, depth) = rows._array.shape, weight._array.shape
+    geometry = Geometry(count, width, outs, groups, (1,), (1,), (1,), (1,), (0,), (1,))
+    product = conv_forward(reshape(rows, (count, width, 1)), reshape(weight, (outs, depth, 1)), bias, geometry)
+    return contiguous(reshape(product, (count, outs)))
+
+
+def batched(a: V, b: V) -> V:
+    """(B, M, K) and (B, K, N) give (B, M, N)."""
+    (batch, count, depth), outs = a._array.shape, b._array.shape[2]
+    rows = reshape(permute(a, (1, 0, 2)), (count, batch * depth))
+    product = linear(rows, reshape(permute(b, (0, 2, 1)), (batch * outs, depth)), None, max(batch, 1))
+    return contiguous(permute(reshape(product, (count, batch, outs)), (1, 0, 2)))

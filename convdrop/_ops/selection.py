@@ -1,0 +1,101 @@
+"""Reading and writing the elements that index arrays select. Gathering and adding back are each other's adjoints."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from convdrop import _host
+from convdrop._array import Array, elementwise, summed
+from convdrop._dtypes import bool_, int64
+from convdrop._graph.record import record
+from convdrop._graph.variable import V
+from convdrop._layout import Shape
+from convdrop._ops.arithmetic import constant, where
+from convdrop._ops.views import sum_to
+
+
+class Selection(NamedTuple):
+    """For each axis of a whole: the axis of the result that it runs along, or its index at each element of that."""
+
+    whole_shape: Shape
+    shape: Shape
+    places: tuple[int | Array, ...]
+
+    def within(self, whole: Array) -> tuple[Array, Array]:
+        """A view with every index at 0, and the offsets from there."""
+        strides, offsets = [0] * len(self.shape), _host.scalar(0, int64, whole.storage.backend)
+        for place, stride in zip(self.places, whole.strides, strict=True):
+            if isinstance(place, int):
+                strides[place] = stride
+            else:
+                offsets = elementwise("add_scaled", offsets, place, stride)
+        return whole.view(self.shape, tuple(strides)), offsets.broadcast_to(self.shape)
+
+
+def along_axis(whole_shape: Shape, axis: int, indices: Array) -> Selection:
+    return Selection(
+        whole_shape, indices.shape, tuple([indices if at == axis else at for at in range(len(whole_shape))])
+    )
+
+
+def count_true(flags: Array) -> int:
+    total: int = _host.to_numpy(summed("copy", tuple(range(len(flags.shape))), flags.copy(int64))).item()
+    return total
+
+
+def checked_indices(call: str, name: str, indices: Array, size: int, from_end: bool) -> Array:
+    """A copy with every index in [0, size). With `from_end`, negative ones count from the end."""
+    least = -size if from_end else 0
+    inside = elementwise("clamp", indices, least, size - 1)
+    if count_true(elementwise("ne", inside, indices, result=bool_)) or (indices.size and not size):
+        values = _host.to_numpy(indices)
+        wrong = values[(values < least) | (values >= size)].flat[0]
+        raise IndexError(f"{call}: {name} holds {wrong}, but the axis has size {size}. Use {least} to {size - 1}.")
+    return elementwise("remainder", inside, size) if from_end else inside
+
+
+def gathered(whole: Array, selection: Selection) -> Array:
+    out = Array.empty(whole.storage.backend, whole.dtype, selection.shape)
+    if out.size:
+        out.storage.backend.gather(out, *selection.within(whole))
+    return out
+
+
+def scatter_into(whole: Array, selection: Selection, values: Array, add: bool) -> Array:
+    if 0 not in selection.shape:
+        target, offsets = selection.within(whole)
+        whole.storage.backend.scatter(target, values.broadcast_to(selection.shape), offsets, add)
+    return whole
+
+
+def gather(x: V, selection: Selection) -> V:
+    return record("gather", gathered(x._array, selection), ("input", x, lambda c: add_back(c, selection)))
+
+
+def add_back(values: V, selection: Selection) -> V:
+    """Zeros, with each value added at its place in row-major order."""
+    zeros = Array.empty(values._array.storage.backend, values._array.dtype, selection.whole_shape).fill(0)
+    out = scatter_into(zeros, selection, values._array, add=True)
+    return record("gather backward", out, ("grad_output", values, lambda c: gather(c, selection)))
+
+
+def overwrite(x: V, selection: Selection, values: V) -> V:
+    """Of the values for one place, the last in row-major order stays."""
+    shape = values._array.shape
+    return record(
+        "index assignment",
+        scatter_into(x._array.copy(), selection, values._array, add=False),
+        ("input", x, lambda c: overwrite(c, selection, constant(0, c))),
+        (
+            "value",
+            values,
+            lambda c: sum_to(where(c._of(_survivors(selection, c._array)), gather(c, selection), 0), shape),
+        ),
+    )
+
+
+def _survivors(selection: Selection, like: Array) -> Array:
+    turns = np.arange(np.prod(selection.shape, dtype=int)).reshape(selection.shape)
+    numbers = _host.upload("index assignment", turns, int64, like.storage.backend)
+    last = scatter_into(like.empty_like(dtype=int64), selection, numbers, add=False)
+    return elementwise("eq", gathered(last, selection), numbers, result=bool_)
