@@ -1,7 +1,8 @@
 """Convolution and dropout that give the same bits whatever the batch size, layout, threads or device."""
 
-from convdrop import _dtypes, _tensor, autograd, nn
+from convdrop import _dtypes, _tensor, autograd, func, nn, optim
 from convdrop._backend.settings import get_num_threads, set_num_threads
+from convdrop._checkpoint import CheckpointError, load, restore, save
 from convdrop._creation import (
     arange,
     as_tensor,
@@ -81,8 +82,8 @@ from convdrop._functions.unary import (
     square,
     tanh,
 )
-from convdrop._graph.mode import enable_grad, is_grad_enabled, no_grad
-from convdrop._random import Generator, manual_seed
+from convdrop._graph.mode import enable_grad, is_grad_enabled, no_grad, set_grad_enabled
+from convdrop._random import Generator, default_generator, get_rng_state, manual_seed, set_rng_state
 from convdrop._tensor import Tensor
 from convdrop._version import NUMERICS_VERSION, __version__
 
@@ -91,6 +92,7 @@ contiguous_format, channels_last, channels_last_3d = _tensor.MemoryFormat
 
 __all__ = [
     "NUMERICS_VERSION",
+    "CheckpointError",
     "Generator",
     "Tensor",
     "__version__",
@@ -118,6 +120,7 @@ __all__ = [
     "chunk",
     "clamp",
     "contiguous_format",
+    "default_generator",
     "device",
     "div",
     "double",
@@ -141,9 +144,11 @@ __all__ = [
     "from_numpy",
     "full",
     "full_like",
+    "func",
     "gather",
     "ge",
     "get_num_threads",
+    "get_rng_state",
     "gt",
     "int64",
     "is_grad_enabled",
@@ -151,6 +156,7 @@ __all__ = [
     "isnan",
     "le",
     "lerp",
+    "load",
     "log",
     "log1p",
     "log2",
@@ -173,6 +179,7 @@ __all__ = [
     "norm",
     "ones",
     "ones_like",
+    "optim",
     "permute",
     "pow",
     "rand",
@@ -184,9 +191,13 @@ __all__ = [
     "relu",
     "remainder",
     "reshape",
+    "restore",
     "round",
     "rsqrt",
+    "save",
+    "set_grad_enabled",
     "set_num_threads",
+    "set_rng_state",
     "sigmoid",
     "sign",
     "softmax",

@@ -1,6 +1,8 @@
 """Between arrays and the host's own values, and from one device to another."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +14,20 @@ from convdrop._backend import HOST, StandardFloatMode, address_of
 from convdrop._backend.protocol import Backend
 from convdrop._dtypes import DType
 from convdrop._layout import Shape
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def in_standard_mode(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """For a function whose own arithmetic, on Python floats, must ignore the caller's floating-point mode."""
+
+    @wraps(function)
+    def guarded(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        with StandardFloatMode():
+            return function(*arguments, **options)
+
+    return guarded
 
 
 def share(call: str, name: str, values: NDArray[Any]) -> Array:

@@ -2,3 +2,6 @@ __version__ = "0.1.0"
 
 # Rises whenever any result's bits change. tests/golden.json holds this version's hashes.
 NUMERICS_VERSION = 1
+
+# Of checkpoints. tests/fixtures holds a file of each version, and all must go on loading.
+FORMAT_VERSION = 1

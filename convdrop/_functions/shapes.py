@@ -162,7 +162,10 @@ def _joined(call: str, parts: list[Tensor], along: int) -> Tensor:
                 f"{call}: tensor {at} is {part.shape}, but tensor 0 is {parts[0].shape}. Only axis {along} may differ."
             )
     dtype = _dtypes.common((0, part.dtype) for part in parts)
-    return regions.concatenate([views.cast(part, dtype) for part in parts], along)
+    # As in PyTorch, the result is row-major unless all the parts agree on another order.
+    plain = [at for at, part in enumerate(parts) if part.is_contiguous()]
+    joined = regions.concatenate([views.cast(part, dtype) for part in parts], along, model=min(plain, default=0))
+    return views.contiguous(joined) if plain else joined
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:

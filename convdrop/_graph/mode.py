@@ -2,7 +2,9 @@
 
 from contextlib import ContextDecorator
 from threading import local
-from typing import Self
+from typing import Any, Self
+
+from convdrop._arguments import flag
 
 
 class _State(local):
@@ -48,3 +50,24 @@ class enable_grad(Recording):
 
     def __init__(self) -> None:
         super().__init__(True)
+
+
+class set_grad_enabled(Recording):
+    """Sets at once whether this thread records a graph. As a `with` block or decorator, it sets that only inside."""
+
+    def __init__(self, mode: bool) -> None:
+        super().__init__(flag("set_grad_enabled", "mode", mode))
+        self._before: bool | None = state.recording
+        state.recording = mode
+
+    def _undo(self) -> None:
+        if getattr(self, "_before", None) is not None:
+            state.recording, self._before = bool(self._before), None
+
+    def __enter__(self) -> None:
+        self._undo()
+        super().__enter__()
+
+    def __call__(self, function: Any) -> Any:
+        self._undo()
+        return super().__call__(function)

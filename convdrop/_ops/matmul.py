@@ -2,6 +2,7 @@
 
 from convdrop._geometry import Geometry
 from convdrop._graph.variable import V
+from convdrop._ops.arithmetic import mul
 from convdrop._ops.conv import conv_forward
 from convdrop._ops.views import contiguous, permute, reshape
 
@@ -17,6 +18,8 @@ def linear(rows: V, weight: V, bias: V | None, groups: int = 1) -> V:
 def batched(a: V, b: V) -> V:
     """(B, M, K) and (B, K, N) give (B, M, N)."""
     (batch, count, depth), outs = a._array.shape, b._array.shape[2]
+    if not batch:
+        return mul(reshape(a, (0, count, 1)), reshape(b, (0, 1, outs)))
     rows = reshape(permute(a, (1, 0, 2)), (count, batch * depth))
-    product = linear(rows, reshape(permute(b, (0, 2, 1)), (batch * outs, depth)), None, max(batch, 1))
+    product = linear(rows, reshape(permute(b, (0, 2, 1)), (batch * outs, depth)), None, batch)
     return contiguous(permute(reshape(product, (count, batch, outs)), (1, 0, 2)))

@@ -69,11 +69,11 @@ def narrow(x: V, axis: int, part: slice) -> V:
     return index(x, [part if at == axis else slice(None) for at in range(len(x._array.shape))])
 
 
-def concatenate(parts: Sequence[V], axis: int) -> V:
-    """The result's axes lie in the order of the largest part's."""
+def concatenate(parts: Sequence[V], axis: int, model: int = 0) -> V:
+    """The result's axes lie in the order of those of `parts[model]`."""
     edges = list(accumulate((part._array.shape[axis] for part in parts), initial=0))
-    model = max((part._array for part in parts), key=lambda array: array.size)
-    out = model.empty_like((*model.shape[:axis], edges[-1], *model.shape[axis + 1 :]))
+    like = parts[model]._array
+    out = like.empty_like((*like.shape[:axis], edges[-1], *like.shape[axis + 1 :]))
     rules: list[Rule[V]] = []
     for at, (part, (first, end)) in enumerate(zip(parts, pairwise(edges), strict=True)):
         out.narrowed(axis, range(first, end)).fill(part._array)

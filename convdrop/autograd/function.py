@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, wraps
 from typing import Any
 
 from convdrop._creation import zeros
@@ -14,7 +14,7 @@ from convdrop._graph.variable import Edge, Node, Saved, released
 from convdrop._ops.inplace import check_writable, rebase
 from convdrop._tensor import Tensor
 
-__all__ = ["Function", "FunctionCtx"]
+__all__ = ["Function", "FunctionCtx", "once_differentiable"]
 
 
 class FunctionCtx:
@@ -104,6 +104,37 @@ class Function:
         results = result if isinstance(result, tuple) else (result,)
         outputs = _Custom(cls, ctx, edges, len(results)).connect(args, results)
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+
+
+def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a `backward` that records no graph. A second derivative through it is then an error, and not 0."""
+
+    @wraps(backward)
+    def guarded(ctx: Any, *grad_outputs: Any) -> Any:
+        with no_grad():
+            result = backward(ctx, *grad_outputs)
+        node = ctx._node and ctx._node()
+        if not is_grad_enabled() or node is None:
+            return result
+        gradients = list(result) if isinstance(result, tuple | list) else [result]
+        edges = [Edge.to(each, "grad_output") for each in grad_outputs if each is not None and each.requires_grad]
+        refusal = _Refusal(node.name, [*node.edges, *edges], len(gradients))
+        return tuple(
+            Tensor._of(each._array, refusal, at) if isinstance(each, Tensor) else each
+            for at, each in enumerate(gradients)
+        )
+
+    return guarded
+
+
+class _Refusal(Node):
+    __slots__ = ()
+
+    def backward(self, cotangents: Sequence[Any], wanted: Sequence[bool]) -> Sequence[object]:
+        raise RuntimeError(
+            f"backward of {self.name}: it is marked once_differentiable, so it cannot be differentiated twice. "
+            "Write it with convdrop's operations, and remove the mark."
+        )
 
 
 @lru_cache(maxsize=1024)

@@ -36,7 +36,7 @@ CONVDROP_INLINE T erfc_of_positive(T x, Wide<T> square) {
     T bounded = x > kLargest ? kLargest : x;
     Exponential<T> decay = exponential_parts(Wide<T>{-square.high, -square.low});
     Wide<T> mantissa = plus_one(decay.excess);
-    T tail = erfc_tail((bounded - 3) / (bounded + 3));
+    T tail = erfc_tail(fused(T(2), bounded / (bounded + 3), T(-1)));
     Wide<T> product = ordered_sum(mantissa.high, fused(mantissa.high, tail, mantissa.low));
     return times_power_of_two(rounded(quotient(product, exact_sum(T(1), 2 * bounded))), decay.power);
 }

@@ -10,10 +10,10 @@ from convdrop._functions.operands import as_floats
 from convdrop._ops import dropout as _ops
 from convdrop._ops.inplace import check_writable, rebase
 from convdrop._random import Generator
-from convdrop.nn._operands import Same, returned
+from convdrop.nn._functional.operands import Same, returned
 
 
-def _probability(call: str, p: Any) -> float:
+def probability(call: str, p: Any) -> float:
     if not is_number(p):
         raise TypeError(f"{call}: p must be a number, not {p!r}.")
     with StandardFloatMode():
@@ -38,7 +38,7 @@ def _channel_axes(call: str, rank: int, shape: tuple[int, ...]) -> int:
 def _drop(
     call: str, rank: int, input: Same, p: float, training: bool, inplace: bool, generator: object, sample_offset: int
 ) -> Same:
-    x, p, source = as_floats(call, "input", input), _probability(call, p), _random.resolve(call, generator)
+    x, p, source = as_floats(call, "input", input), probability(call, p), _random.resolve(call, generator)
     training, inplace = flag(call, "training", training), flag(call, "inplace", inplace)
     drawn_axes = _channel_axes(call, rank, x.shape) if rank else x.ndim
     per_sample = x.shape[drawn_axes - 1] if rank else prod(x.shape[1:])

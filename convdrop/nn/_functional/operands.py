@@ -20,7 +20,9 @@ def as_partner(call: str, name: str, value: object, first_name: str, first: Tens
     return partner
 
 
-def returned(result: Tensor, first: Same, *others: object) -> Same:
+def returned(result: Tensor, first: Same, *others: object, overwritten: bool = False) -> Same:
     """A NumPy array if no operand was a tensor."""
+    if overwritten:
+        return first
     any_tensor = isinstance(first, Tensor) or any(isinstance(operand, Tensor) for operand in others)
     return cast(Same, result if any_tensor else result.numpy())

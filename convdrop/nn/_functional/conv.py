@@ -8,7 +8,7 @@ from convdrop._functions.operands import as_floats
 from convdrop._geometry import Geometry
 from convdrop._ops.conv import conv_forward, conv_input_grad
 from convdrop._tensor import Tensor
-from convdrop.nn._operands import Operand, Same, as_partner, returned
+from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
 
 PerAxis = int | Sequence[int]
 

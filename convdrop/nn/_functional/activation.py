@@ -1,0 +1,79 @@
+"""Activation functions."""
+
+from typing import Any
+
+from convdrop._arguments import choice, flag, real
+from convdrop._functions import reductions
+from convdrop._functions.operands import as_floats, as_tensor
+from convdrop._ops import activation as ops
+from convdrop._ops.inplace import update
+from convdrop._ops.views import reshape
+from convdrop._tensor import Tensor
+from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
+
+
+def relu(input: Same, inplace: bool = False) -> Same:
+    """Each element that is positive or NaN, and 0 for the rest."""
+    x = as_tensor("relu", "input", input)
+    return returned(x.relu_() if flag("relu", "inplace", inplace) else x.relu(), input, overwritten=inplace)
+
+
+def leaky_relu(input: Same, negative_slope: float = 0.01, inplace: bool = False) -> Same:
+    """Each positive element, and the rest times `negative_slope`."""
+    x, slope = as_floats("leaky_relu", "input", input), real("leaky_relu", "negative_slope", negative_slope)
+    result = (
+        update("leaky_relu", ops.leak, x, x, slope) if flag("leaky_relu", "inplace", inplace) else ops.leak(x, x, slope)
+    )
+    return returned(result, input, overwritten=inplace)
+
+
+def prelu(input: Same, weight: Operand) -> Same:
+    """`leaky_relu` with a learned slope: one in all, or one for each channel of axis 1."""
+    x: Tensor = as_floats("prelu", "input", input)
+    slopes, channels = as_partner("prelu", "weight", weight, "input", x), x.shape[1] if x.ndim > 1 else 1
+    if slopes.shape not in ((), (1,), (channels,)):
+        raise ValueError(
+            f"prelu: weight {slopes.shape} does not fit input {x.shape}. Pass shape (1,) or ({channels},)."
+        )
+    return returned(
+        ops.leak(x, x, reshape(slopes, (slopes.numel(), *[1] * x.ndim)[: max(x.ndim - 1, 0)])), input, weight
+    )
+
+
+def elu(input: Same, alpha: float = 1.0, inplace: bool = False) -> Same:
+    """Each positive element, and `alpha * (exp(x) - 1)` for the rest."""
+    x, alpha = as_floats("elu", "input", input), real("elu", "alpha", alpha)
+    result = update("elu", ops.elu, x, alpha) if flag("elu", "inplace", inplace) else ops.elu(x, alpha)
+    return returned(result, input, overwritten=inplace)
+
+
+def gelu(input: Same, approximate: str = "none") -> Same:
+    """`x` times the normal distribution function of `x`, or with "tanh" the usual approximation of that."""
+    exact = choice("gelu", "approximate", approximate, ["none", "tanh"]) == "none"
+    return returned((ops.gelu if exact else ops.gelu_tanh)(as_floats("gelu", "input", input)), input)
+
+
+def softplus(input: Same, beta: float = 1.0, threshold: float = 20.0) -> Same:
+    """`log(1 + exp(beta * x)) / beta`, or `x` itself where `beta * x` is above `threshold`."""
+    options = real("softplus", "beta", beta), real("softplus", "threshold", threshold)
+    return returned(ops.softplus(as_floats("softplus", "input", input), *options), input)
+
+
+def sigmoid(input: Same) -> Same:
+    """`1 / (1 + exp(-x))`."""
+    return returned(as_tensor("sigmoid", "input", input).sigmoid(), input)
+
+
+def tanh(input: Same) -> Same:
+    """The hyperbolic tangent of each element."""
+    return returned(as_tensor("tanh", "input", input).tanh(), input)
+
+
+def softmax(input: Same, dim: int, *, dtype: Any = None) -> Same:
+    """`exp(x)`, scaled to sum to 1 along `dim`."""
+    return returned(reductions.softmax(as_tensor("softmax", "input", input), dim, dtype), input)
+
+
+def log_softmax(input: Same, dim: int, *, dtype: Any = None) -> Same:
+    """The logarithm of `softmax`, without its underflow."""
+    return returned(reductions.log_softmax(as_tensor("log_softmax", "input", input), dim, dtype), input)

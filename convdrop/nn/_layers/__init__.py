@@ -1,0 +1,1 @@
+"""The layers of `nn`, by family. Each holds its arguments and parameters, and calls `nn.functional`."""

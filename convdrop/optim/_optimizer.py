@@ -1,0 +1,148 @@
+"""The base class of optimisers."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import deepcopy
+from typing import Any
+
+from convdrop import _creation, _state
+from convdrop._backend import StandardFloatMode
+from convdrop._functions.operands import as_floats
+from convdrop._graph.mode import enable_grad
+from convdrop._ops.inplace import check_writable
+from convdrop._ops.operands import check_same_kind
+from convdrop._tensor import Tensor
+
+Group = dict[str, Any]
+Parameters = Iterable[Tensor] | Iterable[Group]
+
+
+class Optimizer:
+    """Holds `param_groups`, which are dicts of "params" and options, and a dict of `state` for each parameter."""
+
+    def __init__(self, params: Parameters, defaults: Mapping[str, Any]) -> None:
+        call = type(self).__name__
+        self.defaults, self.param_groups = dict(defaults), list[Group]()
+        self.state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
+        if isinstance(params, Tensor | set):
+            raise TypeError(f"{call}: params is a {type(params).__name__}. Pass a list, or model.parameters().")
+        items: list[Any] = list(params)
+        if not items:
+            raise ValueError(f"{call}: params is empty. Pass a fresh model.parameters(); it can be used only once.")
+        for group in items if isinstance(items[0], dict) else [{"params": items}]:
+            self.add_param_group(group)
+
+    def _parameters(self) -> Iterator[Tensor]:
+        return (parameter for group in self.param_groups for parameter in group["params"])
+
+    def _check(self, call: str, group: Group) -> None:
+        """Raises unless the group's options are valid."""
+
+    def _check_state(self, call: str, state: Mapping[str, Any]) -> None:
+        """Raises unless this is one parameter's whole state."""
+
+    def _update(self, parameter: Tensor, grad: Tensor, group: Group) -> None:
+        raise NotImplementedError(f"{type(self).__name__}: define step() in the subclass.")
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds parameters with options of their own. The rest come from `defaults`."""
+        call = type(self).__name__
+        given = _state.checked_mapping(call, "a parameter group", param_group, "params")["params"]
+        if isinstance(given, set):
+            raise TypeError(f"{call}: a group's params is a set, whose order changes from run to run. Pass a list.")
+        parameters = [
+            as_floats(call, "each parameter", each) for each in ([given] if isinstance(given, Tensor) else given)
+        ]
+        everyone = [*self._parameters(), *parameters]
+        if len(set(map(id, everyone))) < len(everyone) or not all(each.is_leaf for each in parameters):
+            raise ValueError(f"{call}: a parameter appears twice, or is not a leaf. List each leaf once.")
+        group = {**self.defaults, **param_group, "params": parameters}
+        self._check(call, group)
+        self.param_groups.append(group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops every parameter's gradient, or fills it with zeros."""
+        _state.zero_grads(self._parameters(), set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates each parameter that has a gradient. Returns what `closure`, which is called first, returned."""
+        call = f"{type(self).__name__}.step"
+        with enable_grad():
+            loss = None if closure is None else closure()
+        pending = [(each, group) for group in self.param_groups for each in group["params"] if each.grad is not None]
+        for group in self.param_groups:
+            self._check(call, group)
+        for parameter, _ in pending:
+            check_writable(call, parameter.detach())
+            for name, value in self.state.get(parameter, {}).items():
+                if isinstance(value, Tensor):
+                    self._check_beside(call, name, value, parameter)
+        with StandardFloatMode():
+            for parameter, group in pending:
+                self._update(parameter, parameter.grad, group)
+                parameter._array.storage.version += 1
+        return loss
+
+    @staticmethod
+    def _check_beside(call: str, name: str, value: Tensor, parameter: Tensor) -> None:
+        check_same_kind(call, "a parameter", parameter, f"its {name}", value)
+        if value.shape != parameter.shape:
+            raise ValueError(
+                f"{call}: a parameter is {parameter.shape}, but its {name} is {value.shape}. Make a new optimiser."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """The options and state, with parameters numbered in order. The tensors share the optimiser's memory."""
+        numbers = {id(parameter): number for number, parameter in enumerate(self._parameters())}
+        return {
+            "state": {numbers[id(each)]: dict(self.state[each]) for each in self._parameters() if self.state.get(each)},
+            "param_groups": [
+                {**group, "params": [numbers[id(each)] for each in group["params"]]} for group in self.param_groups
+            ],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Copies in what `state_dict` gave, here or in PyTorch. If any of it does not fit, nothing is changed."""
+        self._plan_load("load_state_dict", state_dict)()
+
+    def _plan_load(self, call: str, state_dict: Any) -> Callable[[], None]:
+        given = _state.checked_mapping(call, "the optimiser's state", state_dict, "state", "param_groups")
+        stored = [
+            _state.checked_mapping(call, "a parameter group", each, "params", *self.defaults)
+            for each in given["param_groups"]
+        ]
+        sizes = [[len(group["params"]) for group in groups] for groups in (stored, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(
+                f"{call}: the state has groups of {sizes[0]} parameters, but the optimiser {sizes[1]}. Check the model."
+            )
+        groups = [
+            {**deepcopy(dict(new)), "params": own["params"]} for new, own in zip(stored, self.param_groups, strict=True)
+        ]
+        state = {}
+        for number, parameter in zip((n for group in stored for n in group["params"]), self._parameters(), strict=True):
+            if entries := _state.checked_mapping(call, "the parameters' state", given["state"]).get(number):
+                state[parameter] = {
+                    key: _restored(call, f"{key} of parameter {number}", key, value, parameter)
+                    for key, value in entries.items()
+                }
+                self._check_state(call, state[parameter])
+        for group in groups:
+            self._check(call, group)
+
+        def write() -> None:
+            self.param_groups, self.state = groups, defaultdict(dict, state)
+
+        return write
+
+    def __repr__(self) -> str:
+        groups = [{key: value for key, value in group.items() if key != "params"} for group in self.param_groups]
+        return f"{type(self).__name__}({', '.join(map(str, groups))})"
+
+
+def _restored(call: str, name: str, key: str, value: Any, parameter: Tensor) -> Any:
+    if key == "step":
+        return int(value)
+    if not hasattr(value, "__dlpack__"):
+        return deepcopy(value)
+    return _creation.empty_like(parameter).copy_(_state.fitted(call, name, value, parameter))
