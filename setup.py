@@ -9,6 +9,7 @@ from pathlib import Path
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 INCLUDE_DIRS = ["pyx/kernels", "convdrop/include"]
 HEADERS = sorted(str(path) for folder in INCLUDE_DIRS for path in Path(folder).glob("*.h"))
@@ -43,6 +44,17 @@ class BuildWithKernels(build_ext):
         return str(target)
 
 
+class BuildWithGpuSources(build_py):
+    """Installs gpu/ inside the package, where it is compiled at run time. An editable install reads gpu/ itself."""
+
+    def run(self) -> None:
+        super().run()
+        if not self.editable_mode:
+            target = Path(self.build_lib, "convdrop/_backend/cuda/kernels")
+            shutil.rmtree(target, ignore_errors=True)
+            shutil.copytree("gpu", target)
+
+
 def extensions() -> list[Extension]:
     # Cython finds a cimported module by its package path, so give it the sources under that path.
     root = Path("build/cython")
@@ -69,4 +81,4 @@ def extensions() -> list[Extension]:
     return list(cythonize(modules, include_path=[str(root)], compiler_directives=directives, quiet=True))
 
 
-setup(ext_modules=extensions(), cmdclass={"build_ext": BuildWithKernels})
+setup(ext_modules=extensions(), cmdclass={"build_ext": BuildWithKernels, "build_py": BuildWithGpuSources})

@@ -1,6 +1,6 @@
 """Convolution and dropout that give the same bits whatever the batch size, layout, threads or device."""
 
-from convdrop import _dtypes, _tensor, autograd, nn
+from convdrop import _dtypes, _tensor, autograd, cuda, nn
 from convdrop._backend.settings import get_num_threads, set_num_threads
 from convdrop._creation import (
     arange,
@@ -118,6 +118,7 @@ __all__ = [
     "chunk",
     "clamp",
     "contiguous_format",
+    "cuda",
     "device",
     "div",
     "double",

@@ -9,6 +9,7 @@ import numpy as np
 
 import convdrop as cd
 from convdrop import _backend
+from convdrop._backend.cuda import devices as cuda_devices
 from convdrop._demo import idx
 
 __all__: list[str] = []
@@ -20,22 +21,36 @@ def _info() -> None:
     print(f"NumPy:           {np.__version__}")
     print(f"instruction set: {_backend.get_isa()} (available: {', '.join(_backend.available_isas())})")
     print(f"threads:         {cd.get_num_threads()}")
-    print(f"devices:         {', '.join(_backend.devices())}")
+    names = [f"cuda:{index}" for index in range(cd.cuda.device_count())]
+    print(f"devices:         {', '.join(['cpu', *names])}")
+    for name in names:
+        try:
+            print(f"{name + ':':17}{cd.cuda.get_device_name(name)}")
+        except RuntimeError as error:
+            print(f"{name + ':':17}{error}")
+    if not names:
+        print(f"cuda:            not available: {cuda_devices.why_unavailable()}")
 
 
-def _demo(folder: Path, steps: int, seed: int) -> None:
+def _demo(folder: Path, steps: int, seed: int, device: str) -> None:
     from convdrop._demo.train import train
 
+    try:
+        device = _backend.backend_for("--device", device).device
+    except (RuntimeError, ValueError) as error:
+        sys.exit(f"convdrop demo: {error}")
     try:
         training, held_out = idx.read_split(folder, "train"), idx.read_split(folder, "t10k")
     except idx.DataError as error:
         sys.exit(f"convdrop demo: {error}")
     source = "Fashion-MNIST (Zalando Research, MIT licence)" if folder == idx.SHIPPED else folder
     print(f"{source}: {len(training.labels):,} images to train on, {len(held_out.labels):,} held out.")
-    print(
-        f"Running on {_backend.get_isa()}, threads: {cd.get_num_threads()}. Neither changes the last line.", flush=True
-    )
-    network = train(training, steps, seed)
+    if device == "cpu":
+        print(f"Running on {_backend.get_isa()}, threads: {cd.get_num_threads()}. Neither changes the last line.")
+    else:
+        print(f"Running on {device}, {cd.cuda.get_device_name(device)}. The last line is the same on the CPU.")
+    sys.stdout.flush()
+    network = train(training, steps, seed, device)
     print(f"accuracy={network.accuracy(held_out):.4f} sha256={network.sha256()}")
 
 
@@ -50,13 +65,14 @@ def _main() -> None:
     demo.add_argument("--data", type=Path, default=idx.SHIPPED, metavar="DIR", help=data_help)
     demo.add_argument("--steps", type=int, default=400, help="batches to train on (default: %(default)s)")
     demo.add_argument("--seed", type=int, default=0, help="for the weights, batches and masks (default: %(default)s)")
+    demo.add_argument("--device", default="cpu", help="cpu, cuda or a name such as cuda:1 (default: %(default)s)")
     options = parser.parse_args()
     if options.command == "info":
         _info()
     elif not (1 <= options.steps <= sys.maxsize and 0 <= options.seed < 2**64):
         demo.error(f"--steps {options.steps} must be at least 1, and --seed {options.seed} from 0 to 2**64 - 1")
     else:
-        _demo(options.data, options.steps, options.seed)
+        _demo(options.data, options.steps, options.seed, options.device)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,7 @@ import numpy as np
 from convdrop import _dtypes, _layout
 from convdrop._arguments import check_elements, check_rank
 from convdrop._array import Array, Storage
-from convdrop._backend import backend_holding
-
-LEGACY_DEFAULT_STREAM = 1
+from convdrop._backend.cuda.devices import LEGACY_DEFAULT_STREAM, borrow
 
 
 def describe(array: Array) -> dict[str, Any]:
@@ -39,5 +37,5 @@ def share(call: str, owner: Any) -> Array:
             "Pass a copy."
         )
     strides = tuple(int(step) // dtype.itemsize for step in steps) if steps else _layout.row_major_strides(shape)
-    backend = backend_holding(call, address, fields.get("stream"))
+    backend, owner = borrow(call, owner, None if 0 in shape else address, fields.get("stream"))
     return Array(Storage(backend, owner, not read_only), address, shape, strides, dtype)

@@ -1,0 +1,40 @@
+"""A device's primary context, which PyTorch and CuPy share."""
+
+from types import TracebackType
+
+from convdrop._backend.cuda import driver
+from convdrop._backend.protocol import Device
+
+
+class Context:
+    """`with context:` makes it current on this thread, and then restores the thread's own."""
+
+    def __init__(self, index: int) -> None:
+        self.device, self.pycuda = Device(f"cuda:{index}"), driver.pycuda()
+        handle = self.pycuda.Device(index)
+        self.name: str = handle.name()
+        self.architecture = "sm_{}{}".format(*handle.compute_capability())
+        self.multiprocessors: int = handle.multiprocessor_count
+        try:
+            self._primary = handle.retain_primary_context()
+        except self.pycuda.Error as error:
+            raise driver.UnavailableError(
+                f"{self.device} cannot be used ({error}). Check with `nvidia-smi` that it is not full or exclusive."
+            ) from error
+        driver.keep_for_good(self._primary)
+
+    def __enter__(self) -> None:
+        driver.check_not_forked()
+        self._primary.push()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._primary.pop()
+        if error is not None and isinstance(error, self.pycuda.Error):
+            raise RuntimeError(
+                f"{self.device}: {error}. Kernels run asynchronously, so the cause may be an earlier call; "
+                "set CUDA_LAUNCH_BLOCKING=1 to find it."
+            ) from error
+
+    def synchronize(self) -> None:
+        with self:
+            self._primary.synchronize()

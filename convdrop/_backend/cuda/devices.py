@@ -1,0 +1,93 @@
+"""One backend for each device, made on first use, and each thread's current device."""
+
+import operator
+import threading
+
+from convdrop._backend.cuda import driver
+from convdrop._backend.cuda.backend import CudaBackend
+
+LEGACY_DEFAULT_STREAM = 1
+
+started: dict[int, CudaBackend] = {}
+_starting = threading.Lock()
+
+
+class _Selection(threading.local):
+    index = 0
+
+
+selection = _Selection()
+
+
+def count() -> int:
+    """0 if CUDA cannot be used, whatever the reason."""
+    return 0 if why_unavailable() else driver.device_count()
+
+
+def why_unavailable() -> str | None:
+    try:
+        driver.device_count()
+    except Exception as error:
+        return str(error)
+    return None
+
+
+def index_of(call: str, device: object) -> int:
+    """For "cuda", "cuda:1" or 1. None is the current device."""
+    if device is None or str(device) == "cuda":
+        return selection.index
+    kind, _, digits = str(device).partition(":")
+    if kind == "cuda" and digits.isascii() and digits.isdigit():
+        return int(digits)
+    if hasattr(device, "__index__") and not isinstance(device, bool):
+        return operator.index(device)
+    raise ValueError(f"{call}: {device!r} is not a CUDA device. Pass 'cuda', a name such as 'cuda:0', or an index.")
+
+
+def backend_for(call: str, device: object) -> CudaBackend:
+    index = index_of(call, device)
+    if index in started and not driver.is_forked():
+        return started[index]
+    try:
+        devices = driver.device_count()
+        if not 0 <= index < devices:
+            raise ValueError(f"{call}: device 'cuda:{index}' does not exist. Pass an index from 0 to {devices - 1}.")
+        with _starting:
+            if index not in started:
+                started[index] = CudaBackend(index)
+    except driver.UnavailableError as error:
+        raise RuntimeError(f"{call}: CUDA is not available: {error}") from None
+    return started[index]
+
+
+class _Borrowed:
+    """Another library's array. That library may reuse the memory on its own stream as soon as this lets go."""
+
+    def __init__(self, backend: CudaBackend, owner: object) -> None:
+        self.context, self.owner = backend.context, owner
+
+    def __del__(self) -> None:
+        if driver.can_clean_up():
+            self.context.synchronize()
+
+
+def borrow(call: str, owner: object, address: int | None, stream: object) -> tuple[CudaBackend, object]:
+    """The backend that has `address`, and what must live as long as the memory is in use.
+
+    Later work waits for the work that `stream` has now. An empty array has no address, and gets the current device.
+    """
+    if stream is not None and (not isinstance(stream, int) or not 0 < stream < 2**64):
+        raise ValueError(f"{call}: the array's stream is {stream!r}. It must be None, 1, 2 or a stream's handle.")
+    if address is None:
+        return backend_for(call, None), owner
+    if reason := why_unavailable():
+        raise RuntimeError(f"{call}: CUDA is not available: {reason}")
+    index = driver.device_holding(address)
+    if index is None:
+        raise ValueError(f"{call}: address {address:#x} is on no CUDA device. Check that the array is still alive.")
+    backend = backend_for(call, index)
+    if stream is None or stream == LEGACY_DEFAULT_STREAM:
+        return backend, owner
+    with backend.context:
+        driver.wait_for_stream(stream)
+    return backend, _Borrowed(backend, owner)

@@ -1,0 +1,80 @@
+"""The text and the flags that nvcc is given."""
+
+import os
+import re
+from functools import cache
+from pathlib import Path
+
+from convdrop._backend.cuda.tiles import TILES
+from convdrop._layout import MAX_RANK
+
+THREADS = 256  # in a block, but for the tiles
+MERGE_RADIX = 64
+PATCH_BYTES = 44 << 10
+
+FLAGS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
+_NUMERIC_FLAG = re.compile(r"fmad|ftz|prec.div|prec.sqrt|fast.math|options-file|-optf", re.IGNORECASE)
+
+# By NumPy's kind and item size.
+TYPES = {"f4": "float", "f8": "double", "i8": "int64_t", "u1": "uint8_t", "b1": "uint8_t"}
+
+_PACKAGE = Path(__file__).resolve().parents[2]
+_INSTALLED = _PACKAGE / "_backend" / "cuda" / "kernels"
+KERNELS = _INSTALLED if _INSTALLED.is_dir() else _PACKAGE.parent / "gpu"
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+
+
+def check_environment() -> None:
+    for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"):
+        for flag in os.environ.get(name, "").split():
+            if _NUMERIC_FLAG.search(flag) and flag not in FLAGS:
+                raise RuntimeError(f"{name} holds {flag}, which could change the kernels' bits. Remove it.")
+
+
+def _read(name: str) -> str:
+    return ((KERNELS if name.endswith(".cu") else _PACKAGE / "include") / name).read_text()
+
+
+def _expand(name: str, seen: set[str]) -> str:
+    if name in seen:
+        return ""
+    seen.add(name)
+    text = _read(name).replace("#pragma once", "")
+
+    def included(match: re.Match[str]) -> str:
+        following = text.count("\n", 0, match.start()) + 2
+        return f'{_expand(match[1], seen)}\n#line {following} "{name}"'
+
+    return f'#line 1 "{name}"\n{_INCLUDE.sub(included, text)}'
+
+
+def program(element: str, *modules: str) -> str:
+    """Files of gpu/ for one C++ element type, with the files that they include."""
+    tiles = " ".join(f"X({tile.name}, {', '.join(map(str, tile))})" for tile in TILES[4 if element == "float" else 8])
+    settings = {
+        "DTYPE": element,
+        "THREADS": THREADS,
+        "MAX_RANK": MAX_RANK,
+        "MERGE_RADIX": MERGE_RADIX,
+        "PATCH_BYTES": PATCH_BYTES,
+        "TILES(X)": tiles,
+    }
+    seen: set[str] = set()
+    lines = [f"#define CONVDROP_{name} {value}" for name, value in settings.items()]
+    lines += [_expand(f"{module}.cu", seen) for module in modules]
+    # PyCUDA runs the preprocessor on every load if it sees "#include", and only standard headers are left.
+    return "\n".join(lines).replace("#include", "# include")
+
+
+@cache
+def operator_numbers() -> dict[str, int]:
+    """The rows of the elementwise table, which gpu/elementwise.cu numbers in the same order."""
+    names = re.findall(r"^\s*X\(k\w+, \w+, (\w+),", _read("elementwise.h"), re.MULTILINE)
+    return {name: number for number, name in enumerate(names)}
+
+
+@cache
+def constant(name: str) -> int:
+    """An integer that the shared headers define."""
+    (value,) = re.findall(rf"\b{name} = (\d+);", _read("contract.h") + _read("elementwise.h"))
+    return int(value)

@@ -1,0 +1,55 @@
+// Moves through a table of offsets. A scatter sorts its targets, so that no two threads write one and no atomic reorders a sum.
+#pragma once
+#include "arithmetic.h"
+#include "strided.cu"
+
+namespace convdrop {
+
+enum { kPlain, kIndexed, kOffsets, kIndexingOperands };
+
+struct Indexing {
+    T *plain, *indexed;
+    const int64_t* offsets;
+    int64_t* targets;      // a scatter's: where each element goes
+    const int64_t* order;  // and the stable order of those
+    int64_t add;
+    Nest<kIndexingOperands> nest;
+
+    struct Places {
+        int64_t plain, indexed;
+    };
+
+    CONVDROP_METHOD Places places(int64_t number) const {
+        int64_t at[kIndexingOperands] = {};
+        nest.locate(number, at);
+        return {at[kPlain], at[kIndexed] + offsets[at[kOffsets]]};
+    }
+};
+
+CONVDROP_KERNEL(gather, Indexing, kThreads) {
+    int64_t number = thread_number(first_block);
+    if (number >= p.nest.count) return;
+    auto places = p.places(number);
+    p.plain[places.plain] = p.indexed[places.indexed];
+}
+
+CONVDROP_KERNEL(find_targets, Indexing, kThreads) {
+    int64_t number = thread_number(first_block);
+    if (number < p.nest.count) p.targets[number] = p.places(number).indexed;
+}
+
+// Of a run of elements with one target, the first adds them all, or the last overwrites it.
+CONVDROP_KERNEL(scatter, Indexing, kThreads) {
+    int64_t rank = thread_number(first_block), count = p.nest.count;
+    if (rank >= count) return;
+    int64_t target = p.targets[p.order[rank]], rival = p.add ? rank - 1 : rank + 1;
+    if (within(rival, count) && p.targets[p.order[rival]] == target) return;
+    T result = p.indexed[target];
+    for (; rank < count && p.targets[p.order[rank]] == target; ++rank) {
+        T value = p.plain[p.places(p.order[rank]).plain];
+        result = p.add ? T(wrapping(result) + wrapping(value)) : value;
+    }
+    p.indexed[target] = result;
+}
+
+}  // namespace convdrop
