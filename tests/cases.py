@@ -13,6 +13,7 @@ import numpy as np
 import reference
 from convdrop.nn import functional as F
 from convdrop.nn import grad
+from devices import on, to_numpy
 
 DTYPES = [np.float32, np.float64]
 LAYOUTS = ["default", "channels_last", "permuted", "sliced", "reversed", "misaligned", "broadcast"]
@@ -115,6 +116,31 @@ def random_layer(rng, most_work=400_000):
             return layer if rng.random() < 0.9 else replace(layer, padding=tuple(p + 1 for p in layer.padding))
 
 
+def extreme_layer(rng, most_work):
+    """The largest strides, paddings and dilations that are allowed, on operands and results that stay small."""
+    rank, values = pick(rng, [1, 2, 3]), [1, 1, 2, 1000, 2**30, 2**31 - 1]
+    while True:
+        size, kernel, stride, padding, dilation = (
+            tuple(pick(rng, options) for _ in range(rank))
+            for options in ([1, 4, 19], [1, 2, 3], values, [0, 0, *values], values)
+        )
+        layer = Layer(
+            2, pick(rng, [1, 8]), pick(rng, [1, 9]), pick(rng, [1, 16]), size, kernel, stride, padding, dilation
+        )
+        if min(layer.slack) >= 0 and layer.work < most_work:
+            return layer
+
+
+def special_operands(layer, rng, dtype):
+    operands = layer.operands(rng, dtype)
+    if rng.random() < 0.5:
+        pick(rng, operands[1:]).flat[pick(rng, [0, -1])] = pick(rng, [np.inf, -np.inf, np.nan])
+        return operands
+    # Products underflow to subnormals and to zeros of either sign.
+    tiny = np.sqrt(np.finfo(dtype).smallest_subnormal) * pick(rng, [0.1, 1, 100])
+    return [(array * tiny).astype(dtype) for array in operands]
+
+
 def guarded(size, at_end):
     """Bytes with a page on either side that faults when touched, flush against one of the two."""
     page = mmap.PAGESIZE
@@ -149,14 +175,14 @@ def laid_out(values, layout, rng):
 
 
 def assert_same_bits(found, expected, context=""):
-    found, expected = np.asarray(found), np.asarray(expected)
+    found, expected = to_numpy(found), to_numpy(expected)
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype), context
     bits = f"u{found.itemsize}"
     differs = (found.view(bits) != expected.view(bits)) & ~(np.isnan(found) & np.isnan(expected))
     assert not differs.any(), f"{differs.sum()} of {differs.size} differ, first at {np.argwhere(differs)[0]}: {context}"
 
 
-def assert_primitives_match_reference(layer, x, w, g, rng, context=""):
+def assert_primitives_match_reference(layer, x, w, g, rng, context="", device="cpu"):
     context = f"{layer} {x.dtype} strides {x.strides} {w.strides} {g.strides} {context}"
     bias, transposed_bias = [
         laid_out(rng.standard_normal(array.shape[1]).astype(x.dtype), pick(rng, LAYOUTS), rng)
@@ -164,10 +190,15 @@ def assert_primitives_match_reference(layer, x, w, g, rng, context=""):
         else None
         for array in (g, x)
     ]
-    assert_same_bits(layer.forward(x, w, bias), reference.conv_forward(layer, x, w, bias), f"forward {context}")
-    expected = reference.conv_input_grad(layer, g, w, transposed_bias)
-    assert_same_bits(layer.transposed(g, w, transposed_bias), expected, f"input gradient {context}")
-    assert_same_bits(layer.weight_grad(x, g), reference.conv_weight_grad(layer, x, g), f"weight gradient {context}")
+    expected = (
+        reference.conv_forward(layer, x, w, bias),
+        reference.conv_input_grad(layer, g, w, transposed_bias),
+        reference.conv_weight_grad(layer, x, g),
+    )
+    x, w, g, bias, transposed_bias = (on(device, array) for array in (x, w, g, bias, transposed_bias))
+    assert_same_bits(layer.forward(x, w, bias), expected[0], f"forward {context}")
+    assert_same_bits(layer.transposed(g, w, transposed_bias), expected[1], f"input gradient {context}")
+    assert_same_bits(layer.weight_grad(x, g), expected[2], f"weight gradient {context}")
 
 
 def python(*arguments, **environment):

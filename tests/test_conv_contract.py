@@ -10,41 +10,44 @@ import convdrop.nn.functional as F
 from cases import DTYPES, LAYOUTS, Layer, assert_same_bits, laid_out, pick, random_layer
 from convdrop import _geometry, _layout
 from convdrop._native import planner
+from devices import on, to_numpy
 
 
-def test_sample_keeps_its_bits_in_any_batch(isa, threads, seeds):
+def test_sample_keeps_its_bits_in_any_batch(device, threads, seeds):
     for seed in seeds(25):
         rng = np.random.default_rng([seed, threads])
         layer = replace(random_layer(rng, 1_000_000), batch=pick(rng, [2, 5, 9]))
         x, w, g = layer.operands(rng, pick(rng, DTYPES))
         x[-1], g[-1] = np.nan, np.inf
-        y, dx, sample = layer.forward(x, w), layer.input_grad(g, w), rng.integers(layer.batch - 1)
-        alone = [laid_out(array[sample : sample + 1], pick(rng, LAYOUTS[:-1]), rng) for array in (x, g)]
+        sample = int(rng.integers(layer.batch - 1))
+        alone = [on(device, laid_out(array[sample : sample + 1], pick(rng, LAYOUTS[:-1]), rng)) for array in (x, g)]
+        x, w, g = (on(device, array) for array in (x, w, g))
+        y, dx = layer.forward(x, w), layer.input_grad(g, w)
         assert_same_bits(layer.forward(alone[0], w)[0], y[sample], layer)
         assert_same_bits(layer.input_grad(alone[1], w)[0], dx[sample], layer)
         assert_same_bits(layer.forward(x[sample], w), y[sample], layer)
         assert_same_bits(layer.transposed(g[sample], w), dx[sample], layer)
 
 
-def test_crop_keeps_the_bits_of_the_outputs_that_it_holds(isa):
-    x, w, _ = Layer.of(2, 20, 24, (40, 50), 3).operands(np.random.default_rng(0), np.float32)
+def test_crop_keeps_the_bits_of_the_outputs_that_it_holds(device):
+    x, w, _ = (on(device, a) for a in Layer.of(2, 20, 24, (40, 50), 3).operands(np.random.default_rng(0), np.float32))
     whole = F.conv2d(x, w, stride=2, padding=2, dilation=2)
     assert_same_bits(F.conv2d(x[..., 8:21, 10:37], w, stride=2, dilation=2), whole[..., 5:10, 6:18])
 
 
 @pytest.mark.parametrize("batch", [1, 2])
-def test_padding_equals_explicit_zeros_even_with_an_infinite_weight(isa, batch):
+def test_padding_equals_explicit_zeros_even_with_an_infinite_weight(device, batch):
     x, w = np.ones((batch, 64, 5, 5), np.float32), np.ones((64, 64, 3, 3), np.float32)
     w[0, 0, 0, 0] = np.inf
-    y = F.conv2d(x, w, padding=1)
+    y = to_numpy(F.conv2d(on(device, x), on(device, w), padding=1))
     assert_same_bits(y, F.conv2d(np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), w))
     assert np.isnan(y[:, 0, 0]).all()
     assert np.isposinf(y[:, 0, 1:, 1:]).all()
 
 
-def test_infinite_input_with_positive_weights_gives_infinity(isa):
+def test_infinite_input_with_positive_weights_gives_infinity(device):
     x, w = np.full((1, 160, 6, 6), np.inf, np.float32), np.full((5, 160, 3, 3), 0.5, np.float32)
-    assert np.isposinf(F.conv2d(x, w, padding=1)).all()
+    assert np.isposinf(to_numpy(F.conv2d(on(device, x), on(device, w), padding=1))).all()
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (3, 2, 1, 0), (1, 0, 3, 2)])
@@ -68,18 +71,18 @@ def test_weight_changed_through_numpy_is_seen_by_the_next_call():
     assert F.conv2d(x, w).max() == 576
 
 
-def test_empty_batch_has_an_empty_output_and_a_zero_weight_gradient():
-    w, bias = cd.ones(4, 2, 3, 3, requires_grad=True), cd.ones(4, requires_grad=True)
-    y = F.conv2d(cd.zeros(0, 2, 5, 5), w, bias)
+def test_empty_batch_has_an_empty_output_and_a_zero_weight_gradient(device):
+    w, bias = cd.ones(4, 2, 3, 3, requires_grad=True, device=device), cd.ones(4, requires_grad=True, device=device)
+    y = F.conv2d(cd.zeros(0, 2, 5, 5, device=device), w, bias)
     y.sum().backward()
     assert y.shape == (0, 4, 3, 3)
     assert_same_bits(w.grad, np.zeros(w.shape, np.float32))
     assert_same_bits(bias.grad, np.zeros(4, np.float32))
 
 
-def test_no_input_channels_gives_the_bias():
+def test_no_input_channels_gives_the_bias(device):
     bias = np.arange(4, dtype=np.float32)
-    y = F.conv2d(np.zeros((2, 0, 6, 6), np.float32), np.zeros((4, 0, 3, 3), np.float32), bias)
+    y = F.conv2d(cd.zeros(2, 0, 6, 6, device=device), cd.zeros(4, 0, 3, 3, device=device), on(device, bias))
     assert_same_bits(y, np.broadcast_to(bias[:, None, None], (2, 4, 4, 4)))
 
 

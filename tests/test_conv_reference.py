@@ -1,5 +1,7 @@
 """Every convolution kernel equals the plain reference bit for bit."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -11,13 +13,16 @@ from cases import (
     Layer,
     assert_primitives_match_reference,
     assert_same_bits,
+    extreme_layer,
     laid_out,
     pick,
     random_layer,
+    special_operands,
 )
 from convdrop._backend import HOST
 from convdrop._native import layouts
 from convdrop._native.planner import Budget
+from devices import on
 
 LANES = {"channels": layouts.CHANNEL_LANES, "points": layouts.POINT_LANES, "groups": layouts.GROUP_LANES}
 
@@ -36,11 +41,11 @@ def small_budget(rng, lanes):
     )
 
 
-def test_random_layers_match_the_reference(isa, threads, seeds):
+def test_random_layers_match_the_reference(device, threads, seeds):
     for seed in seeds(60):
         rng = np.random.default_rng([seed, threads])
         layer = random_layer(rng, 2_000_000)
-        assert_primitives_match_reference(layer, *random_operands(layer, rng), rng, f"seed {seed}")
+        assert_primitives_match_reference(layer, *random_operands(layer, rng), rng, f"seed {seed}", device)
 
 
 @pytest.mark.parametrize("lanes", LANES)
@@ -59,18 +64,12 @@ def test_special_values_match_the_reference(isa, lanes, seeds):
         rng = np.random.default_rng([seed, 200, LANES[lanes]])
         layer, dtype = random_layer(rng, 100_000), pick(rng, DTYPES)
         HOST.budget = small_budget(rng, LANES[lanes])
-        operands = layer.operands(rng, dtype)
-        if rng.random() < 0.5:
-            pick(rng, operands[1:]).flat[pick(rng, [0, -1])] = pick(rng, [np.inf, -np.inf, np.nan])
-        else:
-            # Products underflow to subnormals and to zeros of either sign.
-            tiny = np.sqrt(np.finfo(dtype).smallest_subnormal) * pick(rng, [0.1, 1, 100])
-            operands = [(array * tiny).astype(dtype) for array in operands]
+        operands = special_operands(layer, rng, dtype)
         layout = pick(rng, ["default", "channels_last"])
         assert_primitives_match_reference(layer, *(laid_out(a, layout, rng) for a in operands), rng, f"seed {seed}")
 
 
-def test_depthwise_stencils_match_the_reference(isa, threads, seeds):
+def test_depthwise_stencils_match_the_reference(device, threads, seeds):
     for seed in seeds(120):
         rng = np.random.default_rng([seed, 300, threads])
         size = (
@@ -85,16 +84,18 @@ def test_depthwise_stencils_match_the_reference(isa, threads, seeds):
             w.flat[rng.integers(9)] = np.inf
         layout = pick(rng, ["default", "channels_last"])
         x, g = (laid_out(array, pick(rng, [layout] * 5 + ["misaligned", "sliced"]), rng) for array in (x, g))
-        assert_primitives_match_reference(layer, x, laid_out(w, pick(rng, LAYOUTS), rng), g, rng, f"seed {seed}")
+        assert_primitives_match_reference(
+            layer, x, laid_out(w, pick(rng, LAYOUTS), rng), g, rng, f"seed {seed}", device
+        )
 
 
-def test_transposing_to_one_channel_matches_the_reference(isa, seeds):
+def test_transposing_to_one_channel_matches_the_reference(device, seeds):
     for seed in seeds(100):
         rng = np.random.default_rng([seed, 400])
         stride, rank = pick(rng, [2, 3, 5, 8]), pick(rng, [1, 1, 2])
         size, kernel = (9, int(rng.integers(24, 200)))[-rank:], (3, stride * pick(rng, [1, 2, 3]))[-rank:]
         layer = Layer.of(pick(rng, [1, 2]), 1, pick(rng, [1, 7, 40]), size, kernel, stride, int(rng.integers(10)))
-        assert_primitives_match_reference(layer, *random_operands(layer, rng), rng, f"seed {seed}")
+        assert_primitives_match_reference(layer, *random_operands(layer, rng), rng, f"seed {seed}", device)
 
 
 # Under the real cache sizes, these have several boxes, blocks, cache blocks of the reduction, and chunks.
@@ -117,41 +118,33 @@ LARGE = {
 }
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", LARGE)
-def test_large_layers_match_the_reference(name, dtype):
-    layer, rng = LARGE[name], np.random.default_rng(0)
-    x, w, g = layer.operands(rng, dtype)
-    expected = (
+@functools.cache
+def large_case(name, dtype):
+    layer = LARGE[name]
+    x, w, g = layer.operands(np.random.default_rng(0), dtype)
+    return (x, w, g), (
         reference.conv_forward(layer, x, w),
         reference.conv_input_grad(layer, g, w),
         reference.conv_weight_grad(layer, x, g),
     )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", LARGE)
+def test_large_layers_match_the_reference(device, name, dtype):
+    layer, rng, (operands, expected) = LARGE[name], np.random.default_rng(0), large_case(name, dtype)
     for layout in ("default", "channels_last"):
-        x, w, g = (laid_out(array, layout, rng) for array in (x, w, g))
-        for isa in cd._backend.available_isas():
-            cd._native.runtime.set_isa(isa)
-            for count in (1, 2, 7):
-                cd.set_num_threads(count)
-                found = layer.forward(x, w), layer.input_grad(g, w), layer.weight_grad(x, g)
-                for primitive, pair in zip("FDW", zip(found, expected, strict=True), strict=True):
-                    assert_same_bits(*pair, f"{primitive} {layout} {isa} {count} threads")
+        x, w, g = (on(device, laid_out(array, layout, rng)) for array in operands)
+        for count in (1, 2, 7) if device == "cpu" else (1,):
+            cd.set_num_threads(count)
+            found = layer.forward(x, w), layer.input_grad(g, w), layer.weight_grad(x, g)
+            for primitive, pair in zip("FDW", zip(found, expected, strict=True), strict=True):
+                assert_same_bits(*pair, f"{primitive} {layout} {count} threads")
 
 
 def test_extreme_arguments_match_the_reference(isa, seeds):
-    """The largest strides, paddings and dilations that are allowed, on operands and results that stay small."""
     for seed in seeds(150):
         rng = np.random.default_rng([seed, 500])
-        rank, values = pick(rng, [1, 2, 3]), [1, 1, 2, 1000, 2**30, 2**31 - 1]
-        while True:
-            size, kernel, stride, padding, dilation = (
-                tuple(pick(rng, options) for _ in range(rank))
-                for options in ([1, 4, 19], [1, 2, 3], values, [0, 0, *values], values)
-            )
-            layer = Layer(
-                2, pick(rng, [1, 8]), pick(rng, [1, 9]), pick(rng, [1, 16]), size, kernel, stride, padding, dilation
-            )
-            if min(layer.slack) >= 0 and layer.work < 1_000_000:
-                break
+        layer = extreme_layer(rng, 1_000_000)
         HOST.budget = pick(rng, [Budget(), small_budget(rng, pick(rng, list(LANES.values())))])
         assert_primitives_match_reference(layer, *random_operands(layer, rng), rng, f"seed {seed}")

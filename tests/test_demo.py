@@ -28,6 +28,16 @@ def test_demo_learns_and_repeats_on_any_threads_and_instruction_set():
     assert line in (Path(__file__).parent.parent / "README.md").read_text().splitlines()
 
 
+def test_demo_on_cuda_prints_the_cpus_hash(cuda):
+    assert last_line("--steps", "8", "--device", "cuda") == last_line("--steps", "8")
+
+
+def test_an_unknown_device_is_one_line_without_a_traceback():
+    result = python("-m", "convdrop", "demo", "--device", "tpu")
+    assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (1, "", 1)
+    assert "device 'tpu' is not available" in result.stderr
+
+
 @pytest.fixture
 def unpacked(tmp_path):
     for path in idx.SHIPPED.glob("*.gz"):

@@ -5,7 +5,7 @@ import pytest
 
 import convdrop as cd
 import convdrop.nn.functional as F
-from cases import Layer
+from cases import Layer, assert_same_bits
 from convdrop.autograd import GradcheckError, grad, gradcheck, gradgradcheck
 
 TIGHT = {"atol": 1e-6, "rtol": 1e-6}
@@ -19,10 +19,15 @@ LAYERS = {
 }
 
 
-def leaves(*shapes):
+def leaves(*shapes, device="cpu"):
     """Not contiguous."""
     rng = np.random.default_rng(0)
-    return [cd.from_numpy(0.5 * rng.standard_normal(shape[::-1]).T).requires_grad_() for shape in shapes]
+    return [cd.from_numpy(0.5 * rng.standard_normal(shape[::-1]).T).to(device).requires_grad_() for shape in shapes]
+
+
+def layer_inputs(layer, transposed, biased, device="cpu"):
+    first, last = (layer.output_shape, layer.input_shape) if transposed else (layer.input_shape, layer.output_shape)
+    return leaves(first, layer.weight_shape, last[1:2], device=device)[: 2 + biased]
 
 
 def check_three_orders(function, inputs):
@@ -40,9 +45,30 @@ def check_three_orders(function, inputs):
 @pytest.mark.parametrize("name", LAYERS)
 def test_convolution(name, transposed, biased):
     layer = LAYERS[name]
-    first, last = (layer.output_shape, layer.input_shape) if transposed else (layer.input_shape, layer.output_shape)
-    inputs = leaves(first, layer.weight_shape, last[1:2])[: 2 + biased]
-    check_three_orders(layer.transposed if transposed else layer.forward, inputs)
+    check_three_orders(layer.transposed if transposed else layer.forward, layer_inputs(layer, transposed, biased))
+
+
+def three_orders(function, inputs):
+    """The gradients of a cubed result, those of their squared norm, and those of that one's."""
+    results, loss = [], (function(*inputs) ** 3).sum()
+    for _ in range(3):
+        gradients = grad(loss, inputs, create_graph=True)
+        results += gradients
+        loss = sum((gradient * gradient).sum() for gradient in gradients)
+    return results
+
+
+@pytest.mark.parametrize("biased", [False, True], ids=["plain", "biased"])
+@pytest.mark.parametrize("transposed", [False, True], ids=["forward", "transposed"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_convolution_on_cuda(cuda, name, transposed, biased):
+    layer, function = LAYERS[name], LAYERS[name].transposed if transposed else LAYERS[name].forward
+    here, there = (layer_inputs(layer, transposed, biased, device) for device in ("cpu", cuda))
+    assert not there[1].is_contiguous()
+    assert gradgradcheck(function, there, **TIGHT)
+    for found, expected in zip(three_orders(function, there), three_orders(function, here), strict=True):
+        assert found.device == cuda
+        assert_same_bits(found, expected)
 
 
 def test_gradient_functions():

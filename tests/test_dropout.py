@@ -10,6 +10,7 @@ import convdrop.nn.functional as F
 import reference
 from cases import DTYPES, LAYOUTS, assert_same_bits, laid_out, pick
 from convdrop._native import dropout as native
+from devices import on, to_numpy
 
 # From Random123, by D. E. Shaw Research: counter, key, words.
 KNOWN_ANSWERS = [
@@ -30,7 +31,7 @@ def test_philox_matches_the_known_answers(isa, counter, key, words):
     assert tuple(native.philox(seed, call, block)) == words
 
 
-def test_any_shape_and_layout_matches_the_reference(isa, threads, seeds):
+def test_any_shape_and_layout_matches_the_reference(device, threads, seeds):
     for seed in seeds(150):
         rng = np.random.default_rng([seed, threads])
         shape = [pick(rng, [1, 2, 3, 5, 8, 17, 32, 70, 600, 20_000]) for _ in range(rng.integers(6))]
@@ -43,26 +44,27 @@ def test_any_shape_and_layout_matches_the_reference(isa, threads, seeds):
         function = getattr(F, f"dropout{len(shape) - 2}d") if channels else F.dropout
         expected = reference.dropout(x, p, key, sample_offset=offset, channels=channels)
         inplace = layout != "broadcast" and rng.random() < 0.5
+        x = on(device, x)
         found = function(x, p, inplace=inplace, generator=cd.Generator(key), sample_offset=offset)
-        assert_same_bits(found, expected, f"seed {seed}: {shape} {x.strides}")
+        assert_same_bits(found, expected, f"seed {seed}: {shape} {layout}")
         assert (found is x) == inplace
 
 
 @pytest.mark.parametrize("function", [F.dropout, F.dropout2d])
-def test_shards_draw_the_masks_of_the_whole_batch(isa, function):
+def test_shards_draw_the_masks_of_the_whole_batch(device, function):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((7, 5, 3, 9)).astype(np.float32)
     whole = function(x, generator=cd.Generator(9))
     for (start, end), layout in zip([(0, 1), (1, 4), (4, 7)], ["channels_last", "sliced", "reversed"], strict=True):
-        shard = laid_out(x[start:end], layout, rng)
+        shard = on(device, laid_out(x[start:end], layout, rng))
         assert_same_bits(function(shard, generator=cd.Generator(9), sample_offset=start), whole[start:end])
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
-def test_a_dense_input_keeps_its_strides_and_its_mask(order):
+def test_a_dense_input_keeps_its_strides_and_its_mask(device, order):
     x = np.arange(2 * 9 * 4 * 11, dtype=np.float32).reshape(2, 9, 4, 11) + 1
     permuted = x.transpose(order).copy().transpose(np.argsort(order))
-    y = F.dropout(permuted, generator=cd.Generator(1))
+    y = to_numpy(F.dropout(on(device, permuted), generator=cd.Generator(1)))
     assert y.strides == permuted.strides
     assert_same_bits(y, reference.dropout(x, 0.5, 1))
 
@@ -107,16 +109,16 @@ def test_unbatched_input_is_one_sample():
 
 @pytest.mark.parametrize("function", [F.dropout, F.dropout1d])
 @pytest.mark.parametrize("value", [np.inf, np.nan, -1])
-def test_whatever_is_dropped_becomes_positive_zero(isa, function, value):
+def test_whatever_is_dropped_becomes_positive_zero(device, function, value):
     x = np.full((4, 50, 3), value, np.float32)
     dropped = function(np.ones_like(x), generator=cd.Generator(0)) == 0
     assert dropped.any()
-    assert not function(x, generator=cd.Generator(0))[dropped].view(np.uint32).any()
+    assert not to_numpy(function(on(device, x), generator=cd.Generator(0)))[dropped].view(np.uint32).any()
 
 
 @pytest.mark.parametrize("p", [0.3, 1])
-def test_backward_uses_the_same_mask(p):
-    x = cd.ones(6, 5, 4, requires_grad=True)
+def test_backward_uses_the_same_mask(device, p):
+    x = cd.ones(6, 5, 4, requires_grad=True, device=device)
     y = F.dropout(x.permute(2, 0, 1), p)
     y.sum().backward()
     assert_same_bits(x.grad.permute(2, 0, 1), y.detach())
@@ -129,11 +131,11 @@ def test_the_mean_is_kept(p):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", ["rand", "randn"])
-def test_draws_match_the_reference(isa, threads, name, dtype):
+def test_draws_match_the_reference(device, threads, name, dtype):
     generator = cd.Generator(2**63 + 5)
     for call, count in enumerate((1, 6, 30_001)):
         expected = getattr(reference, name)(count, dtype, 2**63 + 5, call)
-        assert_same_bits(getattr(cd, name)(count, generator=generator, dtype=dtype), expected)
+        assert_same_bits(getattr(cd, name)(count, generator=generator, dtype=dtype, device=device), expected)
 
 
 def test_randn_is_box_muller_of_rand():

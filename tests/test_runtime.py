@@ -22,17 +22,17 @@ OPERANDS = LAYER.operands(np.random.default_rng(0), np.float32)
 SUBNORMAL = OPERANDS[1] * np.float32(1e-41)
 
 
-def everything():
-    x, w, g = map(cd.from_numpy, OPERANDS)
+def everything(device="cpu"):
+    x, w, g, subnormal = (cd.from_numpy(array).to(device) for array in (*OPERANDS, SUBNORMAL))
     return [
         LAYER.forward(x, w),
-        LAYER.forward(x, SUBNORMAL),
+        LAYER.forward(x, subnormal),
         LAYER.input_grad(g, w),
         LAYER.weight_grad(x, g),
         F.dropout(x.double(), 0.3, generator=cd.Generator(0)),
         (x * 0.1 / 3).mean((0, 2)),
-        cd.randn(50_000, generator=cd.Generator(0), dtype=cd.float64).float(),
-        cd.tensor([0.1, 0.7, 1e-41]),
+        cd.randn(50_000, generator=cd.Generator(0), dtype=cd.float64, device=device).float(),
+        cd.tensor([0.1, 0.7, 1e-41], device=device),
     ]
 
 
@@ -60,10 +60,10 @@ def careless_float_mode():
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="edits glibc's fenv_t")
-def test_the_callers_float_mode_changes_nothing_and_is_left_as_found(isa, threads):
+def test_the_callers_float_mode_changes_nothing_and_is_left_as_found(device, threads):
     def under_careless_mode():
         with careless_float_mode():
-            results = everything()
+            results = everything(device)
             return results, (SUBNORMAL * np.float32(2)).view(np.uint32) << 1, one / ten
 
     one, ten, expected = 1.0, 10.0, everything()
@@ -117,7 +117,7 @@ def test_info_shows_what_the_environment_chose(isa):
     shown = python("-m", "convdrop", "info", CONVDROP_ISA=isa, OMP_NUM_THREADS="5,1").stdout
     fields = {name: value.split()[0] for name, _, value in (line.partition(":") for line in shown.splitlines())}
     assert fields["instruction set"] == isa
-    assert (fields["threads"], fields["devices"], fields["convdrop"]) == ("5", "cpu", cd.__version__)
+    assert (fields["threads"], fields["devices"].rstrip(","), fields["convdrop"]) == ("5", "cpu", cd.__version__)
 
 
 @pytest.mark.parametrize("name", sorted({"avx512", "avx2", "neon", "sse9"} - set(cd._backend.available_isas())))
@@ -128,7 +128,9 @@ def test_an_instruction_set_that_the_cpu_lacks_is_a_clear_error(name):
 
 
 def test_importing_loads_no_optional_package():
-    assert python("-c", "import convdrop, sys; print({'torch', 'tqdm'} & set(sys.modules))").stdout == "set()\n"
+    assert (
+        python("-c", "import convdrop, sys; print({'torch', 'tqdm', 'pycuda'} & set(sys.modules))").stdout == "set()\n"
+    )
 
 
 @pytest.mark.parametrize(

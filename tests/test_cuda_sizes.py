@@ -1,0 +1,79 @@
+"""More than 2^31 elements, and offsets past 2^32 bytes.
+
+A GPU runs every block. The stand-in would take minutes, so it runs the last ones, which make the checked sample.
+"""
+
+import numpy as np
+import pytest
+
+import convdrop as cd
+import convdrop.nn.functional as F
+import reference
+from cases import Layer, assert_same_bits
+from convdrop._backend.cuda import queue
+from convdrop._backend.cuda.tiles import Budget
+from devices import Foreign, is_stand_in, on, queue_of
+
+SAMPLE = 2**13
+BATCH = 2**31 // SAMPLE + 3
+LAST_BLOCKS = 600
+
+
+@pytest.fixture
+def roomy(cuda, monkeypatch):
+    cd.cuda.empty_cache()
+    with queue_of(cuda).context:
+        free, _ = queue_of(cuda).context.pycuda.mem_get_info()
+    if free < 10 << 30:
+        pytest.skip("needs 10 GiB of free device memory")
+    if is_stand_in():
+        monkeypatch.setattr(queue, "grid_starts", lambda blocks, limit: [max(0, blocks - LAST_BLOCKS)])
+    yield cuda
+    cd.cuda.empty_cache()
+
+
+def repeated(device, sample):
+    """A batch of copies that takes the memory of one."""
+    return on(device, sample).expand(BATCH, *sample.shape[1:])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "layer"),
+    [
+        ("64x64", Layer.of(1, 8, 8, (32, 32), 3, padding=1)),
+        ("direct", Layer.of(1, 8, 8, (32, 32), 3, padding=1)),
+        ("depthwise", Layer.of(1, 1, 1, (32, 32), 3, padding=1, groups=8)),
+    ],
+)
+def test_convolution(roomy, kernel, layer):
+    queue_of(roomy).budget = Budget(kernel=kernel)
+    x, w, g = layer.operands(np.random.default_rng(0), np.float32)
+    assert x.size == g.size == SAMPLE
+    assert_same_bits(layer.forward(repeated(roomy, x), on(roomy, w))[-1:], reference.conv_forward(layer, x, w))
+    assert_same_bits(layer.transposed(repeated(roomy, g), on(roomy, w))[-1:], reference.conv_input_grad(layer, g, w))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1)])
+def test_dropout_and_arithmetic(roomy, order):
+    x = np.random.default_rng(0).standard_normal((1, 64, SAMPLE // 64), np.float32).transpose(order)
+    expected = reference.dropout(x, 0.3, 7, sample_offset=BATCH - 1)
+    assert_same_bits(F.dropout(repeated(roomy, x), 0.3, generator=cd.Generator(7))[-1:], expected)
+    assert_same_bits((repeated(roomy, x) * 3)[-1:], x * np.float32(3))
+
+
+def test_sum(roomy):
+    factors = cd.from_numpy(np.arange(BATCH, dtype=np.float32)).to(roomy)
+    assert factors[:, None, None].expand(BATCH, 2, SAMPLE // 2).sum(2)[-1].tolist() == [(BATCH - 1) * SAMPLE / 2] * 2
+
+
+@pytest.mark.parametrize("kernel", ["32x32", "direct", "depthwise"])
+def test_operands_whose_channels_lie_far_apart(roomy, kernel):
+    queue_of(roomy).budget = Budget(kernel=kernel)
+    layer, far = Layer.of(1, 2, 8, (6, 40), 3, padding=1), 2**31 + 4
+    x, w, g = layer.operands(np.random.default_rng(0), np.float32)
+    memory = cd.empty(far + 240, device=roomy)
+    spread = cd.as_tensor(Foreign(memory, memory._array.address, x.shape, x.dtype, (0, 4 * far, 160, 4)))
+    spread.copy_(on(roomy, x))
+    assert_same_bits(layer.forward(spread, on(roomy, w)), reference.conv_forward(layer, x, w))
+    assert_same_bits(layer.weight_grad(spread, on(roomy, g)), reference.conv_weight_grad(layer, x, g))
+    assert_same_bits(spread.sum((0, 1, 2, 3)), reference.sum_axes(x, (0, 1, 2, 3)).reshape(()))
