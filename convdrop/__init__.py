@@ -1,6 +1,6 @@
 """Convolution and dropout that give the same bits whatever the batch size, layout, threads or device."""
 
-from convdrop import _dtypes, _tensor, autograd, func, nn, optim
+from convdrop import _dtypes, _tensor, autograd, cuda, func, nn, optim
 from convdrop._backend.settings import get_num_threads, set_num_threads
 from convdrop._checkpoint import CheckpointError, load, restore, save
 from convdrop._creation import (
@@ -120,6 +120,7 @@ __all__ = [
     "chunk",
     "clamp",
     "contiguous_format",
+    "cuda",
     "default_generator",
     "device",
     "div",
