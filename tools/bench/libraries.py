@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import networks
 import numpy as np
 from workloads import PASSES, Layer, operand
 
@@ -48,6 +49,12 @@ class Autograd:
             return grad((slope * slope).sum(), w)[0]
 
         return step
+
+    def network(self, name: str) -> Call:
+        return networks.NETWORKS[name](self.library)
+
+    def memory_use(self, name: str, steps: int) -> list[float]:
+        return networks.memory_use(self.library, name, steps)
 
     def dropout(self, shape: list[int], layout: str, p: float) -> Call:
         x = self.library.from_numpy(operand(shape, layout, "float32", 0))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+from networks import NETWORKS
 from report import Cell, heading, row, summarise
 from workers import KEEP_MEMORY, LIMIT_TO_AVX2, Worker, race
 from workloads import LAYOUTS, PASSES, Layer, load_layers, operand
@@ -132,6 +133,24 @@ class Bench(ExitStack):
             # An output within rounding of 0 may pass one library's ReLU and not the other's.
             ratio, ours = self.ratio(self.ours, self.torch, "penalty_step", LAYERS[name], tolerance=1e-3)
             row([name, f"{ours * 1e3:.1f}", f"{ratio:.2f}x"])
+
+    def networks(self) -> None:
+        heading("Whole networks", ["Workload", "convdrop, ms", "PyTorch, ms", "Against PyTorch"])
+        cells = []
+        for name in NETWORKS:
+            ratio, ours = self.ratio(self.ours, self.torch, "network", name, tolerance=2e-3)
+            cells.append(Cell(name, "whole", "default", ratio))
+            row([name, f"{ours * 1e3:.1f}", f"{ours * ratio * 1e3:.1f}", f"{ratio:.2f}x"])
+        print()
+        summarise("default", cells)
+
+    def memory(self) -> None:
+        columns = ["convdrop, 100 steps", "1,000 steps", "PyTorch, 100 steps"]
+        heading("Peak resident MB beyond the imports, in a fresh process with malloc's defaults", ["Workload", *columns])
+        for name in NETWORKS:
+            with Worker("Convdrop", self.threads) as ours, Worker("Torch", self.threads) as peer:
+                peaks = [*ours.ask("memory_use", name, 1000), peer.ask("memory_use", name, 100)[-1]]
+            row([name, *(f"{peak:.1f}" for peak in peaks)])
 
     def small(self) -> None:
         heading("conv2d of (1, 4, 16, 16) with (8, 4, 3, 3)", ["convdrop, µs", "PyTorch, µs", "Of PyTorch's time"])

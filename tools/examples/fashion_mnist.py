@@ -1,4 +1,4 @@
-"""Trains a small CNN on Fashion-MNIST. Stop it at any time: it resumes from its checkpoint, and ends on the same hash."""
+"""Trains a small CNN on Fashion-MNIST. Stopped at any time, it resumes from its checkpoint to the same hash."""
 
 import argparse
 import hashlib
