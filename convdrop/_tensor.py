@@ -239,7 +239,7 @@ class Tensor(Variable):
             _dtypes.check_float("data", "the new data", new.dtype)
         if (new.shape, new.dtype, value.device) != (own.shape, own.dtype, self.device):
             self._grad = None
-        for view in list(self._views.values() if self._views else ()):
+        for view in self._live_views():
             view._base = None
         self._array, self._base, self._views = new, None, None
 

@@ -1,5 +1,6 @@
-"""Aligned host memory. A bounded pool keeps freed blocks, since fresh pages cost as much as a kernel.
+"""Aligned host memory. A bounded pool keeps freed pages, since fresh ones cost as much as a kernel.
 
+Idle ranges are split and joined, so a network's small late layers reuse the pages of its large early ones.
 The GIL guards the pool.
 """
 
@@ -7,7 +8,9 @@ from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free
 from libc.string cimport memmove
+from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.stdlib cimport posix_memalign
+from posix.unistd cimport _SC_PAGESIZE, sysconf
 
 
 cdef extern from *:
@@ -18,14 +21,20 @@ cdef extern from *:
         madvise(data, size, MADV_HUGEPAGE);
     #endif
     }
+    // AddressSanitizer only guards what malloc hands out.
+    #ifdef __SANITIZE_ADDRESS__
+    static const int64_t kSmallestPooled = INT64_MAX;
+    #else
+    static const int64_t kSmallestPooled = 32 << 10;
+    #endif
     """
     void prefer_huge_pages(void* data, size_t size)
+    const int64_t kSmallestPooled
 
 
 cdef enum:
-    kPoolBlocks = 64
+    kPoolRanges = 256
     kPoolBytes = 256 << 20
-    kSmallestPooled = 16 << 10
     kHugePage = 2 << 20
 
 
@@ -34,9 +43,10 @@ cdef struct Block:
     int64_t capacity
 
 
-cdef Block pool[kPoolBlocks]  # oldest first
+cdef Block pool[kPoolRanges]  # oldest first; no two touch
 cdef int pool_count = 0
 cdef int64_t pool_bytes = 0
+cdef int64_t page = sysconf(_SC_PAGESIZE)
 
 
 cdef Block take(int index) noexcept:
@@ -48,41 +58,75 @@ cdef Block take(int index) noexcept:
     return block
 
 
-cdef void give_back(Block block) noexcept:
+cdef void unmap(Block block) noexcept:
+    if block.capacity:
+        munmap(block.data, block.capacity)
+
+
+cdef void keep(Block block) noexcept:
     global pool_count, pool_bytes
-    if not kSmallestPooled <= block.capacity <= kPoolBytes:
-        free(block.data)
+    cdef int index
+    if block.capacity > kPoolBytes:
+        unmap(block)
         return
-    while pool_count == kPoolBlocks or pool_bytes + block.capacity > kPoolBytes:
-        free(take(0).data)
+    while pool_count == kPoolRanges or pool_bytes + block.capacity > kPoolBytes:
+        unmap(take(0))
+    for index in range(pool_count - 1, -1, -1):
+        if pool[index].data + pool[index].capacity == block.data or block.data + block.capacity == pool[index].data:
+            block.data = min(block.data, pool[index].data)
+            block.capacity += take(index).capacity
     pool[pool_count] = block
     pool_count += 1
     pool_bytes += block.capacity
 
 
+cdef char* map_pages(int64_t size) noexcept:
+    cdef int64_t slack = kHugePage if size >= kHugePage else 0
+    cdef char* data = <char*>mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+    if data == MAP_FAILED:
+        return NULL
+    if not slack:
+        return data
+    cdef int64_t lead = -<size_t>data % kHugePage
+    unmap(Block(data, lead))
+    unmap(Block(data + lead + size, slack - lead))
+    prefer_huge_pages(data + lead, size)
+    return data + lead
+
+
 cdef Block obtain(int64_t size) noexcept:
-    cdef int index
+    """Its data is null if there is no memory."""
+    cdef int index, best = -1
     cdef void* data = NULL
-    cdef bint huge = size >= kHugePage
-    if size >= kSmallestPooled:
-        # The newest block is the likeliest to be in the cache.
-        for index in range(pool_count - 1, -1, -1):
-            if 0 <= pool[index].capacity - size <= size // 4:
-                return take(index)
-    while posix_memalign(&data, kHugePage if huge else 64, max(size, 1)):
-        if not pool_count:
-            return Block(NULL, 0)
-        free(take(0).data)
-    if huge:
-        prefer_huge_pages(data, size)
-    return Block(<char*>data, size)
+    cdef Block block
+    if size < kSmallestPooled:
+        return Block(NULL, 0) if posix_memalign(&data, 64, max(size, 1)) else Block(<char*>data, size)
+    size += -<size_t>size % page
+    for index in range(pool_count):
+        # Of equal ranges, the newest is the likeliest to be in the cache.
+        if size <= pool[index].capacity and (best < 0 or pool[index].capacity <= pool[best].capacity):
+            best = index
+    if best >= 0:
+        block = take(best)
+        if block.capacity > size:
+            keep(Block(block.data + size, block.capacity - size))
+        return Block(block.data, size)
+    block = Block(map_pages(size), size)
+    if block.data == NULL:
+        while pool_count:
+            unmap(take(0))
+        block.data = map_pages(size)
+    return block
 
 
 cdef class Buffer:
     """Uninitialised bytes, aligned to a cache line."""
 
     def __dealloc__(self):
-        give_back(Block(self.data, self.capacity))
+        if self.capacity < kSmallestPooled:
+            free(self.data)
+        else:
+            keep(Block(self.data, self.capacity))
 
     @property
     def address(self):

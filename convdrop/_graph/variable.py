@@ -6,9 +6,10 @@ References only run from results to operands, so a graph is freed as soon as its
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
-from weakref import WeakValueDictionary
+from weakref import ref
 
 from convdrop._array import Array
 from convdrop._dtypes import DType
@@ -42,7 +43,7 @@ class Variable:
     # A write in place changes the history of every variable on the same elements.
     _base: Self | None
     _tracks_base: bool  # False for a view made while no graph was recorded
-    _views: WeakValueDictionary[int, Self] | None
+    _views: dict[int, ref[Self]] | None
 
     @classmethod
     def _of(cls, array: Array, node: Node | None = None, index: int = 0) -> Self:
@@ -59,9 +60,14 @@ class Variable:
         base = self._base = of if of._base is None else of._base
         self._tracks_base = tracked and (of._base is None or of._tracks_base)
         if base._views is None:
-            base._views = WeakValueDictionary()
-        base._views[id(self)] = self
+            base._views = {}
+        # A WeakValueDictionary costs several times as much. The callback's argument is pop's default.
+        base._views[id(self)] = ref(self, partial(base._views.pop, id(self)))
         return self
+
+    def _live_views(self) -> list[Self]:
+        views = [link() for link in list(self._views.values() if self._views else ())]
+        return [view for view in views if view is not None and view._base is self]
 
 
 V = TypeVar("V", bound=Variable)

@@ -64,8 +64,8 @@ def _rewrite_history(target: V, value: V) -> V:
     if base is not target:
         value = record("write to a view", base._array, *put_rules(base, value, _region(base, target)))
     _adopt(base, value)
-    for view in list(base._views.values() if base._views else ()):
-        if view._base is base and (view._tracks_base or view._requires_grad):
+    for view in base._live_views():
+        if view._tracks_base or view._requires_grad:
             gradient = _view_gradient(_region(base, view)) if view._tracks_base else _lost_history
             _adopt(view, record("view", view._array, ("input", base, gradient)))
     return target

@@ -8,7 +8,20 @@ from report import draw_chart
 from suites import Bench
 
 DEFAULT = ["layers", "dropout"]
-SUITES = [*DEFAULT, "unseen", "onnx", "avx2", "float64", "penalty", "small", "scaling", "malloc", "growth", "networks", "memory"]
+SUITES = [
+    *DEFAULT,
+    "unseen",
+    "onnx",
+    "avx2",
+    "float64",
+    "penalty",
+    "small",
+    "scaling",
+    "malloc",
+    "growth",
+    "networks",
+    "memory",
+]
 
 
 def processor() -> str:

@@ -146,7 +146,9 @@ class Bench(ExitStack):
 
     def memory(self) -> None:
         columns = ["convdrop, 100 steps", "1,000 steps", "PyTorch, 100 steps"]
-        heading("Peak resident MB beyond the imports, in a fresh process with malloc's defaults", ["Workload", *columns])
+        heading(
+            "Peak resident MB beyond the imports, in a fresh process with malloc's defaults", ["Workload", *columns]
+        )
         for name in NETWORKS:
             with Worker("Convdrop", self.threads) as ours, Worker("Torch", self.threads) as peer:
                 peaks = [*ours.ask("memory_use", name, 1000), peer.ask("memory_use", name, 100)[-1]]
