@@ -1,6 +1,6 @@
 """Convolution and dropout that give the same bits whatever the batch size, layout, threads or device."""
 
-from convdrop import _dtypes, _tensor, autograd, cuda, func, nn, optim
+from convdrop import _dtypes, _tensor, autograd, cuda, diagnostics, func, nn, optim
 from convdrop._backend.settings import get_num_threads, set_num_threads
 from convdrop._checkpoint import CheckpointError, load, restore, save
 from convdrop._creation import (
@@ -123,6 +123,7 @@ __all__ = [
     "cuda",
     "default_generator",
     "device",
+    "diagnostics",
     "div",
     "double",
     "empty",

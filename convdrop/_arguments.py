@@ -107,6 +107,14 @@ def axes(call: str, dim: Dims, rank: int) -> Shape:
     return tuple(sorted(chosen) if chosen and rank else range(rank))
 
 
+def items(call: str, name: str, value: Any) -> list[Any]:
+    try:
+        iterator = iter(value)
+    except TypeError:
+        raise TypeError(f"{call}: {name} is a {type(value).__name__}. Pass a list, or another iterable.") from None
+    return list(iterator)
+
+
 def choice(call: str, name: str, value: Any, options: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{call}: {name}={value!r} is not supported. Pass one of {', '.join(map(repr, options))}.")

@@ -30,7 +30,7 @@ def nearest(dtype: DType) -> DType:
 
 def checked(call: str, dtype: Any) -> DType:
     for candidate in DTYPES:
-        if dtype is not None and candidate == dtype:
+        if isinstance(dtype, np.dtype | type | str) and candidate == dtype:
             return candidate
     raise TypeError(f"{call}: dtype {dtype} is not supported. Pass convdrop.float32, float64, int64, uint8 or bool.")
 

@@ -17,7 +17,7 @@ from convdrop._backend import HOST, backend_for
 from convdrop._backend.protocol import Device
 from convdrop._dtypes import DType, bool_, float32, float64, int64, uint8
 from convdrop._functions import arithmetic, extremes, indexing, inplace, logic, products, reductions, shapes, unary
-from convdrop._functions.operands import as_tensors
+from convdrop._functions.operands import as_tensor, as_tensors
 from convdrop._graph.variable import Variable
 from convdrop._layout import Shape
 from convdrop._ops import views
@@ -364,7 +364,7 @@ class Tensor(Variable):
 
     def type_as(self, other: Tensor) -> Tensor:
         """This tensor in another's dtype, and on its device."""
-        return self.to(other.device, other.dtype)
+        return self.to(as_tensor("type_as", "other", other))
 
     def clone(self) -> Tensor:
         """A dense copy, with its axes in the same order in memory."""
@@ -394,11 +394,11 @@ class Tensor(Variable):
 
     def view_as(self, other: Tensor) -> Tensor:
         """`view(other.shape)`."""
-        return shapes.view(self, other.shape)
+        return shapes.view(self, as_tensor("view_as", "other", other).shape)
 
     def expand_as(self, other: Tensor) -> Tensor:
         """`expand(other.shape)`."""
-        return shapes.expand(self, other.shape)
+        return shapes.expand(self, as_tensor("expand_as", "other", other).shape)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))

@@ -7,7 +7,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any
 
 from convdrop import _layout
-from convdrop._arguments import choice, is_number, number
+from convdrop._arguments import choice, number
 from convdrop._dtypes import DType, bool_, int64, uint8
 from convdrop._functions.operands import as_operand, as_tensor, common_dtype, promoted
 from convdrop._graph.variable import Variable
@@ -36,12 +36,12 @@ def refuse_bools(call: str, dtype: DType) -> None:
 
 def sum_step(call: str, input: Any, other: Any, alpha: Any, subtract: bool) -> Step:
     dtype, operands = promoted(call, input, other)
+    alpha = alpha if type(alpha) is int and alpha == 1 else number(call, "alpha", alpha)
     if alpha == 1 and dtype is bool_ and not subtract:
         return ops.bitwise_or, operands
     refuse_bools(call, dtype)
     if type(alpha) is int and alpha == 1:
         return ops.sub if subtract else ops.add, operands
-    alpha = number(call, "alpha", alpha)
     if dtype.kind != "f" and type(alpha) is float:
         raise TypeError(f"{call}: alpha={alpha} is a float, but the operands are {dtype}. Convert them with .float().")
     return ops.add_scaled, [*operands, -alpha if subtract else alpha]
@@ -94,8 +94,6 @@ def remainder(input: Tensor | float, other: Tensor | float) -> Tensor:
 
 def pow(input: Tensor | float, exponent: Tensor | float) -> Tensor:
     """`input ** exponent`. A whole number as the exponent multiplies, and 0.5 takes the square root."""
-    if is_number(exponent) and not -(2**63) <= exponent < 2**63:
-        exponent = float(exponent)
     dtype, (base, power) = promoted("pow", input, exponent)
     if dtype.kind != "f" and (isinstance(power, Variable) or power < 0):
         raise TypeError(f"pow: {dtype} only takes a number from 0 up as its exponent. Convert it with .float().")

@@ -76,7 +76,10 @@ def std(
 
 def norm(input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The vector `p`-norm. "fro" is 2. Its gradient at a zero vector is 0."""
-    x, order = as_floats("norm", "input", input), 2 if p is None or p == "fro" else real("norm", "p", p)
+    x, order = (
+        as_floats("norm", "input", input),
+        2 if p is None or (isinstance(p, str) and p == "fro") else real("norm", "p", p),
+    )
     summed = axes("norm", dim, x.ndim)
     if isinf(order):
         result = (amax if order == inf else amin)(x.abs(), summed, True)

@@ -6,6 +6,7 @@ from copy import deepcopy
 from typing import Any
 
 from convdrop import _creation, _state
+from convdrop._arguments import items
 from convdrop._backend import StandardFloatMode
 from convdrop._functions.operands import as_floats
 from convdrop._graph.mode import enable_grad
@@ -26,10 +27,10 @@ class Optimizer:
         self.state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
         if isinstance(params, Tensor | set):
             raise TypeError(f"{call}: params is a {type(params).__name__}. Pass a list, or model.parameters().")
-        items: list[Any] = list(params)
-        if not items:
+        given = items(call, "params", params)
+        if not given:
             raise ValueError(f"{call}: params is empty. Pass a fresh model.parameters(); it can be used only once.")
-        for group in items if isinstance(items[0], dict) else [{"params": items}]:
+        for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
 
     def _parameters(self) -> Iterator[Tensor]:
@@ -51,7 +52,8 @@ class Optimizer:
         if isinstance(given, set):
             raise TypeError(f"{call}: a group's params is a set, whose order changes from run to run. Pass a list.")
         parameters = [
-            as_floats(call, "each parameter", each) for each in ([given] if isinstance(given, Tensor) else given)
+            as_floats(call, "each parameter", each)
+            for each in ([given] if isinstance(given, Tensor) else items(call, "params", given))
         ]
         everyone = [*self._parameters(), *parameters]
         if len(set(map(id, everyone))) < len(everyone) or not all(each.is_leaf for each in parameters):

@@ -39,9 +39,10 @@ def pad(input: Same, pad: Sequence[int], mode: str = "constant", value: float | 
         raise ValueError(
             f"pad: pad={given} does not fit input {x.shape}. Pass two widths each for at most {x.ndim} axes."
         )
+    value = 0 if value is None else number("pad", "value", value)
     if value and mode != "constant":
         raise ValueError(f"pad: value={value} has no meaning with mode={mode!r}. Leave it out.")
-    filler = check_element("pad", 0 if value is None else number("pad", "value", value), x.dtype)
+    filler = check_element("pad", value, x.dtype)
     widths = [(0, 0)] * (x.ndim - len(given) // 2) + list(zip(given[-2::-2], given[::-2], strict=True))
     grown = [(max(before, 0), max(after, 0)) for before, after in widths]
     check_elements("pad", tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from convdrop._arguments import integer
+from convdrop._arguments import integer, items
 from convdrop.nn._module import Module
 
 
@@ -52,7 +52,7 @@ class _List(Module):
 
     def extend(self, modules: Iterable[Module]) -> Self:
         """Adds modules at the end."""
-        for module in list(modules):
+        for module in items(type(self).__name__, "modules", modules):
             self.append(module)
         return self
 

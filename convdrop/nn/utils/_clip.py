@@ -1,8 +1,9 @@
 """Gradient clipping."""
 
 from collections.abc import Iterable
+from math import inf
 
-from convdrop._arguments import real
+from convdrop._arguments import items, real
 from convdrop._creation import zeros
 from convdrop._functions.operands import as_tensor
 from convdrop._functions.shapes import stack
@@ -21,11 +22,11 @@ def clip_grad_norm_(
     call = "clip_grad_norm_"
     limit, order = (
         real(call, "max_norm", max_norm, 0),
-        real(call, "norm_type", float(norm_type) if norm_type == "inf" else norm_type),
+        real(call, "norm_type", inf if str(norm_type) == "inf" else norm_type),
     )
     tensors = [
         as_tensor(call, "each parameter", each)
-        for each in ([parameters] if isinstance(parameters, Tensor) else parameters)
+        for each in ([parameters] if isinstance(parameters, Tensor) else items(call, "parameters", parameters))
     ]
     grads = [tensor.grad for tensor in tensors if tensor.grad is not None and tensor.numel()]
     if not grads:
