@@ -50,8 +50,9 @@ CONVDROP_KERNEL(pack_weights, Pack, kThreads) {
     *(Quad*)(p.packed + target) = load_quad(window.weights + source, window.weight_out_stride, count);
 }
 
-// Which way neighbouring threads read the source. kPointQuads needs four points that lie side by side to share their padding.
-enum Reading { kChannelQuads, kPoints, kPointQuads };
+// Which way neighbouring threads read the source. The last two load 16 bytes at a time: the planner has seen that every quad
+// is whole and aligned, and for kPointQuads that its four points share their padding.
+enum Reading { kPoints, kChannels, kChannelQuads, kPointQuads };
 
 struct Product {
     const T* packed;
@@ -59,6 +60,8 @@ struct Product {
     Packing packing;
     Divisor column_blocks;
     int64_t reading;
+
+    CONVDROP_METHOD bool reads(Reading way) const { return int(reading) == way; }
 };
 
 template <class Tile>
@@ -86,15 +89,16 @@ struct SourceLoader {
     Quad quads[kQuads];
 
     CONVDROP_METHOD SourceLoader(const Product& p, const PointTable<Tile>& table) : p(p), table(table), tap{0, 0, -1}, rows{} {
-        line = 4 * (p.reading == kChannelQuads ? threadIdx.x % kDepthQuads : threadIdx.x / kLanes);
-        lane = p.reading == kChannelQuads ? threadIdx.x / kDepthQuads : threadIdx.x % kLanes;
+        bool along_channels = p.reads(kChannels) || p.reads(kChannelQuads);
+        line = 4 * (along_channels ? threadIdx.x % kDepthQuads : threadIdx.x / kLanes);
+        lane = along_channels ? threadIdx.x / kDepthQuads : threadIdx.x % kLanes;
         channel = int(p.packing.depth.value) + line;
     }
 
     // Quad i of a thread is four lines of one row, or under kPointQuads four rows of one line.
     CONVDROP_METHOD unsigned item(int i) const { return lane + i * kLanes; }
-    CONVDROP_METHOD int row_of(int i) const { return p.reading == kPointQuads ? 4 * item(i) % Tile::kRows : item(i); }
-    CONVDROP_METHOD int line_of(int i) const { return p.reading == kPointQuads ? 4 * item(i) / Tile::kRows : 0; }
+    CONVDROP_METHOD int row_of(int i) const { return p.reads(kPointQuads) ? 4 * item(i) % Tile::kRows : item(i); }
+    CONVDROP_METHOD int line_of(int i) const { return p.reads(kPointQuads) ? 4 * item(i) / Tile::kRows : 0; }
 
     CONVDROP_METHOD void change_tap() {
         ROLLED_FOR (int depth = int(p.packing.depth.value); channel >= depth; channel -= depth) {
@@ -123,16 +127,18 @@ struct SourceLoader {
         if (channel >= int(p.packing.depth.value)) change_tap();
         int64_t stride = p.window.source_channel_stride, offset = channel * stride;
         int left = int(p.window.channels) - channel;
-        UNROLLED_FOR (int i = 0; i < kQuads; ++i) {
-            int count = !rows[i] ? 0 : p.reading != kPointQuads ? left : line_of(i) < left ? 4 : 0;
-            quads[i] = load_quad(rows[i] + offset, p.reading == kPointQuads ? 1 : stride, count);
+        if (p.reads(kChannelQuads) || p.reads(kPointQuads)) {
+            UNROLLED_FOR (int i = 0; i < kQuads; ++i)
+                quads[i] = rows[i] && line_of(i) < left ? *(const Quad*)(rows[i] + offset) : Quad{};
+        } else {
+            UNROLLED_FOR (int i = 0; i < kQuads; ++i) quads[i] = gather_quad(rows[i] + offset, stride, rows[i] ? left : 0);
         }
         channel += Tile::kDepth;
     }
 
     CONVDROP_METHOD void store(typename Tile::LeftPanel& panel) const {
         UNROLLED_FOR (int i = 0; i < kQuads; ++i) {
-            if (p.reading == kPointQuads) panel[line + line_of(i)][row_of(i) / 4] = quads[i];
+            if (p.reads(kPointQuads)) panel[line + line_of(i)][row_of(i) / 4] = quads[i];
             else
                 UNROLLED_FOR (int j = 0; j < 4; ++j) panel[line + j][item(i) / 4].at[item(i) % 4] = quads[i].at[j];
         }
@@ -142,21 +148,19 @@ struct SourceLoader {
 template <class Tile>
 struct WeightLoader {
     static constexpr int kLanes = Tile::kColumns / 4, kLines = Tile::kBlock / kLanes, kQuads = Tile::kDepth / kLines;
-    const T* column;
-    int pitch, depth;  // the depth is 0 for a thread past the last column
+    const T* next;
+    int64_t step;
+    int lines_left;  // none for a thread past the last column
     Quad quads[kQuads];
 
-    CONVDROP_METHOD WeightLoader(const T* packed, int pitch, int first_out, int depth) : pitch(pitch) {
-        int out = first_out + threadIdx.x % kLanes * 4;
-        column = packed + out;
-        this->depth = out < pitch ? depth : 0;
+    CONVDROP_METHOD WeightLoader(const T* packed, int64_t pitch, int first_out, int depth) : step(kLines * pitch) {
+        int line = threadIdx.x / kLanes, out = first_out + threadIdx.x % kLanes * 4;
+        next = packed + line * pitch + out;
+        lines_left = out < pitch ? depth - line : 0;
     }
 
     CONVDROP_METHOD void fetch(int done) {
-        UNROLLED_FOR (int i = 0; i < kQuads; ++i) {
-            int line = done + threadIdx.x / kLanes + i * kLines;
-            quads[i] = line < depth ? *(const Quad*)(column + int64_t(line) * pitch) : Quad{};
-        }
+        UNROLLED_FOR (int i = 0; i < kQuads; ++i, next += step) quads[i] = done + i * kLines < lines_left ? *(const Quad*)next : Quad{};
     }
 
     CONVDROP_METHOD void store(typename Tile::RightPanel& panel) const {
@@ -169,8 +173,8 @@ CONVDROP_INLINE void store_tile(Tile& tile, const Window& window, const PointTab
     int64_t stride = window.target_channel_stride, channel = table.channel;
     int outs = table.outs;
     UNROLLED_FOR (int j = 0; j < 4 * Tile::kColumnQuads; ++j) {
-        int column = least(4 * Tile::column_quad(j / 4) + j % 4, outs - 1);
-        UNROLLED_FOR (int i = 0; i < 4 * Tile::kRowQuads; ++i) tile.sums[i][j] = window.finish(tile.sums[i][j], channel + column);
+        T bias = window.bias_of(channel + least(4 * Tile::column_quad(j / 4) + j % 4, outs - 1));
+        UNROLLED_FOR (int i = 0; i < 4 * Tile::kRowQuads; ++i) tile.sums[i][j] = finish(tile.sums[i][j], bias);
     }
     UNROLLED_FOR (int quad = 0; quad < Tile::kRowQuads; ++quad) {
         int row = 4 * Tile::row_quad(quad);
@@ -218,7 +222,7 @@ CONVDROP_INLINE void tiled_product(int64_t block, const Product& p) {
     int depth = table.taps[0] * table.taps[1] * table.taps[2] * int(p.packing.depth.value);
     const T* packed = p.packed + p.packing.offset(window, group, phases);
     Tile tile;
-    tile.multiply(depth, SourceLoader<Tile>(p, table), WeightLoader<Tile>(packed, int(p.packing.pitch), first_out, depth));
+    tile.multiply(depth, SourceLoader<Tile>(p, table), WeightLoader<Tile>(packed, p.packing.pitch, first_out, depth));
     store_tile(tile, window, table);
 }
 
@@ -256,7 +260,7 @@ CONVDROP_KERNEL(product_direct, Product, kThreads, 2) {
     int count = quad_count(window.outs - out);
     int64_t channel = group * window.outs + out;
     UNROLLED_FOR (int o = 0; o < 4; ++o)
-        if (o < count) sums.at[o] = window.finish(sums.at[o], channel + o);
+        if (o < count) sums.at[o] = finish(sums.at[o], window.bias_of(channel + o));
     store_quad(window.target + point.target + channel * window.target_channel_stride, window.target_channel_stride, count, sums);
 }
 

@@ -70,8 +70,9 @@ CONVDROP_INLINE void depthwise_strip(int64_t number, const Depthwise& p) {
                 UNROLLED_FOR (int s = 0; s < 4; ++s) sums.at[s] = fused(values[Step * s + k], *factor, sums.at[s]);
         }
     }
+    T bias = window.bias_of(channel);
     Quad results;
-    UNROLLED_FOR (int s = 0; s < 4; ++s) results.at[s] = window.finish(mirrored ? sums.at[3 - s] : sums.at[s], channel);
+    UNROLLED_FOR (int s = 0; s < 4; ++s) results.at[s] = finish(mirrored ? sums.at[3 - s] : sums.at[s], bias);
     int64_t count = inner.period.quotient(inner.target_size - 1 - phases[2].index) + 1 - index[2];
     T* target = window.target + point.target + channel * window.target_channel_stride;
     store_quad(target, inner.period.value * inner.target_stride, quad_count(count), results);

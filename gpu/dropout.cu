@@ -39,14 +39,20 @@ struct Dropout {
     }
 };
 
-// Memory and the stream run along the same axis: a thread has one quad.
+// Memory and the stream run along the same axis. A thread has a few quads, a block apart, and loads all before it draws.
 CONVDROP_KERNEL(dropout_rows, Dropout, kThreads) {
-    int64_t number = thread_number(first_block), offsets[kDropoutOperands] = {};
-    int count = p.along_memory.take(number, offsets);
-    if (number >= p.nest.count) return;
-    p.nest.locate(number, offsets);
-    Quad quad = p.load(offsets[kInput], count);
-    p.store(offsets[kOut], count, quad, p.kept(offsets[kStream], count), 1);
+    constexpr int kQuads = CONVDROP_DROPOUT_QUADS;
+    int64_t offsets[kQuads][kDropoutOperands] = {};
+    int counts[kQuads];
+    Quad quads[kQuads];
+    UNROLLED_FOR (int j = 0; j < kQuads; ++j) {
+        int64_t number = ((first_block + blockIdx.x) * kQuads + j) * kThreads + threadIdx.x;
+        counts[j] = p.along_memory.take(number, offsets[j]);
+        if (number < p.nest.count) p.nest.locate(number, offsets[j]);
+        else counts[j] = 0;
+        quads[j] = p.load(offsets[j][kInput], counts[j]);
+    }
+    UNROLLED_FOR (int j = 0; j < kQuads; ++j) p.store(offsets[j][kOut], counts[j], quads[j], p.kept(offsets[j][kStream], counts[j]), 1);
 }
 
 // They run along different axes: a thread has 4 by 4 elements, so that it uses whole blocks and whole quads.

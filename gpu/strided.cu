@@ -51,13 +51,19 @@ CONVDROP_INLINE bool is_vector(const Element* first, int64_t step, int count) {
     return step == 1 && count >= 4 && uint64_t(first) % alignof(QuadOf<Element>) == 0;
 }
 
-// Up to four elements, in one access where they lie side by side. Those past `count` are zero, and are not read.
+// Up to four elements. Those past `count` are zero, and are not read.
+template <class Element>
+CONVDROP_INLINE QuadOf<Element> gather_quad(const Element* first, int64_t step, int count) {
+    QuadOf<Element> quad;
+    UNROLLED_FOR (int i = 0; i < 4; ++i, first += step) quad.at[i] = i < count ? *first : Element(0);
+    return quad;
+}
+
+// The same, in one access where they lie side by side.
 template <class Element>
 CONVDROP_INLINE QuadOf<Element> load_quad(const Element* first, int64_t step, int count) {
     if (is_vector(first, step, count)) return *(const QuadOf<Element>*)first;
-    QuadOf<Element> quad;
-    UNROLLED_FOR (int i = 0; i < 4; ++i) quad.at[i] = i < count ? first[i * step] : Element(0);
-    return quad;
+    return gather_quad(first, step, count);
 }
 
 template <class Element>

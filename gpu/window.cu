@@ -76,8 +76,10 @@ struct Window {
         return point(number, index, phases);
     }
 
-    CONVDROP_METHOD T finish(T sum, int64_t channel) const { return bias ? (sum + T(0)) + bias[channel * bias_stride] : sum + T(0); }
+    CONVDROP_METHOD T bias_of(int64_t channel) const { return bias ? bias[channel * bias_stride] : T(0); }
 };
+
+CONVDROP_INLINE T finish(T sum, T bias) { return (sum + T(0)) + bias; }
 
 // Walks a phase's taps in row-major order, `Stride` at a time on the last axis. As three nested loops, nvcc would keep
 // a running address for every load at every level, and take twice the registers.

@@ -40,14 +40,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """Under CONVDROP_REQUIRE_CUDA=1 a CUDA test may not skip, but for the stand-in's own tests on a real GPU."""
+    """Under CONVDROP_REQUIRE_CUDA=1 a skip is a failure. Only a real GPU may skip what does not fit it."""
     report = yield
     required = os.environ.get("CONVDROP_REQUIRE_CUDA") == "1" and any(map(item.get_closest_marker, MARKERS))
-    if (
-        required
-        and report.skipped
-        and not (cd.cuda.is_available() and item.get_closest_marker("stand_in") and not is_stand_in())
-    ):
+    if required and report.skipped and (not cd.cuda.is_available() or is_stand_in()):
         report.outcome, report.longrepr = "failed", f"CONVDROP_REQUIRE_CUDA=1, but: {report.longrepr[2]}"
     return report
 

@@ -8,6 +8,7 @@ import pytest
 
 import convdrop as cd
 from cases import assert_same_bits
+from convdrop._backend.cuda.driver import keep_for_good
 from devices import Foreign, driver_count, queue_of
 
 VALUES = np.arange(24, dtype=np.float32).reshape(4, 6)
@@ -24,7 +25,8 @@ def pycuda(cuda):
     yield context.pycuda
     gc.collect()
     assert context.pycuda.Context.get_current() == own
-    own.detach()
+    own.pop()
+    keep_for_good(own)
 
 
 def to_gpu(values):

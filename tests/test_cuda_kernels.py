@@ -80,8 +80,9 @@ def test_several_tiles_on_every_side(cuda, dtype, tile, layout):
     rng = np.random.default_rng(0)
     force(cuda, rng, tile)
     for layer in (
-        Layer.of(2, 18, 68, (8, 9), 3, padding=1),
+        Layer.of(2, 20, 68, (8, 9), 3, padding=1),
         Layer.of(5, 70, 37, (6, 18), 1),
+        Layer.of(2, 12, 12, (5, 8), (3, 1), (2, 1), (1, 0), groups=2),
         Layer.of(1, 9, 9, (9, 8), (3, 1), (2, 1), (1, 0)),
     ):
         operands = [laid_out(array, layout, rng) for array in layer.operands(rng, dtype)]
@@ -161,13 +162,10 @@ def random_values(rng, shape, dtype, special=0.0):
 
 
 def scattered(rng, values):
-    """In any layout. Bytes cannot be misaligned, and only floats can have NaNs in their gaps."""
-    layout = pick(rng, LAYOUTS)
-    return (
-        laid_out(values.view(f"f{values.itemsize}"), layout, rng).view(values.dtype)
-        if values.itemsize > 1
-        else np.asfortranarray(values)[...].reshape(values.shape)
-    )
+    """In any layout. Its gaps hold NaNs, so integers pass for floats, and bytes are only transposed."""
+    if values.itemsize == 1:
+        return values.T.copy().T
+    return laid_out(values.view(f"f{values.itemsize}"), pick(rng, LAYOUTS), rng).view(values.dtype)
 
 
 def assert_devices_agree(device, compute, operands, context):
@@ -222,12 +220,10 @@ def test_every_operator(cuda, dtype, seeds):
                 operands.append(values.flat[0].item() if by_value else scattered(rng, np.asarray(values)))
 
             def compute(out, *arrays, name=name):
-                return [out.assign(name, *arrays, dtype=own)]
+                return [out.empty_like().assign(name, *arrays, dtype=own)]
 
             out = np.zeros(shape[::-1], types[result]).T if seed % 2 else np.zeros(shape, types[result])
-            assert_devices_agree(
-                cuda, lambda out, *arrays: compute(out.empty_like(), *arrays), [out, *operands], f"{name} {seed}"
-            )
+            assert_devices_agree(cuda, compute, [out, *operands], f"{name} {seed}")
 
 
 @pytest.mark.parametrize(("dtype", "term"), [*((dtype, term) for dtype in FLOATS for term in TERMS), ("int64", "copy")])

@@ -114,7 +114,8 @@ class Check:
         pytest = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "--maxfail=10"]
         sections = [f"```\n{self.step('device', 0.2, python, '-m', 'convdrop', 'info')}\n```"]
         workers = min(8, len(os.sched_getaffinity(0)))
-        matrix = [*pytest, f"--numprocesses={workers}", "-m", "cuda and not stand_in"]
+        # By file, so that the tests that need many gigabytes take turns.
+        matrix = [*pytest, f"--numprocesses={workers}", "--dist=loadfile", "-m", "cuda and not stand_in"]
         self.step("tests and golden hashes", 0.9 if stand_in else 0.5, *matrix, OMP_NUM_THREADS="2")
         table = self.work / "speed.md"
         self.step(

@@ -45,7 +45,9 @@ def host_flags() -> list[str]:
         flags.append("-mfma")
     if os.environ.get("HOSTCUDA_ASAN") == "1":
         # ASan cannot follow the fibers' stacks. `bounds` watches the arrays that live there.
-        checks = ["-fsanitize=address,alignment,bounds,signed-integer-overflow", "-fno-sanitize-recover=all"]
+        # The rest are undefined, so a GPU may answer them otherwise than the host.
+        undefined = "signed-integer-overflow,shift-exponent,float-cast-overflow,integer-divide-by-zero"
+        checks = [f"-fsanitize=address,alignment,bounds,{undefined}", "-fno-sanitize-recover=all"]
         return [*flags, "-O1", "-g1", *checks, "--param=asan-stack=0"]
     return [*flags, "-O2", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
 

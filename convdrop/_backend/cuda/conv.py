@@ -12,7 +12,8 @@ from convdrop._backend.cuda.volume import Axis, OperandStrides, three_axes
 from convdrop._backend.protocol import Operand
 from convdrop._geometry import Geometry
 
-_CHANNEL_QUADS, _POINTS, _POINT_QUADS = range(3)
+_POINTS, _CHANNELS, _CHANNEL_QUADS, _POINT_QUADS = range(4)
+_VECTOR_BYTES = 16
 _MOST_DIRECT_OUTS = 8
 _OPERANDS, _ADDRESS = struct.Struct("4Qq"), struct.Struct("Q")
 
@@ -87,13 +88,17 @@ class _Window:
         steps = [abs(axis.source_stride) for axis in self.axes if axis.source_size > 1]
         return abs(self.source[1]) < min(steps, default=abs(self.source[0]) + 1)
 
-    @property
-    def reading(self) -> int:
-        if self.is_channels_last:
-            return _CHANNEL_QUADS
+    def reading(self, aligned: bool) -> int:
+        """`aligned` says whether the source's first element can start a vector."""
         inner = self.axes[2]
-        whole_quads = self.volume[2].is_pointwise and inner.source_stride == 1 and inner.source_size % 4 == 0
-        return _POINT_QUADS if whole_quads else _POINTS
+        sizes = self.batch, self.groups * self.channels, *(axis.source_size for axis in self.axes)
+        strides = *self.source, *(axis.source_stride for axis in self.axes)
+        uneven = [axis for axis, size in enumerate(sizes) if size > 1 and strides[axis] % 4]
+        if self.is_channels_last:
+            whole = uneven == [1] and strides[1] == 1 and self.channels % 4 == 0
+            return _CHANNEL_QUADS if aligned and whole else _CHANNELS
+        whole = uneven == [4] and inner.source_stride == 1 and inner.source_size % 4 == 0
+        return _POINT_QUADS if aligned and whole and self.volume[2].is_pointwise else _POINTS
 
 
 class _Plan(NamedTuple):
@@ -118,7 +123,13 @@ def _plan_strips(window: _Window) -> _Plan:
 
 @lru_cache(maxsize=1024)
 def plan(
-    forward: bool, geometry: Geometry, strides: OperandStrides, itemsize: int, multiprocessors: int, forced: str | None
+    forward: bool,
+    geometry: Geometry,
+    strides: OperandStrides,
+    itemsize: int,
+    aligned: bool,
+    multiprocessors: int,
+    forced: str | None,
 ) -> _Plan:
     window = _Window(forward, geometry, strides)
     narrow = window.outs <= _MOST_DIRECT_OUTS
@@ -140,7 +151,7 @@ def plan(
     columns = ceil_div(window.outs, tile.columns)
     blocks, fixed = (
         ceil_div(window.points, tile.rows) * columns * products,
-        words(*shared, *divisors(columns), window.reading),
+        words(*shared, *divisors(columns), window.reading(aligned)),
     )
     return _Plan(Launch("conv", f"product_{tile.name}", blocks, tile.threads, fixed), pack, packed)
 
@@ -150,7 +161,13 @@ def convolve(
 ) -> None:
     dtype, strides, (target, source) = x.dtype, (x.strides, w.strides, y.strides), (y, x) if forward else (x, y)
     launch, pack, elements = plan(
-        forward, geometry, strides, dtype.itemsize, queue.context.multiprocessors, queue.budget.kernel
+        forward,
+        geometry,
+        strides,
+        dtype.itemsize,
+        source.address % _VECTOR_BYTES == 0,
+        queue.context.multiprocessors,
+        queue.budget.kernel,
     )
     extra = (0, 0) if bias is None else (bias.address, bias.strides[0])
     operands = _OPERANDS.pack(target.address, source.address, w.address, *extra)

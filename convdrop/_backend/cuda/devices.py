@@ -84,6 +84,10 @@ def borrow(call: str, owner: object, address: int | None, stream: object) -> tup
         raise RuntimeError(f"{call}: CUDA is not available: {reason}")
     index = driver.device_holding(address)
     if index is None:
+        # A driver may want a context before it answers. Making one costs memory, so it is not the first try.
+        with backend_for(call, None).context:
+            index = driver.device_holding(address)
+    if index is None:
         raise ValueError(f"{call}: address {address:#x} is on no CUDA device. Check that the array is still alive.")
     backend = backend_for(call, index)
     if stream is None or stream == LEGACY_DEFAULT_STREAM:

@@ -6,6 +6,7 @@ from math import prod
 
 from convdrop._backend.cuda.launch import Launch, Loop, loops_in_memory_order, nest, over_threads, quad_axis, volume
 from convdrop._backend.cuda.queue import Queue
+from convdrop._backend.cuda.source import DROPOUT_QUADS
 from convdrop._backend.cuda.tiles import ceil_div
 from convdrop._backend.protocol import Draw, Mask, Operand
 from convdrop._layout import Shape, Strides, dense_strides
@@ -17,10 +18,10 @@ _OPERANDS, _DRAW = struct.Struct("6Qd"), struct.Struct("3Q")
 def _plan(shape: Shape, out_strides: Strides, x_strides: Strides) -> Launch:
     along_memory, *loops = loops_in_memory_order(shape, (out_strides, x_strides, dense_strides(shape)))
     along_stream = next((loop for loop in loops if loop.strides[2] == 1), None)
-    kernel = "dropout_rows" if along_stream is None else "dropout_squares"
+    kernel, repeats = ("dropout_rows", DROPOUT_QUADS) if along_stream is None else ("dropout_squares", 1)
     loops = [loop for loop in loops if loop is not along_stream]
     sides = along_memory, along_stream or Loop(1, (0, 0, 0))
-    threads = volume(loops) * prod(ceil_div(side.size, 4) for side in sides)
+    threads = ceil_div(volume(loops) * prod(ceil_div(side.size, 4) for side in sides), repeats)
     return over_threads("dropout", kernel, threads, *quad_axis(sides[0]), *quad_axis(sides[1]), *nest(loops, 3))
 
 

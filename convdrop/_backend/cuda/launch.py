@@ -66,6 +66,7 @@ def volume(loops: Iterable[Loop]) -> int:
 
 
 def nest(loops: Sequence[Loop], operands: int) -> Fields:
+    loops = [loop for loop in loops if loop.size > 1]
     axes = [field for loop in loops for field in (*divisors(loop.size), *loop.strides)]
     return volume(loops), len(loops), *axes, *(0,) * ((MAX_RANK - len(loops)) * (3 + operands))
 

@@ -9,6 +9,7 @@ from convdrop._backend.cuda.tiles import TILES
 from convdrop._layout import MAX_RANK
 
 THREADS = 256  # in a block, but for the tiles
+DROPOUT_QUADS = 2  # for each thread of dropout_rows
 MERGE_RADIX = 64
 PATCH_BYTES = 44 << 10
 
@@ -55,6 +56,7 @@ def program(element: str, *modules: str) -> str:
         "DTYPE": element,
         "THREADS": THREADS,
         "MAX_RANK": MAX_RANK,
+        "DROPOUT_QUADS": DROPOUT_QUADS,
         "MERGE_RADIX": MERGE_RADIX,
         "PATCH_BYTES": PATCH_BYTES,
         "TILES(X)": tiles,
