@@ -9,7 +9,6 @@ import pytest
 
 from convdrop._backend.cuda import source
 
-CONVOLUTION = ["conv", "depthwise", "weight_grad"]
 OF_INTEGERS = {
     "int64_t": ["elementwise", "reduce", "pairwise", "pool", "indexing", "sort"],
     "uint8_t": ["elementwise", "indexing"],

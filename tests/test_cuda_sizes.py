@@ -16,7 +16,7 @@ from devices import Foreign, is_stand_in, on, queue_of
 
 SAMPLE = 2**13
 BATCH = 2**31 // SAMPLE + 3
-LAST_BLOCKS = 600
+MOST_BLOCKS, LAST_BLOCKS = 20_000, 600
 
 
 @pytest.fixture
@@ -24,10 +24,12 @@ def roomy(cuda, monkeypatch):
     cd.cuda.empty_cache()
     with queue_of(cuda).context:
         free, _ = queue_of(cuda).context.pycuda.mem_get_info()
-    if free < 10 << 30:
-        pytest.skip("needs 10 GiB of free device memory")
+    if free < 11 << 30:
+        pytest.skip("needs 11 GiB of free device memory")
     if is_stand_in():
-        monkeypatch.setattr(queue, "grid_starts", lambda blocks, limit: [max(0, blocks - LAST_BLOCKS)])
+        monkeypatch.setattr(
+            queue, "grid_starts", lambda blocks, limit: [blocks - LAST_BLOCKS if blocks > MOST_BLOCKS else 0]
+        )
     yield cuda
     cd.cuda.empty_cache()
 
@@ -59,6 +61,17 @@ def test_dropout_and_arithmetic(roomy, order):
     expected = reference.dropout(x, 0.3, 7, sample_offset=BATCH - 1)
     assert_same_bits(F.dropout(repeated(roomy, x), 0.3, generator=cd.Generator(7))[-1:], expected)
     assert_same_bits((repeated(roomy, x) * 3)[-1:], x * np.float32(3))
+
+
+@pytest.mark.parametrize(("kernel", "taps"), [("32x32", 5), ("direct", 17), ("depthwise", 17)])
+def test_weight_gradient(roomy, kernel, taps):
+    """Only the last sample has a gradient. Skipped blocks leave zeros, as the stand-in's large allocations start."""
+    queue_of(roomy).budget = Budget(workspace=1 << 30, kernel=kernel)
+    layer = Layer.of(1, 1, 1, (SAMPLE,), taps, padding=taps // 2)
+    x, _, g = layer.operands(np.random.default_rng(0), np.float32)
+    gradients = cd.zeros(BATCH, 1, SAMPLE, device=roomy)
+    gradients[-1:] = on(roomy, g)
+    assert_same_bits(layer.weight_grad(repeated(roomy, x), gradients), reference.conv_weight_grad(layer, x, g))
 
 
 def test_sum(roomy):

@@ -107,7 +107,7 @@ compiler.SourceModule('''__global__ void total(float* x) {
     for (int step = 16; step; step /= 2) copy[threadIdx.x] += __shfl_down_sync(~0u, copy[threadIdx.x], step);
     x[threadIdx.x] = copy[threadIdx.x];
 }''').get_function("total")(x, block=(32, 1, 1), shared=128)
-print(x.get()[0], pycuda.autoinit.device.name())
+print(x.get()[0], gpuarray.sum(gpuarray.to_gpu(np.arange(1000, dtype="f"))), pycuda.autoinit.device.name())
 """
     result = subprocess.run([HOSTCUDA, sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
-    assert result.stdout == "1024.0 hostcuda stand-in (runs on the CPU, not a GPU)\n", result.stderr
+    assert result.stdout == "1024.0 499500.0 hostcuda stand-in (runs on the CPU, not a GPU)\n", result.stderr

@@ -32,6 +32,7 @@ PACKAGES = {
 }
 BUILD_TOOLS = ["setuptools>=77", "Cython>=3.1"]
 SOURCES = ["setup.py", "pyproject.toml", "README.md", "convdrop", "pyx", "gpu"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "--maxfail=10"]
 SANITIZED = ["tests/test_cuda_kernels.py", "-k", "float32"]
 HAS_GPU = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0) != 0)"
 
@@ -49,10 +50,10 @@ def prepare(folder: Path, python_version: str, machine: str) -> None:
 
 
 class Check:
-    def __init__(self, work: Path, options: argparse.Namespace) -> None:
-        self.work, self.options, self.began = work, options, time.monotonic()
+    def __init__(self, work: Path, nvcc: str, options: argparse.Namespace) -> None:
+        self.work, self.nvcc, self.options, self.began = work, nvcc, options, time.monotonic()
         self.rows: list[tuple[str, str, float, str]] = []
-        self.failures: list[str] = []
+        self.failures: dict[str, str] = {}  # the end of each step's output
         self.folders = [work / name for name in ("packages", "pycuda", "convdrop")]
         paths = os.pathsep.join(filter(None, [*map(str, self.folders), os.environ.get("PYTHONPATH")]))
         os.environ.update(PYTHONPATH=paths, PYTHON=sys.executable, XDG_CACHE_HOME=str(work / "cache"))
@@ -61,7 +62,7 @@ class Check:
     def elapsed(self) -> float:
         return time.monotonic() - self.began
 
-    def build(self, nvcc: str) -> None:
+    def build(self) -> None:
         wheels, (packages, pycuda, convdrop) = self.options.wheels, self.folders
         index = ["--no-index", "--find-links", wheels] if wheels else []
         missing = [package for module, package in PACKAGES.items() if importlib.util.find_spec(module) is None]
@@ -75,7 +76,9 @@ class Check:
             else:
                 shutil.copy(ROOT / name, source)
         with ThreadPoolExecutor() as pool:
-            building = pool.submit(toolkit.install_pycuda, sdist, toolkit.include_folder(nvcc), pycuda, "-O1", *alone)
+            building = pool.submit(
+                toolkit.install_pycuda, sdist, toolkit.include_folder(self.nvcc), pycuda, "-O1", *alone
+            )
             toolkit.pip("install", *alone, "--target", convdrop, source)
             building.result()
         # The tests run beside no source, so they see the package as a user would.
@@ -106,16 +109,15 @@ class Check:
             output = log.read().strip()
         self.rows.append((name, outcome, self.elapsed() - start, output.rpartition("\n")[2].strip("= ")[:110]))
         if outcome != "passed":
-            self.failures.append(f"## {name}: the end of its output\n\n```\n{output[-6000:]}\n```")
+            self.failures[name] = output[-6000:]
         return output
 
     def run(self) -> str:
         python, stand_in = sys.executable, self.options.stand_in
-        pytest = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "--maxfail=10"]
         sections = [f"```\n{self.step('device', 0.2, python, '-m', 'convdrop', 'info')}\n```"]
         workers = min(8, len(os.sched_getaffinity(0)))
         # By file, so that the tests that need many gigabytes take turns.
-        matrix = [*pytest, f"--numprocesses={workers}", "--dist=loadfile", "-m", "cuda and not stand_in"]
+        matrix = [*PYTEST, f"--numprocesses={workers}", "--dist=loadfile", "-m", "cuda and not stand_in"]
         self.step("tests and golden hashes", 0.9 if stand_in else 0.5, *matrix, OMP_NUM_THREADS="2")
         table = self.work / "speed.md"
         self.step(
@@ -128,30 +130,21 @@ class Check:
             PYTHONPATH=f"{os.environ['PYTHONPATH']}{os.pathsep}tools/bench",
         )
         sections += [table.read_text()] if table.exists() else []
-        sanitizer = shutil.which("compute-sanitizer") or shutil.which(
-            "compute-sanitizer", path=Path(toolkit.find_nvcc()).parent
-        )
+        folders = f"{os.environ['PATH']}{os.pathsep}{Path(self.nvcc).resolve().parent}"
+        self.sanitize(None if stand_in else shutil.which("compute-sanitizer", path=folders))
+        return self.report(sections)
+
+    def sanitize(self, sanitizer: object) -> None:
         for tool, share in (("memcheck", 0.5), ("racecheck", 1.0)):
             name = f"compute-sanitizer {tool}"
             if sanitizer is None:
-                self.rows.append((name, "not run", 0, "it is not installed"))
+                self.rows.append((name, "not run", 0, "it needs a GPU and the full CUDA toolkit"))
                 continue
+            command = [sanitizer, "--tool", tool, "--error-exitcode=1", *PYTEST, *SANITIZED]
             # The pool would hide an overrun inside its rounded blocks.
-            output = self.step(
-                name,
-                share,
-                sanitizer,
-                "--tool",
-                tool,
-                "--error-exitcode=1",
-                *pytest,
-                *SANITIZED,
-                CONVDROP_CUDA_POOL="0",
-            )
-            if "Device not supported" in output:
+            if "Device not supported" in self.step(name, share, *command, CONVDROP_CUDA_POOL="0"):
                 self.rows[-1] = (name, "not run", self.rows[-1][2], "it does not support this device")
-                self.failures = [failure for failure in self.failures if not failure.startswith(f"## {name}")]
-        return self.report(sections)
+                self.failures.pop(name, None)
 
     def report(self, sections: list[str]) -> str:
         where = "the stand-in, not a GPU" if self.options.stand_in else "a GPU"
@@ -165,7 +158,8 @@ class Check:
                 for name, outcome, seconds, line in self.rows
             ),
         ]
-        return "\n\n".join(["\n".join(lines), *sections, *self.failures]) + "\n"
+        failures = (f"## {name}: the end of its output\n\n```\n{end}\n```" for name, end in self.failures.items())
+        return "\n\n".join(["\n".join(lines), *sections, *failures]) + "\n"
 
 
 def main() -> None:
@@ -192,9 +186,9 @@ def main() -> None:
     if not options.stand_in and subprocess.run([sys.executable, "-c", HAS_GPU], capture_output=True).returncode:
         parser.error("the NVIDIA driver is missing, or finds no GPU. To rehearse without one, pass --stand-in.")
     with tempfile.TemporaryDirectory(prefix="gpu_check.") as work:
-        check = Check(Path(work), options)
+        check = Check(Path(work), nvcc, options)
         print("[  0 s] build", file=sys.stderr, flush=True)
-        check.build(nvcc)
+        check.build()
         report = check.run()
     options.report.write_text(report)
     print(report)

@@ -39,6 +39,15 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     return parser.parse_args(joined.split("\0"))
 
 
+def for_host(source: str) -> str:
+    """Rewrites what no macro can. Lines keep their numbers."""
+    source = DYNAMIC_SHARED.sub(r"\1* \2 = (\1*)hostcuda_thread.dynamic_shared;", source)
+    # Older code, such as PyCUDA's reductions, counts on a warp's stores through a volatile pointer being in step.
+    for name in set(re.findall(r"\bvolatile\s+\w+\s*\*\s*(\w+)\s*=", source)):
+        source = re.sub(rf"\b({name}\[[^]]*\]) = ([^;]*);", r"hostcuda::store_in_step(\1, \2);", source)
+    return source
+
+
 def host_flags() -> list[str]:
     flags = ["-fno-strict-aliasing", "-fno-math-errno", "-fno-gnu-unique", "-fvisibility=hidden", "-fPIC", "-w"]
     if platform.machine() == "x86_64" and " fma " in Path("/proc/cpuinfo").read_text():
@@ -76,7 +85,7 @@ def main() -> None:
         return
     if options.source is None or not (options.cubin or options.preprocess):
         sys.exit("nvcc (hostcuda): pass --cubin or --preprocess, and a file. The real nvcc is $HOSTCUDA_REAL_NVCC.")
-    source = DYNAMIC_SHARED.sub(r"\1* \2 = (\1*)hostcuda_thread.dynamic_shared;", options.source.read_text())
+    source = for_host(options.source.read_text())
     expanded = compile_for_host(options, "-E", "-P", "-DHOSTCUDA_KEEP_MARKERS", source=source).decode()
     if options.preprocess:
         print(expanded)

@@ -30,6 +30,7 @@ struct Thread {
 extern "C" {
 extern hostcuda::Thread hostcuda_thread;
 void hostcuda_barrier();
+void hostcuda_yield();
 uint64_t hostcuda_shuffle(unsigned mask, uint64_t value, int source_lane);
 }
 #pragma GCC visibility pop

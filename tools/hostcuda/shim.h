@@ -85,6 +85,14 @@ void call(void (*kernel)(Parameters...), const char* packed) {
     Unpack<0, Parameters...>::call(kernel, packed);
 }
 
+// Lets every other thread read its operands before this one stores, and store before this one reads again.
+template <class Target, class Value>
+void store_in_step(Target& target, Value value) {
+    hostcuda_yield();
+    target = value;
+    hostcuda_yield();
+}
+
 static void touch_shared() {
     static thread_local volatile char anchor;
     anchor = 0;

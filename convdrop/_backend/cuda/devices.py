@@ -1,10 +1,15 @@
 """One backend for each device, made on first use, and each thread's current device."""
 
+from __future__ import annotations
+
 import operator
 import threading
+from typing import TYPE_CHECKING
 
 from convdrop._backend.cuda import driver
-from convdrop._backend.cuda.backend import CudaBackend
+
+if TYPE_CHECKING:
+    from convdrop._backend.cuda.backend import CudaBackend
 
 LEGACY_DEFAULT_STREAM = 1
 
@@ -48,6 +53,9 @@ def backend_for(call: str, device: object) -> CudaBackend:
     index = index_of(call, device)
     if index in started and not driver.is_forked():
         return started[index]
+    # Here, so that a program that stays on the CPU never loads the planners.
+    from convdrop._backend.cuda.backend import CudaBackend
+
     try:
         devices = driver.device_count()
         if not 0 <= index < devices:

@@ -83,7 +83,7 @@ bool complete_shuffle(int thread, int threads) {
 // False if the threads wait for each other in vain.
 bool run_block(int threads, bool reversed) {
     for (int count[kStates] = {0, threads}; count[kEnded] < threads;) {
-        bool released = count[kAtBarrier] == threads;
+        bool released = count[kAtBarrier] == threads || count[kReady];
         for (int thread = 0; thread < threads; ++thread) {
             if (count[kAtBarrier] == threads) fibers[thread].state = kReady;
             else if (fibers[thread].state == kAtShuffle) released |= complete_shuffle(thread, threads);
@@ -190,6 +190,7 @@ CUresult run_grid(CUcontext context, const Grid& launched) {
 using namespace hostcuda;
 
 void hostcuda_barrier() { wait_as(kAtBarrier); }
+void hostcuda_yield() { wait_as(kReady); }
 
 uint64_t hostcuda_shuffle(unsigned mask, uint64_t value, int source_lane) {
     running->mask = mask;
