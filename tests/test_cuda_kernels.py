@@ -74,6 +74,17 @@ def test_no_choice_of_kernel_changes_a_bit(cuda, launched, dtype, kernel, seeds)
     assert ({"chunk_patches"} if kernel == "depthwise" else {f"product_{kernel}", f"chunk_{kernel}"}) <= launched
 
 
+@pytest.mark.parametrize(("dtype", "kernel"), FORCED)
+def test_no_kernel_returns_negative_zero(cuda, dtype, kernel):
+    """Every product underflows to -0, and the sizes leave no padding whose +0 would hide that."""
+    queue_of(cuda).budget = Budget(kernel=kernel)
+    channels, tiny = 1 if kernel == "depthwise" else 32, np.finfo(dtype).tiny
+    layer = Layer.of(1, channels, channels, (32,), 1)
+    x, w = (on(cuda, np.full(shape, tiny, dtype)) for shape in (layer.input_shape, layer.weight_shape))
+    for result in (layer.forward(-x, w), layer.transposed(-x, w), layer.weight_grad(x, -x)):
+        assert_same_bits(result, np.zeros(result.shape, dtype))
+
+
 @pytest.mark.parametrize(("dtype", "tile"), TILED)
 @pytest.mark.parametrize("layout", ["default", "channels_last", "misaligned"])
 def test_several_tiles_on_every_side(cuda, dtype, tile, layout):
