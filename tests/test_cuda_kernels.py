@@ -74,14 +74,26 @@ def test_no_choice_of_kernel_changes_a_bit(cuda, launched, dtype, kernel, seeds)
     assert ({"chunk_patches"} if kernel == "depthwise" else {f"product_{kernel}", f"chunk_{kernel}"}) <= launched
 
 
+@pytest.mark.parametrize(("dtype", "kernel"), FORCED)
+def test_no_kernel_returns_negative_zero(cuda, dtype, kernel):
+    """Every product underflows to -0, and the sizes leave no padding whose +0 would hide that."""
+    queue_of(cuda).budget = Budget(kernel=kernel)
+    channels, tiny = 1 if kernel == "depthwise" else 32, np.finfo(dtype).tiny
+    layer = Layer.of(1, channels, channels, (32,), 1)
+    x, w = (on(cuda, np.full(shape, tiny, dtype)) for shape in (layer.input_shape, layer.weight_shape))
+    for result in (layer.forward(-x, w), layer.transposed(-x, w), layer.weight_grad(x, -x)):
+        assert_same_bits(result, np.zeros(result.shape, dtype))
+
+
 @pytest.mark.parametrize(("dtype", "tile"), TILED)
 @pytest.mark.parametrize("layout", ["default", "channels_last", "misaligned"])
 def test_several_tiles_on_every_side(cuda, dtype, tile, layout):
     rng = np.random.default_rng(0)
     force(cuda, rng, tile)
     for layer in (
-        Layer.of(2, 18, 68, (8, 9), 3, padding=1),
+        Layer.of(2, 20, 68, (8, 9), 3, padding=1),
         Layer.of(5, 70, 37, (6, 18), 1),
+        Layer.of(2, 12, 12, (5, 8), (3, 1), (2, 1), (1, 0), groups=2),
         Layer.of(1, 9, 9, (9, 8), (3, 1), (2, 1), (1, 0)),
     ):
         operands = [laid_out(array, layout, rng) for array in layer.operands(rng, dtype)]
@@ -161,13 +173,10 @@ def random_values(rng, shape, dtype, special=0.0):
 
 
 def scattered(rng, values):
-    """In any layout. Bytes cannot be misaligned, and only floats can have NaNs in their gaps."""
-    layout = pick(rng, LAYOUTS)
-    return (
-        laid_out(values.view(f"f{values.itemsize}"), layout, rng).view(values.dtype)
-        if values.itemsize > 1
-        else np.asfortranarray(values)[...].reshape(values.shape)
-    )
+    """In any layout. Its gaps hold NaNs, so integers pass for floats, and bytes are only transposed."""
+    if values.itemsize == 1:
+        return values.T.copy().T
+    return laid_out(values.view(f"f{values.itemsize}"), pick(rng, LAYOUTS), rng).view(values.dtype)
 
 
 def assert_devices_agree(device, compute, operands, context):
@@ -222,12 +231,10 @@ def test_every_operator(cuda, dtype, seeds):
                 operands.append(values.flat[0].item() if by_value else scattered(rng, np.asarray(values)))
 
             def compute(out, *arrays, name=name):
-                return [out.assign(name, *arrays, dtype=own)]
+                return [out.empty_like().assign(name, *arrays, dtype=own)]
 
             out = np.zeros(shape[::-1], types[result]).T if seed % 2 else np.zeros(shape, types[result])
-            assert_devices_agree(
-                cuda, lambda out, *arrays: compute(out.empty_like(), *arrays), [out, *operands], f"{name} {seed}"
-            )
+            assert_devices_agree(cuda, compute, [out, *operands], f"{name} {seed}")
 
 
 @pytest.mark.parametrize(("dtype", "term"), [*((dtype, term) for dtype in FLOATS for term in TERMS), ("int64", "copy")])
