@@ -1,8 +1,9 @@
 """Builds pyx/ as convdrop._native, with one copy of the micro-kernels for each instruction set."""
 
 import os
-import platform
 import shutil
+import sysconfig
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,16 +11,20 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
+from setuptools.errors import CompileError, LinkError
 
 INCLUDE_DIRS = ["pyx/kernels", "convdrop/include"]
 HEADERS = sorted(str(path) for folder in INCLUDE_DIRS for path in Path(folder).glob("*.h"))
 
-# None of these may change a value: no contraction, no -ffast-math, no -march=native.
-FLAGS = ["-std=c++17", "-g0", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
+# None of these may change a value. They follow the user's CXXFLAGS, and undo any that would.
+FLAGS = ["-std=c++17", "-g0", "-fno-fast-math", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
 
 X86 = {"avx512": ["-mavx512f", "-mavx2", "-mfma"], "avx2": ["-mavx2", "-mfma"]}
 ARM: dict[str, list[str]] = {"neon": []}
-ISAS = {**{"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), {}), "scalar": []}
+ISAS = {
+    **{"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(sysconfig.get_platform().rpartition("-")[2], {}),
+    "scalar": [],
+}
 
 
 class BuildWithKernels(build_ext):
@@ -27,6 +32,10 @@ class BuildWithKernels(build_ext):
 
     def build_extensions(self) -> None:
         self.parallel = self.parallel or os.cpu_count()
+        self.openmp = self.openmp_flag()
+        for extension in self.extensions:
+            extension.extra_compile_args = [*extension.extra_compile_args, self.openmp]
+            extension.extra_link_args = [self.openmp]
         with ThreadPoolExecutor(self.parallel) as pool:
             objects = list(pool.map(self.compile_kernels, ISAS))
         runtime = next(extension for extension in self.extensions if extension.name.endswith(".runtime"))
@@ -34,12 +43,26 @@ class BuildWithKernels(build_ext):
         runtime.depends = [*runtime.depends, *objects]
         super().build_extensions()
 
+    def openmp_flag(self) -> str:
+        probe = Path(self.build_temp, "probe.cpp")
+        probe.parent.mkdir(parents=True, exist_ok=True)
+        probe.write_text("#include <omp.h>\nint main() { return omp_get_max_threads(); }\n")
+        try:
+            objects = self.compiler.compile([str(probe)], self.build_temp, extra_postargs=["-fopenmp"])
+            self.compiler.link_shared_object(
+                objects, str(probe.with_suffix(".so")), extra_postargs=["-fopenmp"], target_lang="c++"
+            )
+        except (CompileError, LinkError):
+            warnings.warn("The compiler has no OpenMP, so convdrop will run on one thread.", stacklevel=1)
+            return "-fopenmp-simd"
+        return "-fopenmp"
+
     def compile_kernels(self, isa: str) -> str:
         source = f"pyx/kernels/{isa}.cpp"
         (target,) = self.compiler.object_filenames([source], output_dir=self.build_temp)
         newest = max(os.path.getmtime(path) for path in (source, *HEADERS))
         if self.force or not os.path.exists(target) or os.path.getmtime(target) < newest:
-            flags = [*FLAGS, "-O3", *ISAS[isa]]
+            flags = [*FLAGS, self.openmp, "-O3", *ISAS[isa]]
             self.compiler.compile([source], self.build_temp, include_dirs=INCLUDE_DIRS, extra_postargs=flags)
         return str(target)
 
@@ -73,7 +96,6 @@ def extensions() -> list[Extension]:
             depends=HEADERS,
             language="c++",
             extra_compile_args=[*FLAGS, "-O2", "-fno-tree-vectorize"],
-            extra_link_args=["-fopenmp"],
         )
         for source in sorted(Path("pyx").glob("*.pyx"))
     ]

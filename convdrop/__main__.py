@@ -1,6 +1,7 @@
-"""The command line: `python -m convdrop demo` and `python -m convdrop info`."""
+"""The command line: `python -m convdrop demo`, `info` and `verify`."""
 
 import argparse
+import itertools
 import platform
 import sys
 from pathlib import Path
@@ -15,14 +16,25 @@ from convdrop._demo import idx
 __all__: list[str] = []
 
 
+def _device_names() -> list[str]:
+    return ["cpu", *(f"cuda:{index}" for index in range(cd.cuda.device_count()))]
+
+
+def _device(command: str, name: str) -> str:
+    try:
+        return _backend.backend_for("--device", name).device
+    except (RuntimeError, ValueError) as error:
+        sys.exit(f"convdrop {command}: {error}")
+
+
 def _info() -> None:
     print(f"convdrop:        {cd.__version__} (numerics version {cd.NUMERICS_VERSION})")
     print(f"Python:          {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"NumPy:           {np.__version__}")
     print(f"instruction set: {_backend.get_isa()} (available: {', '.join(_backend.available_isas())})")
-    print(f"threads:         {cd.get_num_threads()}")
-    names = [f"cuda:{index}" for index in range(cd.cuda.device_count())]
-    print(f"devices:         {', '.join(['cpu', *names])}")
+    print(f"threads:         {cd.get_num_threads()}{'' if _backend.HAS_OPENMP else ' (built without OpenMP)'}")
+    print(f"devices:         {', '.join(_device_names())}")
+    names = _device_names()[1:]
     for name in names:
         try:
             print(f"{name + ':':17}{cd.cuda.get_device_name(name)}")
@@ -32,13 +44,34 @@ def _info() -> None:
         print(f"cuda:            not available: {cuda_devices.why_unavailable()}")
 
 
+def _verify(devices: list[str]) -> None:
+    from convdrop._verify import differences
+
+    def passes(device: str, label: str) -> bool:
+        total, wrong = differences(device)
+        verdict = f"{len(wrong)} of {total} DIFFER: {', '.join(wrong)}" if wrong else f"all {total} hashes match"
+        print(f"{label + ':':28} {verdict}", flush=True)
+        return not wrong
+
+    print(f"convdrop {cd.__version__}, numerics version {cd.NUMERICS_VERSION}, on {platform.machine()}")
+    results, counts = [], sorted({1, max(cd.get_num_threads(), 1 + _backend.HAS_OPENMP)})
+    for device in devices:
+        if device != "cpu":
+            results.append(passes(device, f"{device}, {cd.cuda.get_device_name(device)}"))
+            continue
+        for isa, threads in itertools.product(_backend.available_isas(), counts):
+            _backend.set_isa(isa)
+            cd.set_num_threads(threads)
+            results.append(passes(device, f"cpu, {isa}, {threads} thread{'s' * (threads > 1)}"))
+    if not all(results):
+        sys.exit(
+            "convdrop verify: this machine did not give the pinned bits. Report it with `python -m convdrop info`."
+        )
+
+
 def _demo(folder: Path, steps: int, seed: int, device: str) -> None:
     from convdrop._demo.train import train
 
-    try:
-        device = _backend.backend_for("--device", device).device
-    except (RuntimeError, ValueError) as error:
-        sys.exit(f"convdrop demo: {error}")
     try:
         training, held_out = idx.read_split(folder, "train"), idx.read_split(folder, "t10k")
     except idx.DataError as error:
@@ -54,7 +87,7 @@ def _demo(folder: Path, steps: int, seed: int, device: str) -> None:
     print(f"accuracy={network.accuracy(held_out):.4f} sha256={network.sha256()}")
 
 
-def _main() -> None:
+def _main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m convdrop", description=cd.__doc__, allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print the versions, instruction set, threads and devices")
@@ -66,13 +99,17 @@ def _main() -> None:
     demo.add_argument("--steps", type=int, default=400, help="batches to train on (default: %(default)s)")
     demo.add_argument("--seed", type=int, default=0, help="for the weights, batches and masks (default: %(default)s)")
     demo.add_argument("--device", default="cpu", help="cpu, cuda or a name such as cuda:1 (default: %(default)s)")
-    options = parser.parse_args()
+    verify = commands.add_parser("verify", help="check that this machine gives the pinned bits", allow_abbrev=False)
+    verify.add_argument("--device", help="check only this one (default: all that are available)")
+    options = parser.parse_args(arguments)
     if options.command == "info":
         _info()
+    elif options.command == "verify":
+        _verify([_device("verify", name) for name in ([options.device] if options.device else _device_names())])
     elif not (1 <= options.steps <= sys.maxsize and 0 <= options.seed < 2**64):
         demo.error(f"--steps {options.steps} must be at least 1, and --seed {options.seed} from 0 to 2**64 - 1")
     else:
-        _demo(options.data, options.steps, options.seed, options.device)
+        _demo(options.data, options.steps, options.seed, _device("demo", options.device))
 
 
 if __name__ == "__main__":

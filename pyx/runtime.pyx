@@ -12,6 +12,17 @@ cdef extern from "<pthread.h>":
     int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil, void (*child)() noexcept nogil)
 
 
+cdef extern from *:
+    """
+    #ifdef _OPENMP
+    static const bool kHasOpenMp = true;
+    #else
+    static const bool kHasOpenMp = false;
+    #endif
+    """
+    const bint kHasOpenMp
+
+
 cdef enum:
     kMaxThreads = 1024
 
@@ -21,7 +32,7 @@ cdef struct Share:
     int64_t rest_of_cache_line[6]
 
 
-MAX_THREADS = kMaxThreads
+HAS_OPENMP, MAX_THREADS = kHasOpenMp, kMaxThreads
 
 cdef const Kernels* active_kernels = find_kernels(b"scalar")
 cdef str active_isa = "scalar"
@@ -66,7 +77,7 @@ def get_num_threads():
 
 def set_num_threads(int count):
     global thread_count
-    thread_count = max(1, min(count, kMaxThreads))
+    thread_count = max(1, min(count, kMaxThreads if kHasOpenMp else 1))
 
 
 cdef class StandardFloatMode:

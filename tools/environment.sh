@@ -21,3 +21,21 @@ prepare() {
         fi
     done
 }
+
+# Moves into a temporary copy of the sources, for a build with other settings.
+enter_copy() {
+    copy=$(mktemp -d)
+    trap 'rm -rf "$copy"' EXIT
+    (cd "$root" && tar -c --exclude '*.so' --exclude __pycache__ setup.py pyproject.toml README.md LICENSE convdrop gpu pyx tests tools) |
+        tar -x -C "$copy"
+    cd "$copy"
+}
+
+# `edit FILE SCRIPT` runs sed on a file, and fails if that changes nothing.
+edit() {
+    sed -i.before "$2" "$1"
+    if cmp -s "$1" "$1.before"; then
+        echo "$0: '$2' no longer matches $1." >&2
+        return 1
+    fi
+}

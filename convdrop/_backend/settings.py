@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from pathlib import Path
 
 from convdrop._arguments import integer
@@ -9,7 +10,7 @@ from convdrop._native import runtime
 
 
 def get_num_threads() -> int:
-    """The most threads that one call uses. It is 1 in the child of a `fork`."""
+    """The most threads that one call uses. It is 1 in the child of a `fork`, and in a build without OpenMP."""
     return runtime.get_num_threads()
 
 
@@ -18,6 +19,8 @@ def set_num_threads(count: int, /) -> None:
     count = integer("set_num_threads", "the count", count)
     if not 1 <= count <= runtime.MAX_THREADS:
         raise ValueError(f"set_num_threads: {count} is out of range. Pass a count from 1 to {runtime.MAX_THREADS}.")
+    if count > 1 and not runtime.HAS_OPENMP:
+        warnings.warn("set_num_threads: convdrop was built without OpenMP, so it stays on one thread.", stacklevel=2)
     runtime.set_num_threads(count)
 
 

@@ -1,3 +1,4 @@
+HAS_OPENMP: bool
 MAX_THREADS: int
 
 def available_isas() -> tuple[str, ...]: ...

@@ -1,0 +1,38 @@
+"""A little of every native module, with operands flush against guard pages. tools/sanitize/run relies on it."""
+
+import numpy as np
+
+import convdrop as cd
+import convdrop.nn.functional as F
+import reference
+from cases import DTYPES, LAYOUTS, assert_primitives_match_reference, assert_same_bits, laid_out, pick, random_layer
+from convdrop._backend import HOST
+from convdrop._native import runtime
+from operations import OPERATIONS, evaluate
+from test_conv_reference import LANES, random_operands, small_budget
+
+
+def test_random_geometries_match_the_reference(isa, seeds):
+    for seed in seeds(200):
+        rng = np.random.default_rng([seed, len(isa), 600])
+        layer = random_layer(rng, 30_000)
+        cd.set_num_threads(pick(rng, [1, 1, 2, 3]))
+        HOST.budget = pick(rng, [type(HOST.budget)(), *[small_budget(rng, lanes) for lanes in LANES.values()]])
+        x, w, g = random_operands(layer, rng)
+        assert_primitives_match_reference(layer, x, w, g, rng, f"seed {seed}")
+        assert_same_bits(F.dropout(x, 0.3, generator=cd.Generator(seed)), reference.dropout(x, 0.3, seed), seed)
+        assert_same_bits(cd.from_numpy(g).sum((0, -1)), reference.sum_axes(g, (0, g.ndim - 1)), seed)
+
+
+def test_operations_on_random_sizes_match_the_scalar_kernels(isa, seeds):
+    for seed in seeds(len(OPERATIONS)):
+        rng, name = np.random.default_rng([seed, len(isa), 700]), list(OPERATIONS)[seed % len(OPERATIONS)]
+        size = pick(rng, [2, 3]), pick(rng, [4, 8, 20]), int(rng.integers(5, 12)), int(rng.integers(5, 36))
+        arrays = OPERATIONS[name].arrays(size, pick(rng, DTYPES), rng)
+        results = []
+        for kernels, layout in ((isa, pick(rng, LAYOUTS[:-1])), ("scalar", "default")):
+            runtime.set_isa(kernels)
+            tensors = [cd.from_numpy(laid_out(array, layout, rng)) for array in arrays]
+            results.append([value for level in evaluate(cd, OPERATIONS[name], tensors, 1) for value in level])
+        for pair in zip(*results, strict=True):
+            assert_same_bits(*pair, f"{name} of {size}, seed {seed}")
