@@ -42,6 +42,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 def for_host(source: str) -> str:
     """Rewrites what no macro can. Lines keep their numbers."""
     source = DYNAMIC_SHARED.sub(r"\1* \2 = (\1*)hostcuda_thread.dynamic_shared;", source)
+    # A copy of a large parameter for each thread would take longer than most kernels do.
+    source = re.sub(r"__grid_constant__ +(\w+) +(\w+)", r"\1& \2", source)
     # Older code, such as PyCUDA's reductions, counts on a warp's stores through a volatile pointer being in step.
     for name in set(re.findall(r"\bvolatile\s+\w+\s*\*\s*(\w+)\s*=", source)):
         source = re.sub(rf"\b({name}\[[^]]*\]) = ([^;]*);", r"hostcuda::store_in_step(\1, \2);", source)

@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include <type_traits>
+
 #include "launch.h"
 
 #define __CUDACC__ 1
@@ -76,7 +78,7 @@ struct Unpack<Offset, Next, Rest...> {
     template <class Function, class... Arguments>
     static void call(Function function, const char* packed, const Arguments&... arguments) {
         constexpr size_t start = aligned_for<Next>(Offset);
-        Unpack<start + sizeof(Next), Rest...>::call(function, packed, arguments..., *(const Next*)(packed + start));
+        Unpack<start + sizeof(Next), Rest...>::call(function, packed, arguments..., *(const std::decay_t<Next>*)(packed + start));
     }
 };
 
