@@ -1,0 +1,141 @@
+"""Runs any function of convdrop's tensors on PyTorch's, differentiably to any order.
+
+The function's own tape gives its gradients. Taking them is one more such function, so it runs the same way.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from convdrop._array import Array
+from convdrop._graph.mode import Recording
+from convdrop._graph.record import record
+from convdrop._graph.variable import Variable
+from convdrop.torch._crossing import in_stream_order, is_borrowed, materialized, to_array, to_tensor
+from convdrop.torch._tape import Tape
+
+# From convdrop tensors to a sequence of them, in which there may be None.
+Function = Callable[..., Sequence[Any]]
+
+
+def is_recorded(tensors: Sequence[torch.Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def run(function: Function, tensors: Sequence[torch.Tensor], overwrites: bool = False) -> Sequence[Any]:
+    """With `overwrites`, the function's one result is its first operand, changed in place."""
+    tensors = [materialized(tensor) for tensor in tensors]
+    if is_recorded(tensors):
+        call = _Call(function, overwrites)
+        results: Sequence[Any] = Convdrop.apply(call, *tensors)  # type: ignore[no-untyped-call]
+        return results[: call.result_count]
+    inputs = [Variable._of(to_array(tensor)) for tensor in tensors]
+    with in_stream_order(tensors[0]), Recording(False):
+        outputs = function(*inputs)
+        _note_writes(tensors, inputs)
+        return (
+            tensors[:1] if overwrites else [None if array is None else to_tensor(array) for array in _separate(outputs)]
+        )
+
+
+def _note_writes(tensors: Sequence[torch.Tensor], inputs: Sequence[Variable]) -> None:
+    for tensor, variable in zip(tensors, inputs, strict=True):
+        if variable._array.storage.version:
+            torch.autograd.graph.increment_version(tensor)
+
+
+def _separate(outputs: Sequence[Variable | None]) -> list[Array | None]:
+    """PyTorch could not see that two results share convdrop's memory, and would add to one of them in place."""
+    arrays: list[Array | None] = []
+    for output in outputs:
+        array = None if output is None else output._array
+        if array and not is_borrowed(array) and any(other and other.storage is array.storage for other in arrays):
+            array = array.copy()
+        arrays.append(array)
+    return arrays
+
+
+class _Call:
+    __slots__ = ("function", "overwrites", "result_count")
+
+    def __init__(self, function: Function, overwrites: bool) -> None:
+        self.function, self.overwrites, self.result_count = function, overwrites, 0
+
+
+class Convdrop(torch.autograd.Function):
+    """After the function's results come stand-ins for the inputs that were not saved, where a saved value depends on
+    them. A stand-in has one element of memory, and is the way by which a higher derivative reaches its input.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs = [Variable._of(to_array(tensor)) for tensor in tensors]
+        for variable, needed in zip(inputs, ctx.needs_input_grad[1:], strict=True):
+            variable._requires_grad = needed
+        operands, written = list(inputs), int(call.overwrites)
+        with in_stream_order(tensors[0]), Recording(True):
+            if written:
+                operands[0] = record("overwritten", inputs[0]._array, ("input", inputs[0], lambda c: c))
+            outputs = call.function(*operands)
+            arrays = _separate(outputs)
+            results = (
+                list(tensors[:1]) if written else [None if array is None else to_tensor(array) for array in arrays]
+            )
+            present = [at for at, output in enumerate(outputs) if output is not None]
+            carriers = [variable._array for variable in inputs] + [array for array in arrays if array]
+            known = [*tensors, *[results[at] for at in present]]
+            tape = Tape(inputs, [outputs[at] for at in present], carriers)
+            saved = [known[at] if at < len(known) else to_tensor(carriers[at]) for at in tape.used]
+        _note_writes(tensors[written:], inputs[written:])
+
+        ctx.tape, ctx.places, call.result_count = tape, present, len(results)
+        # For each input that PyTorch can still reach, where among the saved tensors.
+        ctx.inputs = {at: place for place, at in enumerate(tape.used) if written <= at < len(inputs)}
+        for at, tensor in enumerate(tensors if tape.saves_history else ()):
+            if inputs[at]._requires_grad and at not in ctx.inputs:
+                ctx.inputs[at] = len(saved)
+                ctx.places.append(len(results))
+                tape.outputs.append(at)
+                saved.append(tensor.new_empty_strided(tensor.shape, (0,) * tensor.dim()))
+                results.append(saved[-1])
+        if written:
+            ctx.mark_dirty(tensors[0])
+        ctx.mark_non_differentiable(
+            *[results[at] for at in present if at < len(outputs) and not outputs[at]._requires_grad]
+        )
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        tape, places = ctx.tape, ctx.inputs
+        cotangents = {at: cotangent for at, place in enumerate(ctx.places) if (cotangent := given[place]) is not None}
+        wanted = [at for at, (node, _) in enumerate(ctx.next_functions) if _is_needed(node)]
+        found = {}
+        if cotangents and wanted:
+            # The tape knows the history of the other values. PyTorch must not count it a second time.
+            saved = [
+                tensor if place in places.values() or not tensor.requires_grad else tensor.detach()
+                for place, tensor in enumerate(ctx.saved_tensors)
+            ]
+            outputs, count = list(cotangents), len(saved)
+
+            def gradients(*values: Variable) -> list[Any]:
+                carriers = [value._array for value in values[: len(tape.used)]]
+                inputs = {at: values[place] for at, place in places.items()}
+                seeds = dict(zip(outputs, values[count:], strict=True))
+                return tape.gradients(carriers, inputs, seeds, wanted)  # type: ignore[no-any-return]
+
+            found = dict(zip(wanted, run(gradients, [*saved, *cotangents.values()]), strict=True))
+        return None, *[found.get(at) for at in range(len(ctx.next_functions))]
+
+
+def _is_needed(node: torch.autograd.graph.Node | None) -> bool:
+    """`needs_input_grad` would have a gradient penalty compute every weight's gradient, only to drop it."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:
+        # It declines to answer for a leaf whose gradient torch.autograd.grad returns.
+        return True

@@ -1,0 +1,115 @@
+"""PyTorch's tensors as arrays and back, on the same memory."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from convdrop import _dtypes, _host
+from convdrop._arguments import check_rank
+from convdrop._array import Array, Storage
+from convdrop._backend import HOST, backend_for
+from convdrop._backend.protocol import Backend
+
+DTYPES = {getattr(torch, dtype.name): dtype for dtype in _dtypes.DTYPES}
+_TORCH_DTYPES = {dtype: theirs for theirs, dtype in DTYPES.items()}
+_UNORDERED = nullcontext()
+
+
+class _Block(NamedTuple):
+    tensor: torch.Tensor
+    address: int
+
+
+class TorchAllocated:
+    """A backend whose results live in PyTorch's allocator.
+
+    That allocator knows which streams use a block. convdrop's would hand one out again while a side stream reads it.
+    """
+
+    def __init__(self, backend: Backend, device: torch.device) -> None:
+        self._backend, self.torch_device = backend, device
+
+    def allocate(self, size: int) -> _Block:
+        # Not torch.empty: under use_deterministic_algorithms it fills the block, on a stream that races with ours.
+        storage = torch.UntypedStorage(size, device=self.torch_device)
+        return _Block(torch.empty(0, dtype=torch.uint8, device=self.torch_device).set_(storage), storage.data_ptr())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+
+@cache
+def _cuda_backend(device: torch.device) -> Backend:
+    return cast(Backend, TorchAllocated(backend_for("convdrop.torch", str(device)), device))
+
+
+def backend_of(tensor: torch.Tensor) -> Backend:
+    return HOST if tensor.is_cpu else _cuda_backend(tensor.device)
+
+
+def in_stream_order(tensor: torch.Tensor) -> AbstractContextManager[None]:
+    """convdrop works on a device's default stream. In this block, that work takes its turn in the current one."""
+    return _UNORDERED if tensor.is_cpu else joined_streams(tensor.device)
+
+
+@contextmanager
+def joined_streams(device: torch.device) -> Iterator[None]:
+    if torch.cuda.is_current_stream_capturing():
+        raise NotImplementedError("convdrop.torch: a CUDA graph cannot capture its kernels. Run the model uncaptured.")
+    current, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
+    if current == default:
+        yield
+        return
+    default.wait_stream(current)
+    try:
+        yield
+    finally:
+        current.wait_stream(default)
+
+
+def materialized(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or a copy where its memory does not hold its values: PyTorch negates and zeroes lazily."""
+    if tensor.layout is not torch.strided:
+        return tensor.to_dense()
+    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """`tensor` is materialized."""
+    shape = tuple(tensor.shape)
+    check_rank("convdrop.torch", len(shape))
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
+        address = 0
+    if not address and 0 not in shape:
+        raise NotImplementedError(
+            f"convdrop.torch: a tensor of shape {shape} has no memory of its own, as under vmap or "
+            "is_grads_batched=True. Loop over the batch instead."
+        )
+    return Array(Storage(backend_of(tensor), tensor), address, shape, tensor.stride(), DTYPES[tensor.dtype])
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    """Only an array on a tensor's own memory becomes a view, since PyTorch limits writes to a Function's views."""
+    if array.strides and min(array.strides) < 0:
+        array = array.copy()
+    owner, dtype = array.storage.owner, array.dtype
+    if isinstance(owner, torch.Tensor):
+        offset = (array.address - owner.data_ptr()) // dtype.itemsize
+        return owner.as_strided(array.shape, array.strides, cast(int, owner.storage_offset()) + offset)
+    if isinstance(owner, _Block):
+        offset, blank = (
+            (array.address - owner.address) // dtype.itemsize,
+            owner.tensor.new_empty(0, dtype=_TORCH_DTYPES[dtype]),
+        )
+        return blank.set_(owner.tensor.untyped_storage(), offset, array.shape, array.strides)
+    return torch.from_numpy(_host.to_numpy(array))
+
+
+def is_borrowed(array: Array) -> bool:
+    """Whether the array is `to_array`'s, or a view of that."""
+    return isinstance(array.storage.owner, torch.Tensor)

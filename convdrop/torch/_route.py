@@ -1,0 +1,168 @@
+"""Runs one call of a PyTorch function through convdrop, or finds that it is PyTorch's to run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd import forward_ad
+
+from convdrop._tensor import Tensor
+from convdrop.torch._autograd import is_recorded, run
+from convdrop.torch._crossing import DTYPES
+
+Arguments = Sequence[Any]
+Options = dict[str, Any]
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
+
+
+class Route(NamedTuple):
+    """`function` takes what PyTorch's does, with convdrop's tensors and dtypes in place of PyTorch's."""
+
+    function: Callable[..., Any]
+    # Gives a result the strides that PyTorch's would have, since callers go on to view() it.
+    layout: Callable[[Tensor], Tensor] | None = None
+    # Turns PyTorch's arguments into `function`'s, or gives None to leave the call to PyTorch.
+    prepare: Callable[..., tuple[Arguments, Options] | None] | None = None
+    # Whether the result goes into the first argument, and a form of `function` that saves the copy.
+    in_place: bool = False
+    overwrite: Callable[..., Any] | None = None
+
+
+def follow(name: str, route: Route, arguments: Arguments, options: Options) -> Any:
+    """The result, or NotImplemented."""
+    if options:
+        if options.get("out") is not None:
+            return NotImplemented
+        options = {_spelling(name, key): value for key, value in options.items() if key != "out"}
+        if not arguments and "input" in options:
+            arguments = (options.pop("input"),)
+    if not _is_ours([*arguments, *options.values()]):
+        return NotImplemented
+    if route.prepare is not None:
+        prepared = route.prepare(*arguments, **options)
+        if prepared is None:
+            return NotImplemented
+        arguments, options = prepared
+    if not route.in_place:
+        return _call(name, route.function, route.layout, arguments, options)
+    target = arguments[0]
+    if not target.is_floating_point():
+        return NotImplemented
+    if route.overwrite is not None and _may_overwrite(target):
+        return _call(name, route.overwrite, None, arguments, options, overwrites=True)
+    if is_recorded([each for each in (*arguments, *options.values()) if isinstance(each, torch.Tensor)]):
+        # A derivative may need the values that are about to be overwritten.
+        before = target.clone()
+        arguments = [before if each is target else each for each in arguments]
+    result = _call(name, route.function, None, arguments, options)
+    if result.shape != target.shape:
+        raise ValueError(
+            f"{name}: the result has shape {tuple(result.shape)}, but the tensor has {tuple(target.shape)}. "
+            "Do not work in place."
+        )
+    return target.copy_(result)
+
+
+def _spelling(name: str, key: str) -> str:
+    return key if name == "cosine_similarity" else _NUMPY_SPELLINGS.get(key, key)
+
+
+def _may_overwrite(target: torch.Tensor) -> bool:
+    """Otherwise `copy_` does the writing, or raises PyTorch's own error before any harm is done."""
+    if target.is_neg() or (target.is_inference() and not torch.is_inference_mode_enabled()):
+        return False
+    return not is_recorded([target]) or not (target.is_leaf or target._is_view())
+
+
+def _is_ours(values: Arguments) -> bool:
+    """Whether it is arithmetic on real floats in plain tensors."""
+    floats = False
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            special = value.is_complex() or value.is_quantized or value.is_nested or value.is_meta
+            if special or value.layout is not torch.strided:
+                return False
+            if type(value) not in _PLAIN and not torch.compiler.is_exporting():
+                return False
+            floats = floats or value.is_floating_point()
+        elif isinstance(value, complex | torch.fx.Proxy) or (isinstance(value, torch.dtype) and value.is_complex):
+            return False
+    return floats
+
+
+def _unsupported_dtype(name: str, dtype: torch.dtype) -> TypeError:
+    return TypeError(f"{name}: convdrop.torch computes in float32 and float64, not {dtype}. Convert with .float().")
+
+
+def _operand(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise NotImplementedError(f"{name}: convdrop.torch cannot run on {tensor.device}. Use the CPU or CUDA.")
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError(
+            f"{name}: convdrop.torch has no forward-mode derivatives. Call torch.autograd.functional.jvp instead."
+        )
+    if tensor.dtype in DTYPES:
+        return tensor
+    if tensor.is_floating_point():
+        raise _unsupported_dtype(name, tensor.dtype)
+    return tensor.long()
+
+
+def _check_context(name: str, device_type: str) -> None:
+    """Each of these changes or records ATen's operations, and would miss convdrop's."""
+    if torch.is_autocast_enabled(device_type):
+        raise NotImplementedError(
+            f"{name}: convdrop.torch does not follow autocast. Leave it out, "
+            f"or wrap the call in torch.autocast({device_type!r}, enabled=False)."
+        )
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(
+            f"{name}: convdrop.torch does not run under torch.func's transforms. Use torch.autograd.grad and a loop."
+        )
+    if (
+        torch._C._get_tracing_state()
+        or torch.compiler.is_exporting()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    ):
+        raise NotImplementedError(
+            f"{name}: a trace cannot record convdrop's kernels. Trace or export a model that is not converted."
+        )
+
+
+def _call(
+    name: str,
+    function: Callable[..., Any],
+    layout: Callable[[Tensor], Tensor] | None,
+    arguments: Arguments,
+    options: Options,
+    overwrites: bool = False,
+) -> Any:
+    values, count, keys = [*arguments, *options.values()], len(arguments), list(options)
+    places, tensors = [], []
+    for at, value in enumerate(values):
+        if isinstance(value, torch.Tensor):
+            places.append(at)
+            tensors.append(_operand(name, value))
+            values[at] = None
+        elif isinstance(value, torch.dtype):
+            if value not in DTYPES:
+                raise _unsupported_dtype(name, value)
+            values[at] = DTYPES[value]
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
+    _check_context(name, "cpu" if device is None else device.type)
+    if device is not None:
+        # PyTorch lets a 0-D tensor on the CPU stand for a number.
+        tensors = [tensor.to(device) if tensor.is_cpu and not tensor.dim() else tensor for tensor in tensors]
+
+    def on_variables(*variables: Tensor) -> Sequence[Tensor]:
+        filled = list(values)
+        for at, variable in zip(places, variables, strict=True):
+            filled[at] = variable
+        result = function(*filled[:count], **dict(zip(keys, filled[count:], strict=True)))
+        outputs = result if isinstance(result, tuple) else (result,)
+        return outputs if layout is None else [layout(output) for output in outputs]
+
+    results = run(on_variables, tensors, overwrites)
+    return results[0] if len(results) == 1 else tuple(results)

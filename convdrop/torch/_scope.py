@@ -1,0 +1,124 @@
+"""The span of code in which PyTorch's functions are routed."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ContextDecorator
+from types import FunctionType
+from typing import Any, Self
+
+import torch
+import torch.utils.checkpoint
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from convdrop._arguments import count, flag
+from convdrop.torch._audit import Audit, is_audited, refuse
+from convdrop.torch._route import follow
+from convdrop.torch._settings import Settings, routed
+from convdrop.torch._table import ROUTES
+
+_WRITTEN_IN_PYTHON = ("torch.nn.functional", "torch.functional", "torch._jit_internal")
+
+
+class _Routing(TorchFunctionMode):
+    """A thread has at most one on its stack. An inner scope changes the settings, and puts them back."""
+
+    settings = Settings()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_function__(
+        self, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        options = kwargs or {}
+        route = ROUTES.get(func)
+        if route is not None:
+            routed.settings = self.settings
+            result = follow(func.__name__, route, args, options)
+            if result is not NotImplemented:
+                return result
+        elif type(func) is FunctionType and (func.__module__ in _WRITTEN_IN_PYTHON or func is torch.Tensor.norm):
+            # PyTorch would run the body without this mode. A tensor subclass must get its turn, though.
+            if all(each is torch.Tensor or each is torch.nn.Parameter for each in types):
+                with self:
+                    return redispatch_function(func, types, args, options)  # type: ignore[no-untyped-call]
+        return func(*args, **options)
+
+
+def _active_mode() -> _Routing | None:
+    for at in range(torch._C._len_torch_function_stack()):
+        mode = torch._C._get_function_stack_at(at)
+        if type(mode) is _Routing:
+            return mode
+    return None
+
+
+class Scope:
+    """Entered once, by one thread."""
+
+    __slots__ = ("_before", "_entered", "_mode", "_sample_offset", "_strict")
+
+    def __init__(self, strict: bool, sample_offset: int | None) -> None:
+        self._strict, self._sample_offset = strict, sample_offset
+
+    def __enter__(self) -> None:
+        mode = _active_mode()
+        self._entered: list[Any] = []
+        if mode is None:
+            mode = _Routing()
+            self._entered.append(mode.__enter__())  # type: ignore[no-untyped-call]
+        self._mode, self._before = mode, mode.settings
+        strict, offset, _ = mode.settings
+        if self._strict and not strict and not is_audited():
+            self._entered.append(Audit(refuse).__enter__())  # type: ignore[no-untyped-call]
+        offset = offset if self._sample_offset is None else self._sample_offset
+        mode.settings = Settings(strict or self._strict, offset, torch._C._is_fwd_grad_enabled())
+
+    def __exit__(self, *exception: object) -> None:
+        self._mode.settings = self._before
+        for mode in reversed(self._entered):
+            mode.__exit__(*exception)
+
+
+class enabled(ContextDecorator):
+    """A `with` block or decorator in which this thread's PyTorch calls go through convdrop.
+
+    With `strict`, an operation that stays in PyTorch and may change bits raises `UncoveredError`.
+    `sample_offset` is the number of samples before this shard of the batch: dropout then draws the masks that these
+    samples have in the whole batch. Both carry on into inner blocks and converted models.
+    """
+
+    def __init__(self, *, strict: bool = False, sample_offset: int | None = None) -> None:
+        self._strict = flag("enabled", "strict", strict)
+        self._sample_offset = None if sample_offset is None else count("enabled", "sample_offset", sample_offset)
+        self._scopes: list[Scope] = []
+
+    def _recreate_cm(self) -> Self:
+        # A decorated function may run on several threads at once.
+        return type(self)(strict=self._strict, sample_offset=self._sample_offset)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __enter__(self) -> None:
+        self._scopes.append(Scope(self._strict, self._sample_offset))
+        self._scopes[-1].__enter__()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __exit__(self, *exception: object) -> None:
+        self._scopes.pop().__exit__(*exception)
+
+
+def _carrying_the_scope(checkpoint: Callable[..., Any]) -> Callable[..., Any]:
+    """A checkpointed function runs again in the backward pass, where it must be routed just as it was at first."""
+
+    def carrying(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        mode = _active_mode()
+        if mode is not None:
+            function = enabled(strict=mode.settings.strict, sample_offset=mode.settings.sample_offset)(function)
+        return checkpoint(function, *arguments, **options)
+
+    return carrying
+
+
+# Checkpointing carries the generator and autocast into the backward pass, but no mode, and it has no hook for one.
+_checkpoints: Any = torch.utils.checkpoint
+_checkpoints.CheckpointFunction.apply = staticmethod(_carrying_the_scope(_checkpoints.CheckpointFunction.apply))
+_checkpoints._checkpoint_without_reentrant_generator = _carrying_the_scope(
+    _checkpoints._checkpoint_without_reentrant_generator
+)

@@ -1,0 +1,159 @@
+"""The graph of one convdrop call, apart from the values that it saved.
+
+PyTorch keeps those values. Only then does it check them for changes, free them, and let checkpointing drop them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from convdrop import _engine, _layout
+from convdrop._array import Array, Storage
+from convdrop._graph.mode import state
+from convdrop._graph.record import _Primitive
+from convdrop._graph.variable import Edge, Node, Saved, Variable
+from convdrop._layout import Shape, Strides
+from convdrop.torch._crossing import is_borrowed
+
+# Which variable something is: the number of an input, or the number of inputs plus that of a node.
+Source = int
+
+
+class _Kept(NamedTuple):
+    """A saved value, as a view of one of the carriers."""
+
+    carrier: int
+    offset: int
+    shape: Shape
+    strides: Strides
+    source: Source | None
+    is_variable: bool
+
+
+class _Step(NamedTuple):
+    name: str
+    edges: list[tuple[Source, tuple[Any, ...]] | None]
+    rule: Callable[..., Sequence[object]]
+    saved: list[object]
+
+
+class Tape:
+    """`carriers` is every array that must be handed back to `gradients`. The tape itself holds none."""
+
+    def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable], carriers: list[Array]) -> None:
+        """`carriers` starts with the arrays that PyTorch has tensors for. Others are added as they are found."""
+        nodes = _history(outputs)
+        sources = {id(each): at for at, each in enumerate([*inputs, *nodes])}
+        self.used: list[int] = []
+        # Whether a saved value was computed from the inputs, so that higher derivatives lead back to them.
+        self.saves_history = False
+
+        def kept(value: object, node: Node) -> object:
+            if isinstance(value, Array):
+                return self._keep(value, carriers, None, False)
+            if not isinstance(value, Saved):
+                return value
+            source = sources.get(id(node if value.origin is None else value.origin))
+            self.saves_history |= source is not None and source >= len(inputs)
+            return self._keep(value.array, carriers, source, True)
+
+        self._steps = [
+            _Step(
+                node.name,
+                [
+                    (sources[id(edge.target)], edge[1:]) if edge and id(edge.target) in sources else None
+                    for edge in node.edges
+                ],
+                node.rule,
+                [kept(value, node) for value in node.saved],
+            )
+            for node in nodes
+        ]
+        self.outputs = [sources.get(id(output._node or output)) for output in outputs]
+        self._carrier_strides = [carriers[at].strides for at in self.used]
+        self._inputs = [
+            (array.storage.backend, array.shape, array.strides, array.dtype)
+            for array in (each._array for each in inputs)
+        ]
+
+    def _keep(self, array: Array, carriers: list[Array], source: Source | None, is_variable: bool) -> _Kept:
+        at = next((at for at, carrier in enumerate(carriers) if _holds(carrier, array)), len(carriers))
+        if at == len(carriers):
+            shared = any(carrier.storage is array.storage for carrier in carriers)
+            array = array.copy() if shared or min(array.strides, default=0) < 0 else array
+            carriers.append(array)
+        if at not in self.used:
+            self.used.append(at)
+        offset = (array.address - carriers[at].address) // array.dtype.itemsize
+        return _Kept(self.used.index(at), offset, array.shape, array.strides, source, is_variable)
+
+    def gradients(
+        self, carriers: Sequence[Array], inputs: dict[int, Any], cotangents: dict[int, Any], wanted: Sequence[int]
+    ) -> list[Any]:
+        """The gradients of the `wanted` inputs, given the cotangents of some outputs.
+
+        It builds the graph afresh, on `inputs` where those are given, so that threads can share a tape.
+        """
+        arrays = [_with_strides(*pair) for pair in zip(carriers, self._carrier_strides, strict=True)]
+        built: list[Any] = [inputs[at] if at in inputs else self._valueless(at) for at in range(len(self._inputs))]
+        for at in wanted:
+            built[at]._requires_grad = True
+
+        def variable(array: Array, source: Source | None) -> Variable:
+            if source is not None and source < len(self._inputs):
+                leaf: Variable = built[source]
+                return leaf
+            return Variable._of(array, None if source is None else built[source])
+
+        def restored(kept: _Kept) -> object:
+            array = arrays[kept.carrier].view(kept.shape, kept.strides, kept.offset)
+            if not kept.is_variable:
+                return array
+            return Saved(
+                variable(array, kept.source), 0 if kept.source == len(built) - 1 >= len(self._inputs) else None
+            )
+
+        for step in self._steps:
+            node = _Primitive(step.name, [edge and Edge(built[edge[0]], *edge[1]) for edge in step.edges], step.rule)
+            built.append(node)
+            node.saved = [restored(value) if type(value) is _Kept else value for value in step.saved]
+        outputs = [variable(cotangent._array, self.outputs[at]) for at, cotangent in cotangents.items()]
+        for output in outputs:
+            output._requires_grad = True
+        targets = [built[at] for at in wanted]
+        return _engine.gradients("backward", outputs, list(cotangents.values()), targets, None, state.recording)
+
+    def _valueless(self, at: int) -> Variable:
+        """An input that no rule saved, and so none reads."""
+        backend, *layout = self._inputs[at]
+        return Variable._of(Array(Storage(backend, None), 0, *layout))  # type: ignore[arg-type]
+
+
+def _history(outputs: Sequence[Variable]) -> list[Any]:
+    """Oldest first. It takes in the history of saved values, which only a higher derivative goes through."""
+    found: dict[int, Any] = {}
+    pending: list[Any] = [output._node for output in outputs]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, _Primitive) and id(node) not in found:
+            found[id(node)] = node
+            pending += [edge.target for edge in node.edges if edge]
+            pending += [value.origin for value in node.saved or () if type(value) is Saved]
+    return sorted(found.values(), key=lambda node: node.sequence)
+
+
+def _holds(carrier: Array, array: Array) -> bool:
+    if carrier.storage is not array.storage:
+        return False
+    if carrier is array or is_borrowed(carrier):
+        return True
+    (low, high), (first, end) = carrier.byte_range(), array.byte_range()
+    whole = _layout.strides_like(carrier.shape, carrier.shape, carrier.strides) == carrier.strides
+    return whole and low <= first and end <= high
+
+
+def _with_strides(array: Array, strides: Strides) -> Array:
+    """A saved-tensor hook may give the values back in another layout."""
+    if array.strides == strides:
+        return array
+    room = Array.empty(array.storage.backend, array.dtype, (_layout.extent(array.shape, strides)[1],))
+    return room.view(array.shape, strides).fill(array)
