@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from convdrop.torch._exact import objection
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _LIBRARIES = (*[f"{Path(file).parent}/" for file in (torch.__file__, __file__)], contextlib.__file__)
 
 
@@ -55,6 +57,14 @@ def _where() -> str:
     return owner or "PyTorch"
 
 
+@cache
+def _is_composite(operation: Any) -> bool:
+    if not torch._C._dispatch_has_kernel(operation.name()):
+        return False
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operation.name())
+    return has_kernel(_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CPU)
+
+
 class Audit(TorchDispatchMode):
     def __init__(self, report: Callable[[Uncovered], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -66,9 +76,9 @@ class Audit(TorchDispatchMode):
         options = kwargs or {}
         with torch._C.DisableTorchFunction():
             # In inference mode an operation such as reshape arrives whole. It is judged by its parts.
-            if func._can_decompose():
+            if _is_composite(func):
                 with self:
-                    return func.decompose(*args, **options)
+                    return func._op_dk(_COMPOSITE, *args, **options)
             result = func(*args, **options)
             reason = objection(func, args, options, result)
         if reason is not None:

@@ -12,7 +12,8 @@ from convdrop._array import Array
 from convdrop._graph.mode import Recording
 from convdrop._graph.record import record
 from convdrop._graph.variable import Variable
-from convdrop.torch._crossing import in_stream_order, is_borrowed, materialized, to_array, to_tensor
+from convdrop._layout import may_overlap
+from convdrop.torch._crossing import in_stream_order, is_borrowed, is_its_owner, materialized, to_array, to_tensor
 from convdrop.torch._tape import Tape
 
 # From convdrop tensors to a sequence of them, in which there may be None.
@@ -46,14 +47,19 @@ def _note_writes(tensors: Sequence[torch.Tensor], inputs: Sequence[Variable]) ->
 
 
 def _separate(outputs: Sequence[Variable | None]) -> list[Array | None]:
-    """PyTorch could not see that two results share convdrop's memory, and would add to one of them in place."""
+    """PyTorch takes over a gradient that looks unshared, and adds to it in place. Those that only look so are copied."""
     arrays: list[Array | None] = []
     for output in outputs:
         array = None if output is None else output._array
-        if array and not is_borrowed(array) and any(other and other.storage is array.storage for other in arrays):
-            array = array.copy()
+        if array and not _is_visibly_shared(array):
+            shared = is_borrowed(array) or any(other and other.storage is array.storage for other in arrays)
+            array = array.copy() if shared else array
         arrays.append(array)
     return arrays
+
+
+def _is_visibly_shared(array: Array) -> bool:
+    return is_borrowed(array) and (is_its_owner(array) or may_overlap(array.shape, array.strides))
 
 
 class _Call:

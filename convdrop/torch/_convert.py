@@ -27,6 +27,11 @@ class _Entry:
         """Lets `inspect.signature` see the method's own arguments."""
         return self.inner or MethodType(getattr(type(self.module), self.name), self.module)
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__code__", "__name__", "__qualname__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
         with Scope(self.strict, None):

@@ -99,6 +99,8 @@ def to_tensor(array: Array) -> torch.Tensor:
         array = array.copy()
     owner, dtype = array.storage.owner, array.dtype
     if isinstance(owner, torch.Tensor):
+        if is_its_owner(array):
+            return owner
         offset = (array.address - owner.data_ptr()) // dtype.itemsize
         return owner.as_strided(array.shape, array.strides, cast(int, owner.storage_offset()) + offset)
     if isinstance(owner, _Block):
@@ -113,3 +115,8 @@ def to_tensor(array: Array) -> torch.Tensor:
 def is_borrowed(array: Array) -> bool:
     """Whether the array is `to_array`'s, or a view of that."""
     return isinstance(array.storage.owner, torch.Tensor)
+
+
+def is_its_owner(borrowed: Array) -> bool:
+    owner: Any = borrowed.storage.owner
+    return (borrowed.address, borrowed.shape, borrowed.strides) == (owner.data_ptr(), owner.shape, owner.stride())

@@ -33,9 +33,10 @@ class Route(NamedTuple):
 def follow(name: str, route: Route, arguments: Arguments, options: Options) -> Any:
     """The result, or NotImplemented."""
     if options:
-        if options.get("out") is not None:
-            return NotImplemented
+        out = options.get("out")
         options = {_spelling(name, key): value for key, value in options.items() if key != "out"}
+        if out is not None:
+            return _follow_into(out, name, route, arguments, options)
         if not arguments and "input" in options:
             arguments = (options.pop("input"),)
     if not _is_ours([*arguments, *options.values()]):
@@ -52,7 +53,7 @@ def follow(name: str, route: Route, arguments: Arguments, options: Options) -> A
         return NotImplemented
     if route.overwrite is not None and _may_overwrite(target):
         return _call(name, route.overwrite, None, arguments, options, overwrites=True)
-    if is_recorded([each for each in (*arguments, *options.values()) if isinstance(each, torch.Tensor)]):
+    if _is_recorded([*arguments, *options.values()]):
         # A derivative may need the values that are about to be overwritten.
         before = target.clone()
         arguments = [before if each is target else each for each in arguments]
@@ -63,6 +64,20 @@ def follow(name: str, route: Route, arguments: Arguments, options: Options) -> A
             "Do not work in place."
         )
     return target.copy_(result)
+
+
+def _follow_into(out: Any, name: str, route: Route, arguments: Arguments, options: Options) -> Any:
+    """An `out` that must be converted or resized is left to PyTorch, as is the error for one that needs a gradient."""
+    if not isinstance(out, torch.Tensor) or _is_recorded([out, *arguments, *options.values()]):
+        return NotImplemented
+    result = follow(name, route, arguments, options)
+    if not isinstance(result, torch.Tensor) or (result.shape, result.dtype) != (out.shape, out.dtype):
+        return NotImplemented
+    return out.copy_(result)
+
+
+def _is_recorded(values: Arguments) -> bool:
+    return is_recorded([value for value in values if isinstance(value, torch.Tensor)])
 
 
 def _spelling(name: str, key: str) -> str:

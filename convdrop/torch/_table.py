@@ -77,18 +77,11 @@ def _if_operands(*arguments: Any, **options: Any) -> Prepared:
     )
 
 
-def _expansion(
-    input: torch.Tensor, *sizes: Any, size: Any = None, other: Any = None, implicit: bool = False
-) -> Prepared:
+def _expansion(input: torch.Tensor, *sizes: Any, size: Any = None, implicit: bool = False) -> Prepared:
     if not _needs_gradient(input):
         return None
-    sizes = sizes or (size if other is None else other,)
-    shape = input.expand_as(sizes[0]).shape if len(sizes) == 1 and _has_axes(sizes[0]) else input.expand(*sizes).shape
+    shape = input.detach().expand(*sizes or [size]).shape
     return ((input, tuple(shape)), {}) if shape.numel() > input.numel() else None
-
-
-def _has_axes(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.dim() > 0
 
 
 def _whole_factors(input: torch.Tensor, output_size: Any, *scales: Any) -> Prepared:
@@ -257,7 +250,8 @@ _add("mul multiply __mul__ __rmul__", cd.mul, prepare=_if_broadcast)
 _add("maximum", cd.maximum, prepare=_if_broadcast)
 _add("minimum", cd.minimum, prepare=_if_broadcast)
 ROUTES[torch.where] = Route(cd.where, prepare=_if_broadcast)
-_add("expand expand_as broadcast_to", Tensor.expand, prepare=_expansion)
+_add("expand broadcast_to", Tensor.expand, prepare=_expansion)
+_add("expand_as", Tensor.expand, prepare=lambda input, other: _expansion(input, other.shape))
 _add("repeat", Tensor.repeat, layout=_row_major, prepare=_if_differentiated)
 
 for _name in ("sum", "mean", "var", "std", "softmax", "log_softmax", "matmul", "mm", "bmm", "addmm"):
@@ -266,6 +260,7 @@ _add("__matmul__", cd.matmul, layout=_row_major)
 for _name in ("linear", "baddbmm", "layer_norm", "rms_norm", "instance_norm", "logsumexp", "cosine_similarity"):
     _add(_name, getattr(_composed, _name), layout=_row_major)
 _add("dot", _dot)
+_add("vdot", lambda input, other: _dot(input, other))
 _add("mv", _mv)
 
 for _name in ("l1_loss", "huber_loss", "smooth_l1_loss"):

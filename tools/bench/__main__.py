@@ -21,6 +21,7 @@ SUITES = [
     "growth",
     "networks",
     "memory",
+    "converted",
 ]
 
 

@@ -101,6 +101,11 @@ class Torch(Autograd):
 
         super().__init__(torch, threads)
 
+    def model(self, task: str, batch: int, convert: bool) -> Call:
+        import converted
+
+        return converted.prepare(task, batch, convert)
+
     def gradient(self, layer: Layer, which: str, x: Any, w: Any, g: Any) -> Call:
         # The operator that PyTorch's autograd calls, without the engine's overhead.
         index = PASSES.index(which) - 1

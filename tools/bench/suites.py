@@ -144,6 +144,15 @@ class Bench(ExitStack):
         print()
         summarise("default", cells)
 
+    def converted(self) -> None:
+        heading("PyTorch models after convert", ["Workload", "Converted, ms", "As it is, ms", "Against PyTorch"])
+        workers = {True: self.start("Torch", **KEEP_MEMORY), False: self.torch}
+        for task, batch in (("ResNet-18 inference", 1), ("ResNet-18 inference", 4), ("MobileNet training step", 8)):
+            entries = [(worker, ("model", task, batch, convert)) for convert, worker in workers.items()]
+            (ours, peer), results = race(entries, self.rounds)
+            check(task, *results)
+            row([f"{task}, batch {batch}", f"{ours * 1e3:.1f}", f"{peer * 1e3:.1f}", f"{peer / ours:.2f}x"])
+
     def memory(self) -> None:
         columns = ["convdrop, 100 steps", "1,000 steps", "PyTorch, 100 steps"]
         heading(
