@@ -247,7 +247,7 @@ def batched_backward(model):
         (lambda model: model(X.double()), TypeError, "input is float64, but weight is float32"),
         (under(lambda: torch.autocast("cpu")), NotImplementedError, "autocast"),
         (under(forward_ad.dual_level), NotImplementedError, "forward-mode"),
-        (lambda model: torch.func.jvp(model, (X,), (X,)), NotImplementedError, "forward-mode"),
+        (lambda model: torch.func.jvp(model, (X,), (X,)), NotImplementedError, "transforms"),
         (lambda model: torch.vmap(model)(X[None]), NotImplementedError, "transforms"),
         (batched_backward, NotImplementedError, "is_grads_batched"),
         (lambda model: torch.jit.trace(model, X), NotImplementedError, "a trace cannot"),
@@ -291,7 +291,17 @@ def in_a_block(model):
     return function
 
 
-@pytest.mark.parametrize("prepare", [bridge.convert, in_a_function, in_a_block])
+def with_its_backward(model):
+    bridge.convert(model)
+
+    def function(x):
+        y = model(x)
+        return y + torch.autograd.grad(y, model[-1].bias, y, retain_graph=True)[0]
+
+    return function
+
+
+@pytest.mark.parametrize("prepare", [bridge.convert, in_a_function, in_a_block, with_its_backward])
 def test_compiling_keeps_the_bits(prepare):
     check_compiled(prepare, "aot_eager")
 

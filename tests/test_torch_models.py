@@ -3,6 +3,7 @@
 import itertools
 import socket
 import textwrap
+from functools import partial
 
 import numpy as np
 import pytest
@@ -32,7 +33,7 @@ def native_logits(weights):
 
 
 def test_resnet18_has_the_bits_of_the_native_example(weights, native_logits, request):
-    request.addfinalizer(lambda count=torch.get_num_threads(): torch.set_num_threads(count))
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     model = imported("bench/converted.py").resnet18().eval()
     model.load_state_dict(safetensors.torch.load_file(weights))
     bridge.convert(model)

@@ -18,6 +18,10 @@ def positive(x):
     return x.abs() + 0.5
 
 
+def calling(name, *arguments, **options):
+    return lambda *tensors: getattr(F, name)(*tensors, *arguments, **options)
+
+
 def statistics(function, **options):
     """The running statistics are part of the result."""
 
@@ -68,13 +72,13 @@ CASES = {
         (4, 2, 3, 3),
     ),
     **{
-        f"{name}{rank}d": (lambda x, pool=getattr(F, f"{name}{rank}d"): pool(x, 2), (2, 3, *[5] * rank))
+        f"{name}{rank}d": (calling(f"{name}{rank}d", 2), (2, 3, *[5] * rank))
         for name in ("max_pool", "avg_pool", "adaptive_avg_pool")
         for rank in (1, 2, 3)
     },
     **{
         f"max_pool{rank}d, indices": (
-            lambda x, pool=getattr(F, f"max_pool{rank}d"): pool(x, 3, 2, 1, ceil_mode=True, return_indices=True),
+            calling(f"max_pool{rank}d", 3, 2, 1, ceil_mode=True, return_indices=True),
             (2, 3, *[4] * rank),
         )
         for rank in (1, 2, 3)
@@ -102,12 +106,25 @@ CASES = {
     "weight_norm, whole": (lambda v, g: torch._weight_norm(v, g, -1), ROWS, ()),
     "cosine_similarity": (lambda a, b: F.cosine_similarity(x1=a, x2=b), ROWS, (1, 5)),
     **{
-        name: (lambda x, function=getattr(F, name): function(x * 4), ROWS)
-        for name in "relu relu6 hardtanh leaky_relu elu selu gelu silu mish softplus logsigmoid hardswish".split()
+        name: (lambda x, name=name: getattr(F, name)(x * 4), ROWS)
+        for name in [
+            "relu",
+            "relu6",
+            "hardtanh",
+            "leaky_relu",
+            "elu",
+            "selu",
+            "gelu",
+            "silu",
+            "mish",
+            "softplus",
+            "logsigmoid",
+            "hardswish",
+        ]
     },
     **{
-        f"{name}, in place": (overwriting(lambda x, f=getattr(F, name): f(x.mul_(4), inplace=True)), ROWS)
-        for name in "relu relu6 hardtanh leaky_relu elu selu silu mish hardswish".split()
+        f"{name}, in place": (overwriting(lambda x, name=name: getattr(F, name)(x.mul_(4), inplace=True)), ROWS)
+        for name in ["relu", "relu6", "hardtanh", "leaky_relu", "elu", "selu", "silu", "mish", "hardswish"]
     },
     "relu, in place on a view": (overwriting_a_view, ROWS),
     "hardtanh, on its bounds": (lambda x: F.hardtanh(x.round() + (x - x.detach()), -1, 1), IMAGE),
@@ -115,8 +132,21 @@ CASES = {
     "prelu": (F.prelu, IMAGE, (4,)),
     "glu": (lambda x: F.glu(x, 1), IMAGE),
     **{
-        name: (lambda x, function=getattr(torch, name): function(positive(x)), ROWS)
-        for name in "exp log log2 log1p erf erfc tanh sigmoid sqrt rsqrt square reciprocal".split()
+        name: (lambda x, name=name: getattr(torch, name)(positive(x)), ROWS)
+        for name in [
+            "exp",
+            "log",
+            "log2",
+            "log1p",
+            "erf",
+            "erfc",
+            "tanh",
+            "sigmoid",
+            "sqrt",
+            "rsqrt",
+            "square",
+            "reciprocal",
+        ]
     },
     "expit": (torch.special.expit, ROWS),
     "tanh_": (overwriting(torch.Tensor.tanh_), ROWS),
@@ -149,8 +179,8 @@ CASES = {
     "attention, biased": (F.scaled_dot_product_attention, *HEADS, (3, 3)),
     "multi-head attention": (attend, (3, 2, 4), (12, 4), (4, 4)),
     **{
-        f"{name}, {reduction}": (lambda x, y, f=getattr(F, name), how=reduction: f(x, y, reduction=how), ROWS, ROWS)
-        for name in "l1_loss mse_loss huber_loss smooth_l1_loss binary_cross_entropy_with_logits".split()
+        f"{name}, {reduction}": (calling(name, reduction=reduction), ROWS, ROWS)
+        for name in ["l1_loss", "mse_loss", "huber_loss", "smooth_l1_loss", "binary_cross_entropy_with_logits"]
         for reduction in ("none", "mean", "sum")
     },
     "smooth_l1_loss, beta": (lambda x, y: F.smooth_l1_loss(x, y, beta=0.6), ROWS, ROWS),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from convdrop._array import Array
 from convdrop._graph.mode import Recording
@@ -26,6 +27,10 @@ def is_recorded(tensors: Sequence[torch.Tensor]) -> bool:
 
 def run(function: Function, tensors: Sequence[torch.Tensor], overwrites: bool = False) -> Sequence[Any]:
     """With `overwrites`, the function's one result is its first operand, changed in place."""
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):  # type: ignore[no-untyped-call]
+        raise NotImplementedError(
+            "convdrop.torch has no forward-mode derivatives. Call torch.autograd.functional.jvp instead."
+        )
     tensors = [materialized(tensor) for tensor in tensors]
     if is_recorded(tensors):
         call = _Call(function, overwrites)
@@ -47,7 +52,7 @@ def _note_writes(tensors: Sequence[torch.Tensor], inputs: Sequence[Variable]) ->
 
 
 def _separate(outputs: Sequence[Variable | None]) -> list[Array | None]:
-    """PyTorch takes over a gradient that looks unshared, and adds to it in place. Those that only look so are copied."""
+    """PyTorch takes over a gradient that looks unshared, and adds to it in place. One that is shared is copied."""
     arrays: list[Array | None] = []
     for output in outputs:
         array = None if output is None else output._array
@@ -92,7 +97,7 @@ class Convdrop(torch.autograd.Function):
             carriers = [variable._array for variable in inputs] + [array for array in arrays if array]
             known = [*tensors, *[results[at] for at in present]]
             tape = Tape(inputs, [outputs[at] for at in present], carriers)
-            saved = [known[at] if at < len(known) else to_tensor(carriers[at]) for at in tape.used]
+            saved: list[Any] = [known[at] if at < len(known) else to_tensor(carriers[at]) for at in tape.used]
         _note_writes(tensors[written:], inputs[written:])
 
         ctx.tape, ctx.places, call.result_count = tape, present, len(results)
@@ -115,6 +120,7 @@ class Convdrop(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         tape, places = ctx.tape, ctx.inputs
         cotangents = {at: cotangent for at, place in enumerate(ctx.places) if (cotangent := given[place]) is not None}
@@ -132,7 +138,7 @@ class Convdrop(torch.autograd.Function):
                 carriers = [value._array for value in values[: len(tape.used)]]
                 inputs = {at: values[place] for at, place in places.items()}
                 seeds = dict(zip(outputs, values[count:], strict=True))
-                return tape.gradients(carriers, inputs, seeds, wanted)  # type: ignore[no-any-return]
+                return tape.gradients(carriers, inputs, seeds, wanted)
 
             found = dict(zip(wanted, run(gradients, [*saved, *cotangents.values()]), strict=True))
         return None, *[found.get(at) for at in range(len(ctx.next_functions))]

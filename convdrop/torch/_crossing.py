@@ -34,7 +34,7 @@ class TorchAllocated:
 
     def allocate(self, size: int) -> _Block:
         # Not torch.empty: under use_deterministic_algorithms it fills the block, on a stream that races with ours.
-        storage = torch.UntypedStorage(size, device=self.torch_device)
+        storage = torch.UntypedStorage(size, device=self.torch_device)  # type: ignore[no-untyped-call]
         return _Block(torch.empty(0, dtype=torch.uint8, device=self.torch_device).set_(storage), storage.data_ptr())
 
     def __getattr__(self, name: str) -> Any:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import forward_ad
 
 from convdrop._tensor import Tensor
 from convdrop.torch._autograd import is_recorded, run
@@ -13,7 +12,7 @@ from convdrop.torch._crossing import DTYPES
 Arguments = Sequence[Any]
 Options = dict[str, Any]
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
 
 
@@ -99,7 +98,7 @@ def _is_ours(values: Arguments) -> bool:
             special = value.is_complex() or value.is_quantized or value.is_nested or value.is_meta
             if special or value.layout is not torch.strided:
                 return False
-            if type(value) not in _PLAIN and not torch.compiler.is_exporting():
+            if type(value) not in PLAIN and not torch.compiler.is_exporting():
                 return False
             floats = floats or value.is_floating_point()
         elif isinstance(value, complex | torch.fx.Proxy) or (isinstance(value, torch.dtype) and value.is_complex):
@@ -114,10 +113,6 @@ def _unsupported_dtype(name: str, dtype: torch.dtype) -> TypeError:
 def _operand(name: str, tensor: torch.Tensor) -> torch.Tensor:
     if not (tensor.is_cpu or tensor.is_cuda):
         raise NotImplementedError(f"{name}: convdrop.torch cannot run on {tensor.device}. Use the CPU or CUDA.")
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-        raise NotImplementedError(
-            f"{name}: convdrop.torch has no forward-mode derivatives. Call torch.autograd.functional.jvp instead."
-        )
     if tensor.dtype in DTYPES:
         return tensor
     if tensor.is_floating_point():

@@ -11,11 +11,16 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from convdrop._arguments import count, flag
 from convdrop.torch._audit import Audit, is_audited, refuse
-from convdrop.torch._route import follow
+from convdrop.torch._route import PLAIN, follow
 from convdrop.torch._settings import Settings, routed
 from convdrop.torch._table import ROUTES
 
-_WRITTEN_IN_PYTHON = ("torch.nn.functional", "torch.functional", "torch._jit_internal")
+
+def _calls_routes(function: Any) -> bool:
+    """Whether it is written in Python, on top of the native functions of the table."""
+    return type(function) is FunctionType and (
+        function.__module__ == "torch.nn.functional" or function in (torch.norm, torch.Tensor.norm)
+    )
 
 
 class _Routing(TorchFunctionMode):
@@ -34,11 +39,10 @@ class _Routing(TorchFunctionMode):
             result = follow(func.__name__, route, args, options)
             if result is not NotImplemented:
                 return result
-        elif type(func) is FunctionType and (func.__module__ in _WRITTEN_IN_PYTHON or func is torch.Tensor.norm):
-            # PyTorch would run the body without this mode. A tensor subclass must get its turn, though.
-            if all(each is torch.Tensor or each is torch.nn.Parameter for each in types):
-                with self:
-                    return redispatch_function(func, types, args, options)  # type: ignore[no-untyped-call]
+        elif _calls_routes(func) and all(each in PLAIN for each in types):
+            # PyTorch would run the body without this mode.
+            with self:
+                return redispatch_function(func, types, args, options)  # type: ignore[no-untyped-call]
         return func(*args, **options)
 
 
