@@ -152,3 +152,9 @@ def test_the_checks_catch_wrong_rules():
 def test_float32_inputs_get_a_warning():
     with pytest.warns(UserWarning, match="Use float64"):
         gradcheck(lambda x: x * 2, cd.zeros(2, requires_grad=True))
+
+
+def test_a_norm_below_1_has_gradient_0_at_an_element_that_is_0():
+    x = cd.tensor([[0.0, 4.0], [0.0, 0.0]], requires_grad=True)
+    x.norm(0.5, 1).sum().backward()
+    assert x.grad.tolist() == [[0, 1], [0, 0]]

@@ -88,7 +88,8 @@ def norm(input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim
     elif order in (0, 1):
         result = sum_axes(x.abs() if order else cast(x != 0, x.dtype), summed, True)
     else:
-        total = sum_axes(x.abs() ** order, summed, True)
+        # Below 1 the power is infinitely steep at 0. `where` drops that slope; the sign of 0 would make it NaN.
+        total = sum_axes((ops.where(x == 0, 0, x.abs()) if order < 1 else x.abs()) ** order, summed, True)
         result = ops.where(total == 0, 0, ops.where(total == 0, 1, total) ** ops.div(1, ops.constant(order, x)))
     return without_axes("norm", result, summed, keepdim)
 
