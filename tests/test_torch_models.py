@@ -17,6 +17,7 @@ from cases import assert_same_bits, python
 from convdrop._native import runtime
 from examples import TOOLS, imported, resnet18_weights
 
+STEPS = 5
 IMAGES = np.random.default_rng(0).standard_normal((4, 3, 224, 224), np.float32)
 
 
@@ -107,10 +108,10 @@ def test_resnet50_of_transformers_converts_unchanged():
         assert_identical(torch.cat([model(part).logits for part in images.split([1, 3])]), logits)
 
 
-def on_two_ranks(file, steps, threads):
+def on_two_ranks(file, threads):
     loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
     launch = "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
-    script = TOOLS / "examples/distributed.py", f"--steps={steps}", f"--save={file}"
+    script = TOOLS / "examples/distributed.py", f"--steps={STEPS}", f"--save={file}"
     result = python(
         "-m", "torch.distributed.run", *launch, *script, GLOO_SOCKET_IFNAME=loopback, OMP_NUM_THREADS=threads
     )
@@ -118,11 +119,18 @@ def on_two_ranks(file, steps, threads):
     return torch.load(file)
 
 
-def test_two_ranks_repeat_exactly_and_match_one_process(tmp_path):
-    first, second = (on_two_ranks(tmp_path / "state.pt", 5, threads) for threads in "12")
-    assert_identical(first.values(), second.values())
-    alone = imported("examples/distributed.py").train(5).state_dict()
-    print(
-        f"\nlargest difference from one process: {max((first[name] - alone[name]).abs().max() for name in alone):.1e}"
-    )
-    torch.testing.assert_close(first, alone, rtol=0, atol=1e-6)
+@pytest.fixture(scope="module")
+def trained_on_two_ranks(tmp_path_factory):
+    return on_two_ranks(tmp_path_factory.mktemp("ranks") / "state.pt", "1")
+
+
+def test_two_ranks_match_one_process(trained_on_two_ranks):
+    alone = imported("examples/distributed.py").train(STEPS).state_dict()
+    error = max((trained_on_two_ranks[name] - alone[name]).abs().max() for name in alone)
+    print(f"\nlargest difference from one process: {error:.1e}")
+    assert error < 1e-6
+
+
+@pytest.mark.slow
+def test_two_ranks_repeat_exactly_on_other_threads(trained_on_two_ranks, tmp_path):
+    assert_identical(on_two_ranks(tmp_path / "state.pt", "2").values(), trained_on_two_ranks.values())
