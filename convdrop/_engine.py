@@ -175,6 +175,9 @@ def backward(
     receivers = list({id(receiver): receiver for receiver in receivers}.values())
     with Recording(create_graph):
         found = _propagate(seeds, nodes, receivers, create_graph if retain_graph is None else retain_graph)
+        for receiver, gradient in zip(receivers, found, strict=True):
+            if gradient is not None:
+                _check(f"{call}: the", Edge.to(receiver, "a leaf whose data was replaced"), gradient)
         # A gradient may be some receiver's own .grad, which is about to change.
         held = {id(receiver._grad._array.storage) for receiver in receivers if receiver._grad is not None}
         found = [clone(each) if each is not None and id(each._array.storage) in held else each for each in found]

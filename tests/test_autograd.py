@@ -269,3 +269,21 @@ def test_backward_frees_saved_tensors_while_the_result_lives():
     assert watcher() is not None
     loss.backward()
     assert watcher() is None
+
+
+@pytest.mark.parametrize("data", [cd.ones(1000), cd.ones(1), cd.ones(3).double()], ids=["larger", "smaller", "double"])
+@pytest.mark.parametrize("use", [lambda x: x * x, lambda x: x + 1], ids=["saved", "not saved"])
+def test_replacing_a_leafs_data_before_the_backward_pass_is_an_error(use, data):
+    x = cd.ones(3, requires_grad=True)
+    loss = use(x).sum()
+    x.data = data
+    with pytest.raises(RuntimeError, match=r"has since been given data|whose data was replaced"):
+        loss.backward()
+    assert x.grad is None
+
+
+def test_a_leafs_own_grad_may_be_the_gradient():
+    a, b = cd.ones(2, requires_grad=True), cd.ones(2, requires_grad=True)
+    a.grad, b.grad = cd.ones(2), cd.zeros(2)
+    (a + b).backward(a.grad)
+    assert (a.grad.tolist(), b.grad.tolist()) == ([2, 2], [1, 1])

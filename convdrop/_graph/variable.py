@@ -128,6 +128,12 @@ class Saved:
                 "Change a clone() of it, or make the change after the backward pass."
             )
         if isinstance(self.origin, Variable):
+            now, then = self.origin._array, self.array
+            if now is not then and (now.shape, now.dtype, now.storage.backend) != (then.shape, then.dtype, then.storage.backend):
+                raise RuntimeError(
+                    f"backward of {node.name}: a saved {then.dtype} tensor of shape {then.shape} has since been given data "
+                    "of another shape, dtype or device. Make that change after the backward pass."
+                )
             return self.origin
         return Variable._of(self.array, node if self.origin is None else self.origin, self.index)
 
