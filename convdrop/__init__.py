@@ -32,6 +32,8 @@ from convdrop._functions.arithmetic import (
     addcdiv,
     addcmul,
     clamp,
+    clamp_max,
+    clamp_min,
     div,
     floor_divide,
     lerp,
@@ -46,13 +48,16 @@ from convdrop._functions.arithmetic import (
 from convdrop._functions.extremes import amax, amin, argmax, argmin, max, min, topk
 from convdrop._functions.indexing import gather
 from convdrop._functions.logic import allclose, eq, equal, ge, gt, isfinite, isnan, le, lt, ne
+from convdrop._functions.operands import is_tensor
 from convdrop._functions.products import addmm, bmm, matmul, mm
 from convdrop._functions.reductions import all, any, log_softmax, mean, norm, softmax, std, sum, var
 from convdrop._functions.shapes import (
     cat,
     chunk,
+    clone,
     flatten,
     flip,
+    numel,
     permute,
     reshape,
     split,
@@ -119,6 +124,9 @@ __all__ = [
     "channels_last_3d",
     "chunk",
     "clamp",
+    "clamp_max",
+    "clamp_min",
+    "clone",
     "contiguous_format",
     "cuda",
     "default_generator",
@@ -154,6 +162,7 @@ __all__ = [
     "gt",
     "int64",
     "is_grad_enabled",
+    "is_tensor",
     "isfinite",
     "isnan",
     "le",
@@ -179,6 +188,7 @@ __all__ = [
     "nn",
     "no_grad",
     "norm",
+    "numel",
     "ones",
     "ones_like",
     "optim",

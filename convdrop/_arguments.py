@@ -38,8 +38,12 @@ def integers(call: str, name: str, value: Any) -> Shape:
     return (integer(call, name, value),)
 
 
-def star_integers(call: str, name: str, values: tuple[Any, ...]) -> Shape:
-    """For calls that take either `f(2, 3)` or `f((2, 3))`."""
+def star_integers(call: str, name: str, values: tuple[Any, ...], keyword: Any = None) -> Shape:
+    """For calls that take `f(2, 3)`, `f((2, 3))` or `f(name=(2, 3))`."""
+    if keyword is not None:
+        if values:
+            raise TypeError(f"{call}: {name} is given both by position and by keyword. Pass it once.")
+        values = (keyword,)
     result = integers(call, name, values[0] if len(values) == 1 else values)
     check_rank(call, len(result))
     return result

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convdrop import _cuda_interface, _dtypes, _host, _random
-from convdrop._arguments import check_elements, count, flag, integer, number, star_integers
+from convdrop._arguments import check_elements, count, flag, integer, integers, number, star_integers
 from convdrop._array import Array, elementwise
 from convdrop._backend import StandardFloatMode, backend_for
 from convdrop._backend.protocol import Backend, Device
@@ -18,7 +18,7 @@ from convdrop._layout import Shape, strides_like
 from convdrop._ops import order
 from convdrop._ops.inplace import check_element
 from convdrop._random import Generator
-from convdrop._tensor import Tensor
+from convdrop._tensor import Tensor, filled
 
 Size = int | Sequence[int]
 
@@ -33,12 +33,6 @@ def _kind(call: str, dtype: Any, device: Any, requires_grad: bool, default: DTyp
     if flag(call, "requires_grad", requires_grad):
         _dtypes.check_float(call, "a tensor that requires a gradient", chosen)
     return backend_for(call, device), chosen
-
-
-def _shape(call: str, size: tuple[Size, ...]) -> Shape:
-    shape = star_integers(call, "size", size)
-    check_elements(call, shape)
-    return shape
 
 
 def _leaf(array: Array, requires_grad: bool) -> Tensor:
@@ -103,24 +97,29 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
     return Tensor._of(_host.share("from_dlpack", "the array", np.from_dlpack(ext_tensor)))
 
 
-def _filled(call: str, size: tuple[Size, ...], value: float, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
-    array = Array.empty(*_kind(call, dtype, device, requires_grad), _shape(call, size))
-    return _leaf(array.fill(check_element(call, value, array.dtype)), requires_grad)
+def _filled(call: str, shape: Shape, value: float, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
+    return _leaf(filled(call, *_kind(call, dtype, device, requires_grad), shape, value), requires_grad)
 
 
-def zeros(*size: Size, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def zeros(
+    *sizes: Size, size: Size | None = None, dtype: Any = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
     """A tensor of zeros."""
-    return _filled("zeros", size, 0, dtype, device, requires_grad)
+    return _filled("zeros", star_integers("zeros", "size", sizes, size), 0, dtype, device, requires_grad)
 
 
-def ones(*size: Size, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def ones(
+    *sizes: Size, size: Size | None = None, dtype: Any = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
     """A tensor of ones."""
-    return _filled("ones", size, 1, dtype, device, requires_grad)
+    return _filled("ones", star_integers("ones", "size", sizes, size), 1, dtype, device, requires_grad)
 
 
-def empty(*size: Size, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
+def empty(
+    *sizes: Size, size: Size | None = None, dtype: Any = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
     """A tensor to be filled. It holds zeros, so that even a forgotten one gives the same bits everywhere."""
-    return _filled("empty", size, 0, dtype, device, requires_grad)
+    return _filled("empty", star_integers("empty", "size", sizes, size), 0, dtype, device, requires_grad)
 
 
 def full(
@@ -128,18 +127,25 @@ def full(
 ) -> Tensor:
     """A tensor of one value, which also decides the default dtype."""
     value = number("full", "fill_value", fill_value)
-    return _filled("full", (size,), value, _dtypes.of_number(value) if dtype is None else dtype, device, requires_grad)
+    return _filled(
+        "full",
+        star_integers("full", "size", (size,)),
+        value,
+        _dtypes.of_number(value) if dtype is None else dtype,
+        device,
+        requires_grad,
+    )
 
 
 def eye(n: int, m: int | None = None, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
     """A matrix with ones on its diagonal and zeros elsewhere."""
-    result = _filled("eye", (n, n if m is None else m), 0, dtype, device, requires_grad)
+    result = _filled("eye", integers("eye", "n and m", (n, n if m is None else m)), 0, dtype, device, requires_grad)
     result._array.view((min(result.shape),), (sum(result.stride()),)).fill(1)
     return result
 
 
 def arange(
-    start: float,
+    start: float = 0,
     end: float | None = None,
     step: float = 1,
     *,
@@ -161,29 +167,36 @@ def arange(
     return _leaf(elementwise("add_scaled", first, positions, step).copy(chosen), requires_grad)
 
 
-def _drawn(
-    call: str, size: tuple[Size, ...], generator: object, dtype: Any, device: Any, requires_grad: bool
-) -> Tensor:
+def _drawn(call: str, shape: Shape, generator: object, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
     backend, chosen = _kind(call, dtype, device, requires_grad)
     _dtypes.check_float(call, "the result", chosen)
-    array = _random.drawn(
-        _random.resolve(call, generator), backend, chosen, _shape(call, size), call.startswith("randn")
-    )
+    check_elements(call, shape)
+    array = _random.drawn(_random.resolve(call, generator), backend, chosen, shape, call.startswith("randn"))
     return _leaf(array, requires_grad)
 
 
 def rand(
-    *size: Size, generator: Generator | None = None, dtype: Any = None, device: Any = None, requires_grad: bool = False
+    *sizes: Size,
+    size: Size | None = None,
+    generator: Generator | None = None,
+    dtype: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """Uniform numbers in [0, 1)."""
-    return _drawn("rand", size, generator, dtype, device, requires_grad)
+    return _drawn("rand", star_integers("rand", "size", sizes, size), generator, dtype, device, requires_grad)
 
 
 def randn(
-    *size: Size, generator: Generator | None = None, dtype: Any = None, device: Any = None, requires_grad: bool = False
+    *sizes: Size,
+    size: Size | None = None,
+    generator: Generator | None = None,
+    dtype: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """Normal numbers with mean 0 and variance 1."""
-    return _drawn("randn", size, generator, dtype, device, requires_grad)
+    return _drawn("randn", star_integers("randn", "size", sizes, size), generator, dtype, device, requires_grad)
 
 
 def randperm(n: int, *, generator: Generator | None = None, dtype: Any = None, device: Any = None) -> Tensor:
@@ -213,7 +226,9 @@ def randint(
         )
     for bound in (low, high - 1):
         check_element("randint", number("randint", "each bound", bound), chosen)
-    scaled: Tensor = _drawn("randint", (size,), generator, float64, device, False) * (high - low)
+    scaled: Tensor = _drawn("randint", star_integers("randint", "size", (size,)), generator, float64, device, False) * (
+        high - low
+    )
     return scaled.long().add(low).to(chosen)
 
 
@@ -251,7 +266,7 @@ def full_like(
 
 def _drawn_like(call: str, input: Tensor, generator: object, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
     out = _like(call, input, dtype, device, requires_grad)
-    drawn = _drawn(call, (out.shape,), generator, out.dtype, out.storage.backend.device, False)._array
+    drawn = _drawn(call, out.shape, generator, out.dtype, out.storage.backend.device, False)._array
     return _leaf(drawn if drawn.strides == out.strides else out.fill(drawn), requires_grad)
 
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import builtins
 from collections.abc import Iterator, Sequence
 from enum import Enum
-from typing import Any, NoReturn, Self
+from numbers import Integral
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from convdrop import _cuda_interface, _dtypes, _engine, _host, _layout
-from convdrop._arguments import axis, flag, is_number
+from convdrop._arguments import axis, check_elements, flag, is_number, number, star_integers
 from convdrop._array import Array, Storage
 from convdrop._backend import HOST, backend_for
-from convdrop._backend.protocol import Device
+from convdrop._backend.protocol import Backend, Device
 from convdrop._dtypes import DType, bool_, float32, float64, int64, uint8
 from convdrop._functions import arithmetic, extremes, indexing, inplace, logic, products, reductions, shapes, unary
 from convdrop._functions.operands import as_tensor, as_tensors
@@ -22,6 +23,7 @@ from convdrop._graph.variable import Variable
 from convdrop._layout import Shape
 from convdrop._ops import views
 from convdrop._ops.arithmetic import bitwise_and, bitwise_or, bitwise_xor
+from convdrop._ops.inplace import check_element
 from convdrop._ops.operands import check_same_kind
 
 # The class has methods called `float` and `bool`.
@@ -45,6 +47,12 @@ def _axis_order(call: str, memory_format: object, shape: Shape) -> Shape | None:
     return None if memory_format.value is None else (0, *range(2, len(shape)), 1)
 
 
+def filled(call: str, backend: Backend, dtype: DType, shape: Shape, value: Number) -> Array:
+    check_elements(call, shape)
+    element = check_element(call, number(call, "fill_value", value), dtype)
+    return Array.empty(backend, dtype, shape).fill(element)
+
+
 def destination(call: str, arguments: tuple[Any, ...], device: Any, dtype: Any) -> tuple[Any, DType | None]:
     """The device and dtype that the arguments of a `to` name. Either may be None."""
     for argument in arguments:
@@ -64,15 +72,21 @@ def destination(call: str, arguments: tuple[Any, ...], device: Any, dtype: Any) 
 class Tensor(Variable):
     """Strided elements on a device, which can record how they were computed.
 
-    Make one with `tensor`, `from_numpy`, `zeros`, `randn` and the like. Methods mean what they do in PyTorch.
+    Make one with `tensor`, `from_numpy`, `zeros`, `randn` and the like. As in PyTorch, `Tensor(2, 3)` and
+    `Tensor([1, 2])` also give one in float32, and methods mean what they do there.
     """
 
     __slots__ = ()
     __array_ufunc__ = None  # NumPy then leaves `array * tensor` to us, and the graph survives
     __hash__ = Variable.__hash__
 
-    def __init__(self, *arguments: NoReturn) -> None:
-        raise TypeError("Tensor: it has no constructor. Call convdrop.tensor(data), empty(size) or from_numpy(array).")
+    def __init__(self, *arguments: Any) -> None:
+        if all(isinstance(each, Integral) for each in arguments):
+            self._start(filled("Tensor", HOST, float32, star_integers("Tensor", "size", arguments or (0,)), 0))
+        elif len(arguments) == 1 and isinstance(arguments[0], list | np.ndarray):
+            self._start(_host.upload("Tensor", arguments[0], float32, HOST))
+        else:
+            raise TypeError("Tensor: pass sizes, or one list or array. Better, call convdrop.zeros or convdrop.tensor.")
 
     # Description
 
@@ -104,10 +118,6 @@ class Tensor(Variable):
     def dim(self) -> int:
         """The number of axes."""
         return self.ndim
-
-    def numel(self) -> int:
-        """The number of elements."""
-        return self._array.size
 
     def size(self, dim: int | None = None) -> Any:
         """The shape, or the size of one axis."""
@@ -366,9 +376,22 @@ class Tensor(Variable):
         """This tensor in another's dtype, and on its device."""
         return self.to(as_tensor("type_as", "other", other))
 
-    def clone(self) -> Tensor:
-        """A dense copy, with its axes in the same order in memory."""
-        return views.clone(self)
+    def _new(self, call: str, size: tuple[Any, ...], value: Number, dtype: Any, device: Any) -> Tensor:
+        backend = self._array.storage.backend if device is None else backend_for(call, device)
+        chosen = self.dtype if dtype is None else _dtypes.checked(call, dtype)
+        return self._of(filled(call, backend, chosen, star_integers(call, "size", size), value))
+
+    def new_zeros(self, *size: shapes.Size, dtype: Any = None, device: Any = None) -> Tensor:
+        """Zeros, by default in this tensor's dtype and on its device."""
+        return self._new("new_zeros", size, 0, dtype, device)
+
+    def new_ones(self, *size: shapes.Size, dtype: Any = None, device: Any = None) -> Tensor:
+        """Like `new_zeros`, with ones."""
+        return self._new("new_ones", size, 1, dtype, device)
+
+    def new_full(self, size: shapes.Size, fill_value: Number, *, dtype: Any = None, device: Any = None) -> Tensor:
+        """Like `new_zeros`, with `fill_value`."""
+        return self._new("new_full", (size,), fill_value, dtype, device)
 
     def contiguous(self, memory_format: MemoryFormat = MemoryFormat.contiguous_format) -> Tensor:
         """This tensor if it is dense in row-major order or that of `memory_format`, or else a copy that is."""
@@ -385,6 +408,7 @@ class Tensor(Variable):
     )
     permute, transpose, t, flip = shapes.permute, shapes.transpose, shapes.t, shapes.flip
     expand, repeat, chunk, split = shapes.expand, shapes.repeat, shapes.chunk, shapes.split
+    numel, clone = shapes.numel, shapes.clone
     gather, __getitem__, __setitem__ = indexing.gather, indexing.get, indexing.assign
 
     @property
@@ -408,6 +432,7 @@ class Tensor(Variable):
     add, sub, mul, div, pow = arithmetic.add, arithmetic.sub, arithmetic.mul, arithmetic.div, arithmetic.pow
     floor_divide, remainder, lerp = arithmetic.floor_divide, arithmetic.remainder, arithmetic.lerp
     maximum, minimum, clamp = arithmetic.maximum, arithmetic.minimum, arithmetic.clamp
+    clamp_min, clamp_max = arithmetic.clamp_min, arithmetic.clamp_max
     addcmul, addcdiv, masked_fill = arithmetic.addcmul, arithmetic.addcdiv, arithmetic.masked_fill
     neg, abs, sign, relu, square = unary.neg, unary.abs, unary.sign, unary.relu, unary.square
     round, floor, ceil, sqrt, rsqrt = unary.round, unary.floor, unary.ceil, unary.sqrt, unary.rsqrt

@@ -121,6 +121,11 @@ CREATIONS = [
     lambda m: m.tensor([1.9, -1.9], dtype=m.int64),
     lambda m: m.tensor([m.tensor(1.0), m.tensor(2.0)]),
     lambda m: m.tensor([]),
+    lambda m: m.Tensor([[1, 2]]),
+    lambda m: m.Tensor(2, 3).fill_(m.numel(m.Tensor())),
+    lambda m: m.clone(m.ones(size=(2, 3)).permute(dims=(1, 0)).reshape(shape=(6,))),
+    lambda m: m.arange(end=5).clamp_min(1).clamp_max(3),
+    lambda m: m.arange(2).new_full((2,), 3) + m.arange(2).new_ones(1, 2) + m.arange(2).new_zeros((3, 1)),
     lambda m: m.as_tensor(np.arange(3), dtype=m.float),
 ]
 

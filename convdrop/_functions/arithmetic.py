@@ -129,6 +129,16 @@ def clamp(input: Tensor, min: Tensor | float | None = None, max: Tensor | float 
     return _run((ops.clamp, [x, low if min is None else given[0], high if max is None else given[-1]]))
 
 
+def clamp_min(input: Tensor, min: Tensor | float) -> Tensor:
+    """`clamp(input, min=min)`."""
+    return clamp(input, min=min)
+
+
+def clamp_max(input: Tensor, max: Tensor | float) -> Tensor:
+    """`clamp(input, max=max)`."""
+    return clamp(input, max=max)
+
+
 def where(condition: Tensor, input: Tensor | float, other: Tensor | float) -> Tensor:
     """`input` where `condition` holds, and `other` elsewhere."""
     condition = as_tensor("where", "condition", condition)

@@ -122,7 +122,7 @@ def _draw(call: str, target: Tensor, normal: bool, scale: float, shift: float, g
     return copy_into(call, target, target._of(elementwise("add_scaled", shift, drawn, scale)))
 
 
-def uniform_(input: Tensor, from_: float = 0, to: float = 1, /, *, generator: Generator | None = None) -> Tensor:
+def uniform_(input: Tensor, from_: float = 0, to: float = 1, *, generator: Generator | None = None) -> Tensor:
     """Overwrites this tensor with `from_ + rand() * (to - from_)`."""
     low = real("uniform_", "the lower bound", from_)
     with StandardFloatMode():

@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from convdrop._tensor import Tensor
 
 
-def is_tensor(value: object) -> TypeGuard[Tensor]:
-    return isinstance(value, Variable)
+def is_tensor(obj: object) -> TypeGuard[Tensor]:
+    """Whether `obj` is a convdrop tensor."""
+    return isinstance(obj, Variable)
 
 
 def as_tensor(call: str, name: str, value: Any) -> Tensor:

@@ -20,10 +20,20 @@ if TYPE_CHECKING:
 Size = int | Sequence[int]
 
 
-def reshape(input: Tensor, *shape: Size) -> Tensor:
+def numel(input: Tensor) -> int:
+    """The number of elements."""
+    return as_tensor("numel", "input", input)._array.size
+
+
+def clone(input: Tensor) -> Tensor:
+    """A dense copy, with its axes in the same order in memory."""
+    return views.clone(as_tensor("clone", "input", input))
+
+
+def reshape(input: Tensor, *sizes: Size, shape: Size | None = None) -> Tensor:
     """The same elements in another shape: a view where the strides allow one. One size may be -1."""
     x = as_tensor("reshape", "input", input)
-    return views.reshape(x, views.infer_shape("reshape", x.shape, star_integers("reshape", "shape", shape)))
+    return views.reshape(x, views.infer_shape("reshape", x.shape, star_integers("reshape", "shape", sizes, shape)))
 
 
 def view(input: Tensor, *shape: Size) -> Tensor:
@@ -67,13 +77,13 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
     return views.reshape(x, (*x.shape[:at], 1, *x.shape[at:]))
 
 
-def permute(input: Tensor, *dims: Size) -> Tensor:
+def permute(input: Tensor, *order: Size, dims: Size | None = None) -> Tensor:
     """A view with the axes in the given order."""
-    x, given = as_tensor("permute", "input", input), star_integers("permute", "dims", dims)
-    order = tuple(axis("permute", dim, x.ndim) for dim in given)
-    if sorted(order) != list(range(x.ndim)):
+    x, given = as_tensor("permute", "input", input), star_integers("permute", "dims", order, dims)
+    chosen = tuple(axis("permute", dim, x.ndim) for dim in given)
+    if sorted(chosen) != list(range(x.ndim)):
         raise ValueError(f"permute: dims {given} must name each axis of shape {x.shape} once.")
-    return views.permute(x, order)
+    return views.permute(x, chosen)
 
 
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:

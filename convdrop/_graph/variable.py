@@ -129,9 +129,14 @@ class Saved:
             )
         if isinstance(self.origin, Variable):
             now, then = self.origin._array, self.array
-            if now is not then and (now.shape, now.dtype, now.storage.backend) != (then.shape, then.dtype, then.storage.backend):
+            if now is not then and (now.shape, now.dtype, now.storage.backend) != (
+                then.shape,
+                then.dtype,
+                then.storage.backend,
+            ):
                 raise RuntimeError(
-                    f"backward of {node.name}: a saved {then.dtype} tensor of shape {then.shape} has since been given data "
+                    f"backward of {node.name}: a saved {then.dtype} tensor of shape {then.shape} has since been given "
+                    "data "
                     "of another shape, dtype or device. Make that change after the backward pass."
                 )
             return self.origin
