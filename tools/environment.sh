@@ -26,8 +26,9 @@ prepare() {
 enter_copy() {
     copy=$(mktemp -d)
     trap 'rm -rf "$copy"' EXIT
-    (cd "$root" && tar -c --exclude '*.so' --exclude __pycache__ setup.py pyproject.toml README.md LICENSE convdrop gpu pyx tests tools) |
-        tar -x -C "$copy"
+    # build/cython spares it the translation to C++.
+    tar -c -C "$root" --format posix --exclude '*.so' --exclude __pycache__ --ignore-failed-read \
+        setup.py pyproject.toml README.md LICENSE build/cython convdrop gpu pyx tests tools | tar -x -C "$copy"
     cd "$copy"
 }
 
