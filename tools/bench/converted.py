@@ -33,33 +33,55 @@ def resnet18() -> nn.Module:
     return model
 
 
-def mobilenet() -> nn.Module:
-    """MobileNet v1 at full width."""
+def unit(inputs: int, outputs: int, size: int, stride: int, activation: type | None, groups: int = 1) -> nn.Module:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), *([activation(inplace=True)] if activation else []))
 
-    def unit(inputs: int, outputs: int, size: int, stride: int, groups: int = 1) -> list[nn.Module]:
-        convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
-        return [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
 
-    layers, width = unit(3, 32, 3, 2), 32
-    for outputs, stride in [
-        (64, 1),
-        (128, 2),
-        (128, 1),
-        (256, 2),
-        (256, 1),
-        (512, 2),
-        *[(512, 1)] * 5,
-        (1024, 2),
-        (1024, 1),
-    ]:
-        layers += unit(width, width, 3, stride, width) + unit(width, outputs, 1, 1)
-        width = outputs
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 1000))
+def classifier(width: int) -> list[nn.Module]:
+    """Without dropout, so that the two runs can be compared."""
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 1000)]
+
+
+def mobilenet_v1() -> nn.Module:
+    layers, width = [unit(3, 32, 3, 2, nn.ReLU)], 32
+    for outputs, repeats, first_stride in [(64, 1, 1), (128, 2, 2), (256, 2, 2), (512, 6, 2), (1024, 2, 2)]:
+        for stride in [first_stride] + [1] * (repeats - 1):
+            layers += [unit(width, width, 3, stride, nn.ReLU, width), unit(width, outputs, 1, 1, nn.ReLU)]
+            width = outputs
+    return nn.Sequential(*layers, *classifier(width))
+
+
+class InvertedResidual(nn.Sequential):
+    def __init__(self, inputs: int, outputs: int, stride: int, expansion: int) -> None:
+        wide = inputs * expansion
+        widen = [unit(inputs, wide, 1, 1, nn.ReLU6)] if expansion > 1 else []
+        super().__init__(*widen, unit(wide, wide, 3, stride, nn.ReLU6, wide), unit(wide, outputs, 1, 1, None))
+        self.residual = stride == 1 and inputs == outputs
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + super().forward(x) if self.residual else super().forward(x)
+
+
+def mobilenet_v2() -> nn.Module:
+    layers, width = [unit(3, 32, 3, 2, nn.ReLU6), InvertedResidual(32, 16, 1, 1)], 16
+    for outputs, repeats, first_stride in [(24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]:
+        for stride in [first_stride] + [1] * (repeats - 1):
+            layers.append(InvertedResidual(width, outputs, stride, 6))
+            width = outputs
+    return nn.Sequential(*layers, unit(width, 1280, 1, 1, nn.ReLU6), *classifier(1280))
+
+
+MODELS = {
+    "ResNet-18 inference": lambda: resnet18().eval(),
+    "MobileNetV1 training step": mobilenet_v1,
+    "MobileNetV2 training step": mobilenet_v2,
+}
 
 
 def prepare(task: str, batch: int, converted: bool) -> Callable[[], torch.Tensor]:
     torch.manual_seed(0)
-    model = resnet18().eval() if task == "ResNet-18 inference" else mobilenet()
+    model = MODELS[task]()
     images, labels = torch.randn(batch, 3, 224, 224), torch.randint(1000, (batch,))
     if converted:
         import convdrop.torch
