@@ -1,7 +1,6 @@
 """convdrop's calls inside PyTorch's autograd: saved tensors, writes in place, checkpoints and dropout."""
 
 import gc
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -9,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import convdrop as cd
@@ -16,6 +16,8 @@ import convdrop.torch as bridge
 from bridge import assert_identical, converted_copy, leaf, normal, small_network, uncovered
 from cases import assert_same_bits
 from convdrop._backend import HOST
+from convdrop.torch import _crossing
+from convdrop.torch._crossing import TorchAllocated
 
 
 def critic():
@@ -167,16 +169,16 @@ def test_modes_without_a_graph_give_the_same_bits(mode):
 def live_bytes(monkeypatch):
     """Gives a function that counts the bytes that convdrop has allocated, and that are still held."""
 
-    class Block:
-        def __init__(self, size):
-            self.memory, self.size = allocate(size), size
-            self.address = self.memory.address
-            blocks.add(self)
+    def watched(backend, size):
+        block = allocate(backend, size)
+        blocks.append((StorageWeakRef(block.storage), size))
+        return block
 
-    allocate, blocks = HOST.allocate, weakref.WeakSet()
-    monkeypatch.setattr(HOST, "allocate", Block)
+    allocate, blocks = TorchAllocated.allocate, []
+    monkeypatch.setattr(TorchAllocated, "allocate", watched)
+    monkeypatch.setattr(_crossing, "backend_of", lambda tensor, lasting, of=_crossing.backend_of: of(tensor, True))
     gc.disable()
-    yield lambda: sum(block.size for block in blocks)
+    yield lambda: sum(size for storage, size in blocks if not storage.expired())
     gc.enable()
 
 

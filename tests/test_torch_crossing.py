@@ -39,7 +39,7 @@ def test_lazy_values_are_resolved():
         assert_identical(torch.autograd.grad(y, x, cotangent, retain_graph=True)[0], y * cotangent.clone())
 
 
-def test_results_can_live_in_pytorchs_allocator(monkeypatch):
+def test_all_results_can_live_in_pytorchs_allocator_as_on_a_gpu(monkeypatch):
     def step():
         model, x = converted_copy(small_network(p=0.3), strict=True), leaf(2, 3, 8, 8, dtype=torch.float32)
         y = model(x)
@@ -47,7 +47,7 @@ def test_results_can_live_in_pytorchs_allocator(monkeypatch):
         return [y, *torch.autograd.grad(slope.square().sum(), [*model.parameters()])]
 
     expected, backend = step(), _crossing.TorchAllocated(HOST, torch.device("cpu"))
-    monkeypatch.setattr(_crossing, "backend_of", lambda tensor: backend)
+    monkeypatch.setattr(_crossing, "backend_of", lambda tensor, lasting: backend)
     monkeypatch.setattr(HOST, "allocate", None)
     found = step()
     assert_identical(found, expected)

@@ -19,13 +19,17 @@ from convdrop.torch._tape import Tape
 
 # From convdrop tensors to a sequence of them, in which there may be None.
 Function = Callable[..., Sequence[Any]]
+# From a cotangent and a result to the gradient.
+Gate = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def is_recorded(tensors: Sequence[torch.Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def run(function: Function, tensors: Sequence[torch.Tensor], overwrites: bool = False) -> Sequence[Any]:
+def run(
+    function: Function, tensors: Sequence[torch.Tensor], overwrites: bool = False, gate: Gate | None = None
+) -> Sequence[Any]:
     """With `overwrites`, the function's one result is its first operand, changed in place."""
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):  # type: ignore[no-untyped-call]
         raise NotImplementedError(
@@ -34,9 +38,11 @@ def run(function: Function, tensors: Sequence[torch.Tensor], overwrites: bool = 
     tensors = [materialized(tensor) for tensor in tensors]
     if is_recorded(tensors):
         call = _Call(function, overwrites)
+        if gate is not None:
+            return [ConvdropGate.apply(call, gate, *tensors)]  # type: ignore[no-untyped-call]
         results: Sequence[Any] = Convdrop.apply(call, *tensors)  # type: ignore[no-untyped-call]
         return results[: call.result_count]
-    inputs = [Variable._of(to_array(tensor)) for tensor in tensors]
+    inputs = [Variable._of(to_array(tensor, False)) for tensor in tensors]
     with in_stream_order(tensors[0]), Recording(False):
         outputs = function(*inputs)
         _note_writes(tensors, inputs)
@@ -81,7 +87,7 @@ class Convdrop(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        inputs = [Variable._of(to_array(tensor)) for tensor in tensors]
+        inputs = [Variable._of(to_array(tensor, True)) for tensor in tensors]
         for variable, needed in zip(inputs, ctx.needs_input_grad[1:], strict=True):
             variable._requires_grad = needed
         operands, written = list(inputs), int(call.overwrites)
@@ -142,6 +148,23 @@ class Convdrop(torch.autograd.Function):
 
             found = dict(zip(wanted, run(gradients, [*saved, *cotangents.values()]), strict=True))
         return None, *[found.get(at) for at in range(len(ctx.next_functions))]
+
+
+class ConvdropGate(torch.autograd.Function):
+    """For a function of one tensor whose gradient only selects, by the result. ATen does that exactly, in a pass."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, gate: Gate, tensor: torch.Tensor) -> Any:
+        (result,) = run(call.function, [tensor], call.overwrites)
+        if call.overwrites:
+            ctx.mark_dirty(tensor)
+        ctx.gate = gate
+        ctx.save_for_backward(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: torch.Tensor) -> tuple[None, None, torch.Tensor]:
+        return None, None, ctx.gate(cotangent, ctx.saved_tensors[0].detach())
 
 
 def _is_needed(node: torch.autograd.graph.Node | None) -> bool:

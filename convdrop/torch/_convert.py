@@ -29,7 +29,9 @@ class _Entry:
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("__code__", "__name__", "__qualname__"):
-            raise AttributeError(name)
+            raise AttributeError(
+                f"a converted module's method has no {name}. For TorchScript, use an unconverted model."
+            )
         return getattr(self.__wrapped__, name)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

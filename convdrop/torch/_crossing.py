@@ -19,15 +19,12 @@ _UNORDERED = nullcontext()
 
 
 class _Block(NamedTuple):
-    tensor: torch.Tensor
+    storage: torch.UntypedStorage
     address: int
 
 
 class TorchAllocated:
-    """A backend whose results live in PyTorch's allocator.
-
-    That allocator knows which streams use a block. convdrop's would hand one out again while a side stream reads it.
-    """
+    """A backend whose results live in PyTorch's allocator."""
 
     def __init__(self, backend: Backend, device: torch.device) -> None:
         self._backend, self.torch_device = backend, device
@@ -35,7 +32,7 @@ class TorchAllocated:
     def allocate(self, size: int) -> _Block:
         # Not torch.empty: under use_deterministic_algorithms it fills the block, on a stream that races with ours.
         storage = torch.UntypedStorage(size, device=self.torch_device)  # type: ignore[no-untyped-call]
-        return _Block(torch.empty(0, dtype=torch.uint8, device=self.torch_device).set_(storage), storage.data_ptr())
+        return _Block(storage, storage.data_ptr())
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
@@ -46,8 +43,17 @@ def _cuda_backend(device: torch.device) -> Backend:
     return cast(Backend, TorchAllocated(backend_for("convdrop.torch", str(device)), device))
 
 
-def backend_of(tensor: torch.Tensor) -> Backend:
-    return HOST if tensor.is_cpu else _cuda_backend(tensor.device)
+_LASTING = cast(Backend, TorchAllocated(HOST, torch.device("cpu")))
+
+
+def backend_of(tensor: torch.Tensor, lasting: bool) -> Backend:
+    """`lasting` results wait for a backward pass. A large network's would overflow convdrop's pool at every step.
+
+    On a GPU, only PyTorch's allocator knows which streams still use a block.
+    """
+    if tensor.is_cpu:
+        return _LASTING if lasting else HOST
+    return _cuda_backend(tensor.device)
 
 
 def in_stream_order(tensor: torch.Tensor) -> AbstractContextManager[None]:
@@ -77,7 +83,7 @@ def materialized(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
 
 
-def to_array(tensor: torch.Tensor) -> Array:
+def to_array(tensor: torch.Tensor, lasting: bool) -> Array:
     """`tensor` is materialized."""
     shape = tuple(tensor.shape)
     check_rank("convdrop.torch", len(shape))
@@ -90,7 +96,7 @@ def to_array(tensor: torch.Tensor) -> Array:
             f"convdrop.torch: a tensor of shape {shape} has no memory of its own, as under vmap or "
             "is_grads_batched=True. Loop over the batch instead."
         )
-    return Array(Storage(backend_of(tensor), tensor), address, shape, tensor.stride(), DTYPES[tensor.dtype])
+    return Array(Storage(backend_of(tensor, lasting), tensor), address, shape, tensor.stride(), DTYPES[tensor.dtype])
 
 
 def to_tensor(array: Array) -> torch.Tensor:
@@ -104,11 +110,8 @@ def to_tensor(array: Array) -> torch.Tensor:
         offset = (array.address - owner.data_ptr()) // dtype.itemsize
         return owner.as_strided(array.shape, array.strides, cast(int, owner.storage_offset()) + offset)
     if isinstance(owner, _Block):
-        offset, blank = (
-            (array.address - owner.address) // dtype.itemsize,
-            owner.tensor.new_empty(0, dtype=_TORCH_DTYPES[dtype]),
-        )
-        return blank.set_(owner.tensor.untyped_storage(), offset, array.shape, array.strides)
+        blank = torch.empty(0, dtype=_TORCH_DTYPES[dtype], device=owner.storage.device)
+        return blank.set_(owner.storage, (array.address - owner.address) // dtype.itemsize, array.shape, array.strides)
     return torch.from_numpy(_host.to_numpy(array))
 
 

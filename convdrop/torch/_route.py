@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from convdrop._tensor import Tensor
-from convdrop.torch._autograd import is_recorded, run
+from convdrop.torch._autograd import Gate, is_recorded, run
 from convdrop.torch._crossing import DTYPES
 
 Arguments = Sequence[Any]
@@ -27,6 +27,8 @@ class Route(NamedTuple):
     # Whether the result goes into the first argument, and a form of `function` that saves the copy.
     in_place: bool = False
     overwrite: Callable[..., Any] | None = None
+    # Makes a `Gate` from the arguments after the first.
+    gate: Callable[..., Gate] | None = None
 
 
 def follow(name: str, route: Route, arguments: Arguments, options: Options) -> Any:
@@ -46,17 +48,17 @@ def follow(name: str, route: Route, arguments: Arguments, options: Options) -> A
             return NotImplemented
         arguments, options = prepared
     if not route.in_place:
-        return _call(name, route.function, route.layout, arguments, options)
+        return _call(name, route, arguments, options)
     target = arguments[0]
     if not target.is_floating_point():
         return NotImplemented
     if route.overwrite is not None and _may_overwrite(target):
-        return _call(name, route.overwrite, None, arguments, options, overwrites=True)
+        return _call(name, route._replace(function=route.overwrite), arguments, options, overwrites=True)
     if _is_recorded([*arguments, *options.values()]):
         # A derivative may need the values that are about to be overwritten.
         before = target.clone()
         arguments = [before if each is target else each for each in arguments]
-    result = _call(name, route.function, None, arguments, options)
+    result = _call(name, route, arguments, options)
     if result.shape != target.shape:
         raise ValueError(
             f"{name}: the result has shape {tuple(result.shape)}, but the tensor has {tuple(target.shape)}. "
@@ -141,14 +143,7 @@ def _check_context(name: str, device_type: str) -> None:
         )
 
 
-def _call(
-    name: str,
-    function: Callable[..., Any],
-    layout: Callable[[Tensor], Tensor] | None,
-    arguments: Arguments,
-    options: Options,
-    overwrites: bool = False,
-) -> Any:
+def _call(name: str, route: Route, arguments: Arguments, options: Options, overwrites: bool = False) -> Any:
     values, count, keys = [*arguments, *options.values()], len(arguments), list(options)
     places, tensors = [], []
     for at, value in enumerate(values):
@@ -170,9 +165,10 @@ def _call(
         filled = list(values)
         for at, variable in zip(places, variables, strict=True):
             filled[at] = variable
-        result = function(*filled[:count], **dict(zip(keys, filled[count:], strict=True)))
+        result = route.function(*filled[:count], **dict(zip(keys, filled[count:], strict=True)))
         outputs = result if isinstance(result, tuple) else (result,)
-        return outputs if layout is None else [layout(output) for output in outputs]
+        return outputs if route.layout is None else [route.layout(output) for output in outputs]
 
-    results = run(on_variables, tensors, overwrites)
+    gate = route.gate(*arguments[1:], **options) if route.gate and places == [0] else None
+    results = run(on_variables, tensors, overwrites, gate)
     return results[0] if len(results) == 1 else tuple(results)

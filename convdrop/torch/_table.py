@@ -14,6 +14,7 @@ import convdrop.nn.functional as F
 from convdrop._arguments import is_number
 from convdrop._tensor import Tensor
 from convdrop.torch import _composed, _dropout
+from convdrop.torch._autograd import Gate
 from convdrop.torch._composed import REDUCTIONS
 from convdrop.torch._route import Arguments, Options, Route
 
@@ -105,6 +106,14 @@ def _in_the_layout_of_the_weight(input: torch.Tensor, *arguments: Any, **options
         if weight.is_contiguous(memory_format=memory_format):
             input = input.contiguous(memory_format=memory_format)
     return (input, *arguments), options
+
+
+def _above_zero(cotangent: torch.Tensor, result: torch.Tensor) -> Any:
+    return torch.ops.aten.threshold_backward(cotangent, result, 0)
+
+
+def _between(min_val: float = -1.0, max_val: float = 1.0) -> Gate:
+    return lambda cotangent, result: torch.ops.aten.hardtanh_backward(cotangent, result, min_val, max_val)
 
 
 # Functions whose arguments PyTorch orders or names differently.
@@ -224,10 +233,11 @@ _add("_weight_norm", _composed.weight_norm)
 _add("vector_norm", _vector_norm, layout=_row_major)
 ROUTES[torch.linalg.norm] = Route(_vector_norm, _row_major, _if_vector_norm)
 
-_add("relu", F.relu, Tensor.relu_)
+_add("relu", F.relu, Tensor.relu_, gate=lambda: _above_zero)
 _add("leaky_relu", F.leaky_relu, partial(F.leaky_relu, inplace=True))
-_add("hardtanh", _composed.hardtanh, _composed.hardtanh_)
-_add("relu6", partial(_composed.hardtanh, min_val=0, max_val=6), partial(_composed.hardtanh_, min_val=0, max_val=6))
+_add("hardtanh", _composed.hardtanh, _composed.hardtanh_, gate=_between)
+_relu6 = (partial(function, min_val=0, max_val=6) for function in (_composed.hardtanh, _composed.hardtanh_))
+_add("relu6", *_relu6, gate=partial(_between, 0, 6))
 for _name in ("elu", "gelu", "prelu", "softplus"):
     _add(_name, getattr(F, _name))
 for _name in ("hardsigmoid", "hardswish", "silu", "mish", "selu", "log_sigmoid", "glu"):

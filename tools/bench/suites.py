@@ -14,6 +14,12 @@ from workers import KEEP_MEMORY, LIMIT_TO_AVX2, Worker, race
 from workloads import LAYOUTS, PASSES, Layer, load_layers, operand
 
 LAYERS = load_layers("conv_layers")
+CONVERTED = [
+    ("ResNet-18 inference", 1),
+    ("ResNet-18 inference", 4),
+    ("MobileNetV1 training step", 8),
+    ("MobileNetV2 training step", 8),
+]
 
 
 def check(what: str, found: np.ndarray, expected: np.ndarray, tolerance: float | None = None) -> None:
@@ -147,7 +153,7 @@ class Bench(ExitStack):
     def converted(self) -> None:
         heading("PyTorch models after convert", ["Workload", "Converted, ms", "As it is, ms", "Against PyTorch"])
         workers = {True: self.start("Torch", **KEEP_MEMORY), False: self.torch}
-        for task, batch in (("ResNet-18 inference", 1), ("ResNet-18 inference", 4), ("MobileNet training step", 8)):
+        for task, batch in CONVERTED:
             entries = [(worker, ("model", task, batch, convert)) for convert, worker in workers.items()]
             (ours, peer), results = race(entries, self.rounds)
             check(task, *results)
