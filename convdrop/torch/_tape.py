@@ -43,6 +43,9 @@ class Tape:
         """`carriers` starts with the arrays that PyTorch has tensors for. Others are added as they are found."""
         nodes = _history(outputs)
         sources = {id(each): at for at, each in enumerate([*inputs, *nodes])}
+        # The steps that a first derivative goes through. The others only give saved values their history.
+        walked = _engine._nodes_below([Edge.to(output, "") for output in outputs])
+        self._walked = {sources[id(node)] - len(inputs) for node in walked}
         self.used: list[int] = []
         # Whether a saved value was computed from the inputs, so that higher derivatives lead back to them.
         self.saves_history = False
@@ -112,7 +115,10 @@ class Tape:
                 variable(array, kept.source), 0 if kept.source == len(built) - 1 >= len(self._inputs) else None
             )
 
-        for step in self._steps:
+        for at, step in enumerate(self._steps):
+            if not state.recording and at not in self._walked:
+                built.append(None)
+                continue
             node = _Primitive(step.name, [edge and Edge(built[edge[0]], *edge[1]) for edge in step.edges], step.rule)
             built.append(node)
             node.saved = [restored(value) if type(value) is _Kept else value for value in step.saved]
