@@ -5,7 +5,7 @@ from convdrop._graph.variable import Variable
 
 def check_same_device(call: str, name: str, a: Variable, other_name: str, b: Variable) -> None:
     first, second = a._array.storage.backend, b._array.storage.backend
-    if first is not second:
+    if first is not second and first.device != second.device:
         raise ValueError(
             f"{call}: {name} is on {first.device}, but {other_name} is on {second.device}. "
             f"Move one with .to({first.device!r})."
