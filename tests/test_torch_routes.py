@@ -166,6 +166,7 @@ CASES = {
     "sums": (lambda x: (x.sum(), x.sum((1, 3)), x.mean(axis=1, keepdims=True), x.permute(3, 1, 0, 2).mean(1)), IMAGE),
     "moments": (lambda x: (x.var(1), torch.std(x, (0, 1), correction=0), x.var(False), x.logsumexp(1)), ROWS),
     "norms": (lambda x: (x.norm(), x.norm(3, 1), torch.linalg.norm(x, dim=0), torch.linalg.vector_norm(x, 1)), ROWS),
+    "norm, infinity": (lambda x: x.norm(float("inf"), 1), ROWS),
     "softmax": (lambda x: (F.softmax(x, 1), x.log_softmax(-1), F.softmin(x, 0), x.t().softmax(0)), ROWS),
     "linear": (F.linear, IMAGE, (3, 6), (3,)),
     "linear, a vector as the weight": (F.linear, ROWS, (5,)),

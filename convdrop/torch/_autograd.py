@@ -128,7 +128,8 @@ class Convdrop(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        tape, places = ctx.tape, ctx.inputs
+        tape: Tape = ctx.tape
+        places = ctx.inputs
         cotangents = {at: cotangent for at, place in enumerate(ctx.places) if (cotangent := given[place]) is not None}
         wanted = [at for at, (node, _) in enumerate(ctx.next_functions) if _is_needed(node)]
         found = {}
@@ -170,7 +171,7 @@ class ConvdropGate(torch.autograd.Function):
 def _is_needed(node: torch.autograd.graph.Node | None) -> bool:
     """`needs_input_grad` would have a gradient penalty compute every weight's gradient, only to drop it."""
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return node is not None and torch._C._will_engine_execute_node(node)
     except RuntimeError:
         # It declines to answer for a leaf whose gradient torch.autograd.grad returns.
         return True
