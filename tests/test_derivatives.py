@@ -100,7 +100,7 @@ def write_into_a_constant(a, b):
     y = cd.zeros(3, 3, dtype=cd.float64)
     row = y[2]
     y[1:] += a
-    F.relu(y[2], inplace=True)
+    F.leaky_relu(y[2], 0, inplace=True)
     return row.div_(b + 3) * y
 
 

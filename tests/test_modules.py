@@ -133,7 +133,8 @@ def tree(m):
             shared = m.nn.Linear(3, 3)
             self.body = m.nn.Sequential(OrderedDict(first=shared, norm=m.nn.BatchNorm1d(3), again=shared))
             self.heads = m.nn.ModuleList([m.nn.Linear(3, 3, bias=False)])
-            self.heads += [m.nn.utils.parametrizations.weight_norm(m.nn.Linear(3, 2))]
+            # With a dim, PyTorch's second derivative takes the norms for constants.
+            self.heads += [m.nn.utils.parametrizations.weight_norm(m.nn.Linear(3, 2), dim=None)]
             self.heads.insert(1, m.nn.Tanh())
             self.heads[0].weight = shared.weight
 
@@ -185,6 +186,15 @@ def test_weight_norm_is_pytorchs_and_loads_the_older_keys(dim):
     bias, length, direction = theirs.state_dict().values()
     ours.load_state_dict({"bias": bias, "weight_g": length * 2, "weight_v": direction})
     assert_close({"weight": ours.weight}, {"weight": theirs.weight * 2})
+
+
+def test_weight_norm_has_a_second_derivative():
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(3, 2).double())
+    names, values = zip(*layer.named_parameters(), strict=True)
+    x = cd.randn(2, 3, dtype=cd.float64)
+    assert cd.autograd.gradgradcheck(
+        lambda *each: cd.func.functional_call(layer, dict(zip(names, each, strict=True)), x), values
+    )
 
 
 def test_functional_call_differentiates_through_a_step_and_restores_the_module():

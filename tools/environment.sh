@@ -14,7 +14,7 @@ prepare() {
     fi
     for extra in "${@/#/has-}" built; do
         if [ ! -e "$venv/$extra" ]; then
-            echo "Building convdrop in $venv. This takes a minute or two." >&2
+            echo "Building convdrop in $venv. This takes a few minutes." >&2
             python -m pip install --quiet --editable "$root${1:+[$(IFS=,; echo "$*")]}" >&2
             echo "$sources" > "$venv/built"
             (cd "$venv" && touch built "${@/#/has-}")
