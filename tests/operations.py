@@ -97,9 +97,16 @@ OPERATIONS = {
     **{name: method(name, on="x column+") for name in ("add", "sub", "mul", "div", "remainder")},
     **{name: method(name, on="x~ x~") for name in ("eq", "ne", "lt", "le", "gt", "ge", "maximum", "minimum")},
     **{f"{name}_": in_place(f"{name}_", on="x column+") for name in ("add", "sub", "mul", "div")},
-    **{f"{name}_": in_place(f"{name}_") for name in ("relu", "exp", "tanh", "sigmoid", "abs", "neg", "erf", "erfc")},
+    **{
+        f"{name}_": in_place(f"{name}_")
+        for name in ("relu", "exp", "tanh", "sigmoid", "abs", "neg", "erf", "erfc", "round", "floor")
+    },
     **{f"{name}_": in_place(f"{name}_", on="x+") for name in ("log", "sqrt", "rsqrt")},
     "clamp_": in_place("clamp_", -0.5, 1),
+    "masked_fill_": Operation(lambda m, x, y: (x * 1).masked_fill_(x > 0, y).masked_fill(x < -1, 2), "x scalar"),
+    "isnan and isfinite": Operation(lambda m, x: (x.log().isnan(), (1 / x).isfinite()), "x~"),
+    "amin": method("amin", -1, True, on="x~"),
+    "view_as and expand_as": Operation(lambda m, x, y: y.expand_as(x) * x.flatten(1).clone().view_as(x), "x column"),
     "pow_": in_place("pow_", 3),
     "lerp_": in_place("lerp_", 0.3, on="x x"),
     "addcmul_": in_place("addcmul_", on="x x x"),

@@ -157,3 +157,7 @@ def test_draws_follow_the_logical_index_in_any_layout(device):
     assert_same_bits(
         to_numpy(like.uniform_(1, 5, generator=cd.Generator(1))), cd.rand(like.shape, generator=cd.Generator(1)) * 4 + 1
     )
+
+
+def test_masked_fill_leaves_the_other_integers_exact():
+    assert cd.tensor([2**60 + 1, 5]).masked_fill(cd.tensor([False, True]), 0.0).tolist() == [2**60 + 1, 0]

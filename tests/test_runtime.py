@@ -15,6 +15,7 @@ import pytest
 import convdrop as cd
 import convdrop.nn.functional as F
 from cases import Layer, assert_same_bits, python
+from convdrop import _verify
 from convdrop._backend import settings
 
 LAYER = Layer.of(4, 16, 24, (30, 30), 3, padding=1)
@@ -74,6 +75,12 @@ def test_the_callers_float_mode_changes_nothing_and_is_left_as_found(device, thr
     assert not flushed.any()
     assert tenth < 0.1
     assert_all_same(found, expected)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="edits glibc's fenv_t")
+def test_every_pinned_hash_survives_the_callers_float_mode(device):
+    with careless_float_mode():
+        assert _verify.differences(device)[1] == []
 
 
 def test_python_threads_get_the_same_bits():

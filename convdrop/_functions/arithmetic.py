@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from convdrop import _layout
 from convdrop._arguments import choice, number
 from convdrop._dtypes import DType, bool_, int64, uint8
-from convdrop._functions.operands import as_operand, as_tensor, common_dtype, promoted
+from convdrop._functions.operands import as_operand, as_tensor, common_dtype, is_tensor, promoted
 from convdrop._graph.variable import Variable
 from convdrop._ops import arithmetic as ops
+from convdrop._ops.inplace import check_element
 from convdrop._ops.operands import check_same_device
 from convdrop._ops.operator import Operator
 from convdrop._ops.selection import count_true
@@ -157,8 +158,8 @@ def where(condition: Tensor, input: Tensor | float, other: Tensor | float) -> Te
 
 def masked_fill(input: Tensor, mask: Tensor, value: Tensor | float) -> Tensor:
     """`value` where `mask` holds, and `input` elsewhere."""
-    input = as_tensor("masked_fill", "input", input)
-    return cast(where(mask, value, input), input.dtype)
+    x, filler = as_tensor("masked_fill", "input", input), as_operand("masked_fill", value)
+    return where(mask, cast(filler, x.dtype) if is_tensor(filler) else check_element("masked_fill", filler, x.dtype), x)
 
 
 def lerp(input: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
