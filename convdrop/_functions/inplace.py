@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 from convdrop import _dtypes, _random
 from convdrop._arguments import real
-from convdrop._array import elementwise
 from convdrop._backend import StandardFloatMode
 from convdrop._functions.arithmetic import Step, refuse_bools, sum_step
 from convdrop._functions.operands import as_operand, is_tensor, promoted
@@ -119,7 +118,7 @@ def _draw(call: str, target: Tensor, normal: bool, scale: float, shift: float, g
     drawn = _random.drawn(
         _random.resolve(call, generator), target._array.storage.backend, target.dtype, target.shape, normal
     )
-    return copy_into(call, target, target._of(elementwise("add_scaled", shift, drawn, scale)))
+    return copy_into(call, target, target._of(drawn.assign("add_scaled", shift, drawn, scale)))
 
 
 def uniform_(input: Tensor, from_: float = 0, to: float = 1, *, generator: Generator | None = None) -> Tensor:
