@@ -287,3 +287,11 @@ def test_a_leafs_own_grad_may_be_the_gradient():
     a.grad, b.grad = cd.ones(2), cd.zeros(2)
     (a + b).backward(a.grad)
     assert (a.grad.tolist(), b.grad.tolist()) == ([2, 2], [1, 1])
+
+
+@pytest.mark.parametrize("name", ["add_", "sub_", "mul_", "div_"])
+def test_a_recorded_write_in_place_checks_its_other_operand_too(name):
+    y = cd.ones(3, requires_grad=True) * 1
+    with pytest.raises(ValueError, match=r"\(2, 3\) does not broadcast to \(3,\)"):
+        getattr(y, name)(cd.full((2, 3), 5.0))
+    assert y.tolist() == [1, 1, 1]

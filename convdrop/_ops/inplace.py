@@ -127,7 +127,10 @@ def copy_into(call: str, target: V, source: V) -> V:
 def update(call: str, operator: Operator, target: V, *others: V | float) -> V:
     """target = operator(target, *others), where all have the target's dtype."""
     out, operands = target._array, [target, *others]
-    recorded = any(check_writable(call, target, each if isinstance(each, Variable) else None) for each in operands)
+    recorded = False
+    for source in operands:
+        if isinstance(source, Variable):
+            recorded |= check_writable(call, target, source)
     arrays = [each._array.apart_from(out) if isinstance(each, Variable) else each for each in operands]
     # The derivative may need values that are about to be overwritten.
     copies: dict[int, V] = {}
