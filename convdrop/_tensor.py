@@ -53,6 +53,10 @@ def filled(call: str, backend: Backend, dtype: DType, shape: Shape, value: Numbe
     return Array.empty(backend, dtype, shape).fill(element)
 
 
+def cuda_name(device: int | str | None) -> str:
+    return "cuda" if device is None else device if isinstance(device, str) else f"cuda:{device}"
+
+
 def destination(call: str, arguments: tuple[Any, ...], device: Any, dtype: Any) -> tuple[Any, DType | None]:
     """The device and dtype that the arguments of a `to` name. Either may be None."""
     for argument in arguments:
@@ -350,7 +354,7 @@ class Tensor(Variable):
         """This tensor on a GPU."""
         if device is None and self.is_cuda:
             return self
-        return self.to("cuda" if device is None else device if isinstance(device, str) else f"cuda:{device}")
+        return self.to(cuda_name(device))
 
     def float(self) -> Tensor:
         """This tensor in float32."""

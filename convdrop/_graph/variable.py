@@ -128,15 +128,12 @@ class Saved:
                 "Change a clone() of it, or make the change after the backward pass."
             )
         if isinstance(self.origin, Variable):
-            now, then = self.origin._array, self.array
-            if now is not then and (now.shape, now.dtype, now.storage.backend) != (
-                then.shape,
-                then.dtype,
-                then.storage.backend,
-            ):
+            if self.origin._array is self.array:
+                return self.origin
+            before, now = ((each.shape, each.dtype, each.storage.backend) for each in (self.array, self.origin._array))
+            if now != before:
                 raise RuntimeError(
-                    f"backward of {node.name}: a saved {then.dtype} tensor of shape {then.shape} has since been given "
-                    "data "
+                    f"backward of {node.name}: a saved tensor of shape {self.array.shape} has since been given data "
                     "of another shape, dtype or device. Make that change after the backward pass."
                 )
             return self.origin

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from convdrop import _dtypes, _state
 from convdrop._arguments import flag
 from convdrop._graph.mode import no_grad
-from convdrop._tensor import MemoryFormat, Tensor, destination
+from convdrop._tensor import MemoryFormat, Tensor, cuda_name, destination
 from convdrop.nn.parameter import Parameter
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -231,7 +231,7 @@ class Module:
 
     def cuda(self, device: int | str | None = None) -> Self:
         """`to("cuda")`, or to the given GPU."""
-        return self.to("cuda" if device is None else device if isinstance(device, str) else f"cuda:{device}")
+        return self.to(cuda_name(device))
 
     def float(self) -> Self:
         """`to(float32)`."""
