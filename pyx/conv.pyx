@@ -1,21 +1,20 @@
 """Forward convolution and the input gradient. Both gather: each output is one chain over taps and channels.
 
-A task is one box of outputs, for a block of groups and a block of output channels. Within a box,
-the outputs that use the same taps form a class: one for each stride phase of a transposed axis,
-and one for each way of touching the border where padded taps are skipped.
+A task is one box of outputs, for a block of groups and a block of output channels. It goes through the box
+one class at a time: see spans.pyx.
 """
 
 from libc.stdint cimport int64_t
-from libc.string cimport memcmp, memcpy
+from libc.string cimport memcmp, memcpy, memset
 
-from convdrop._native.kernels cimport Kernels, Point, Run, ceil_div, kPointLanes
+from convdrop._native.kernels cimport Kernels, Mask, Point, Run, kMaskedLanes, kPointLanes
+from convdrop._native.lookahead cimport Pieces, look_at, start_looking
 from convdrop._native.memory cimport Buffer, allocate, whole_lines
 from convdrop._native.panels cimport Panels, Tables, add_points, add_run, add_vectors, multiply_panels, pack_panels
 from convdrop._native.runtime cimport kernels_for, run_tasks
+from convdrop._native.spans cimport Span, add_masked_row, describe_span, next_class
 from convdrop._native.strided cimport Blocked, kAxes, kChannel, kGroup, pack, unpack
-from convdrop._native.window cimport (
-    Axis, Box, Filling, Window, fill_window, first_step_from, floor_div, locate_box, tap_place,
-)
+from convdrop._native.window cimport Axis, Box, Filling, Window, fill_window, locate_box, locate_source, tap_place
 
 
 cdef struct Tiling:
@@ -25,15 +24,10 @@ cdef struct Tiling:
     int64_t boxes, group_block, group_blocks, out_block, out_blocks
     int64_t out_strides[kAxes]
     Blocked results[kAxes]  # of the staging area, or of the output if there is none
-    int64_t staging_bytes, max_points, max_runs
+    int64_t staging_bytes, max_points, max_runs, max_masks
+    int64_t max_pieces, steps  # what a task may fetch ahead, and over how many steps of a tile
     bint shares_panels, skips
     int workers
-
-
-cdef struct Span:
-    # One axis of a class: `count` steps of one phase from `step`, and the taps that they use.
-    int64_t phase, step, count, first_tap, taps
-    int64_t window, out
 
 
 cdef struct Worker:
@@ -45,6 +39,7 @@ cdef struct Worker:
     char* staging
     Span listed[4]  # the class that the tables describe
     Tables tables
+    Pieces pieces
 
 
 cdef struct Job:
@@ -68,53 +63,6 @@ cdef struct Task:
     char* out
 
 
-cdef void describe_span(const Axis* axis, const Blocked* result, int64_t start, int64_t size, Span* span) noexcept nogil:
-    """Completes a span from its phase and step, which count from the box's start."""
-    cdef int64_t index, tap, enters, leaves, inside = 0, first_inside = 0
-    cdef int64_t step = floor_div(start + span.phase, axis.phases) + span.step
-    span.count = ceil_div(size - span.phase, axis.phases) - span.step
-    span.window = (step - floor_div(start, axis.phases)) * axis.step_bytes
-    span.out = span.phase * result.inner + span.step * result.outer
-    span.first_tap, span.taps = 0, axis.taps
-    if axis.phases > 1:
-        span.taps = 0
-        for tap in range(min(axis.taps, axis.tap_period)):
-            if (start + span.phase + axis.padding - tap * axis.dilation) % axis.phases == 0:
-                span.first_tap, span.taps = tap, ceil_div(axis.taps - tap, axis.tap_period)
-    if axis.skips:
-        for index in range(span.taps):
-            tap = span.first_tap + index * axis.tap_period
-            enters, leaves = first_step_from(axis, tap, 0), first_step_from(axis, tap, axis.source_size)
-            if step < enters:
-                span.count = min(span.count, enters - step)
-            elif step < leaves:
-                span.count = min(span.count, leaves - step)
-                first_inside = first_inside if inside else tap
-                inside += 1
-        span.first_tap, span.taps = first_inside, inside
-
-
-cdef bint next_class(Tiling* tiling, const Box* box, Span* spans) noexcept nogil:
-    cdef const Axis* axis
-    cdef Span* span
-    cdef int level
-    cdef bint wrapped
-    for level in range(3, -1, -1):
-        axis, span = &tiling.window.axes[level], &spans[level]
-        if span.count == box.size[level]:
-            continue
-        span.step += span.count
-        if span.phase + span.step * axis.phases >= box.size[level]:
-            span.phase, span.step = span.phase + 1, 0
-        wrapped = span.phase == min(axis.phases, box.size[level])
-        if wrapped:
-            span.phase = 0
-        describe_span(axis, &tiling.results[level], box.start[level], box.size[level], span)
-        if not wrapped:
-            return True
-    return False
-
-
 cdef void list_points(const Job* job, const Span* spans, Tables* tables) noexcept nogil:
     cdef const Axis* axes = job.tiling.window.axes
     cdef const Blocked* results = job.tiling.results
@@ -122,12 +70,16 @@ cdef void list_points(const Job* job, const Span* spans, Tables* tables) noexcep
     cdef int64_t first_window = spans[0].window + spans[1].window + spans[2].window + spans[3].window
     cdef int64_t first_out = spans[0].out + spans[1].out + spans[2].out + spans[3].out
     tables.point_count, tables.sliding_row = 0, spans[3].count
+    if job.tiling.max_masks:
+        memset(tables.masks, 0, (1 + spans[1].taps * spans[2].taps * spans[3].taps) * job.tiling.max_points * sizeof(Mask))
     for n in range(spans[0].count):
         for d in range(spans[1].count):
             for h in range(spans[2].count):
                 window = first_window + n * axes[0].step_bytes + d * axes[1].step_bytes + h * axes[2].step_bytes
                 out = first_out + n * results[0].outer + d * results[1].outer + h * results[2].outer
-                if job.tiling.panels.lanes == kPointLanes:
+                if job.tiling.panels.lanes == kMaskedLanes:
+                    add_masked_row(job.kernels, axes, spans, tables, job.tiling.max_points, d, h, Point(window, out))
+                elif job.tiling.panels.lanes == kPointLanes:
                     add_vectors(job.kernels, tables, window, out, spans[3].count, not job.tiling.staging_bytes)
                 else:
                     add_points(tables, window, axes[3].step_bytes, out, results[3].outer, spans[3].count)
@@ -135,11 +87,13 @@ cdef void list_points(const Job* job, const Span* spans, Tables* tables) noexcep
 
 cdef void list_runs(Tiling* tiling, const Span* spans, Tables* tables, int level, int64_t window, int64_t panel) noexcept nogil:
     cdef const Axis* axis = &tiling.window.axes[level]
-    cdef int64_t index, tap, tap_bytes = tiling.panels.layout[level - 1].outer
+    cdef int64_t index, tap, masks, tap_bytes = tiling.panels.layout[level - 1].outer
     for index in range(spans[level].taps):
         tap = spans[level].first_tap + index * axis.tap_period
         if level == 3:
-            add_run(&tiling.panels, tables, window + tap_place(axis, tap), panel + tap * tap_bytes, tiling.channels)
+            masks = tables.runs[tables.run_count - 1].masks if tables.run_count else 0
+            masks += tiling.max_points if tiling.max_masks else 0
+            add_run(&tiling.panels, tables, window + tap_place(axis, tap), panel + tap * tap_bytes, tiling.channels, masks)
         else:
             list_runs(tiling, spans, tables, level + 1, window + tap_place(axis, tap), panel + tap * tap_bytes)
 
@@ -193,6 +147,25 @@ cdef void locate_task(const Job* job, int64_t index, Task* task) noexcept nogil:
         task.sizes[level] = task.box.size[level]
 
 
+cdef void look_past(const Job* job, Worker* worker, int64_t index, const Task* task) noexcept nogil:
+    """Lists what this worker will probably read and write after the arithmetic of this task."""
+    cdef Tiling* tiling = job.tiling
+    cdef Task coming
+    cdef int64_t sizes[kAxes]
+    cdef const char* source
+    start_looking(&worker.tables.ahead, worker.pieces)
+    if not tiling.max_pieces or index + 1 == tiling.boxes * tiling.group_blocks * tiling.out_blocks:
+        return
+    locate_task(job, index + 1, &coming)
+    if coming.box_index != task.box_index or coming.group_block != task.group_block:
+        source = locate_source(&tiling.window, &coming.box, coming.source, sizes)
+        sizes[kGroup], sizes[kChannel] = coming.sizes[kGroup], tiling.channels
+        look_at(&worker.tables.ahead, worker.pieces, source, tiling.window.source_strides, sizes, tiling.steps)
+    if not tiling.staging_bytes:
+        task = &coming
+    look_at(&worker.tables.ahead, worker.pieces, task.out, tiling.out_strides, task.sizes, tiling.steps)
+
+
 cdef void convolve_box(void* shared, int64_t index, int worker_index) noexcept nogil:
     cdef Job* job = <Job*>shared
     cdef Tiling* tiling = job.tiling
@@ -209,6 +182,7 @@ cdef void convolve_box(void* shared, int64_t index, int worker_index) noexcept n
     if not tiling.shares_panels and worker.packed_block != task.block:
         pack_weights(job, worker, task.block, panels)
         worker.packed_block = task.block
+    look_past(job, worker, index, &task)
 
     for level in range(4):
         spans[level].phase = spans[level].step = 0
@@ -224,7 +198,7 @@ cdef void convolve_box(void* shared, int64_t index, int worker_index) noexcept n
             job.kernels, &tiling.panels, &worker.tables, window, panels, worker.staging if tiling.staging_bytes else task.out,
             task.sizes[kGroup], task.sizes[kChannel], False,
         )
-        if not next_class(tiling, &task.box, spans):
+        if not next_class(tiling.window.axes, tiling.results, &task.box, spans):
             break
     if tiling.staging_bytes:
         unpack(job.kernels, worker.staging, tiling.results, task.out, tiling.out_strides, task.sizes)
@@ -249,6 +223,7 @@ cdef class Plan:
             whole_lines(sizeof(Worker)) + whole_lines(sizes.window.bytes) + whole_lines(sizes.staging_bytes)
             + whole_lines((not sizes.shares_panels) * sizes.panels.bytes)
             + whole_lines(sizes.max_points * sizeof(Point) + sizes.max_runs * sizeof(Run))
+            + whole_lines(sizes.max_pieces * sizeof(char*) + sizes.max_masks * sizeof(Mask))
         )
         self.workspace = self.shared_bytes + sizes.workers * self.room_bytes
 
@@ -274,6 +249,8 @@ cdef class Plan:
                 worker.panels = worker.staging + whole_lines(tiling.staging_bytes)
                 worker.tables.points = <Point*>(worker.panels + whole_lines((not tiling.shares_panels) * tiling.panels.bytes))
                 worker.tables.runs = <Run*>(worker.tables.points + tiling.max_points)
+                worker.pieces = Pieces(<const char**>(worker.tables.runs + tiling.max_runs), tiling.max_pieces)
+                worker.tables.masks = <Mask*>(worker.pieces.first + tiling.max_pieces)
             if tiling.shares_panels:
                 run_tasks(pack_shared_block, &job, tiling.group_blocks * tiling.out_blocks, tiling.workers)
             run_tasks(convolve_box, &job, tiling.boxes * tiling.group_blocks * tiling.out_blocks, tiling.workers)

@@ -15,6 +15,7 @@ cdef enum:
 
 cdef struct Job:
     const Kernels* kernels
+    void (*kernel)(const Plane*) noexcept nogil
     Plane plane  # the first; with channels last, a plane is a whole sample
     int64_t planes, planes_per_sample, rows, band, bands, planes_per_task, row_bytes
     int64_t source_sample, source_group, out_sample, out_group, weight_group, bias_group
@@ -23,17 +24,20 @@ cdef struct Job:
 cdef void convolve_planes(void* shared, int64_t task, int worker) noexcept nogil:
     cdef Job* job = <Job*>shared
     cdef Plane plane = job.plane
-    cdef int64_t index, sample, group, first = task // job.bands * job.planes_per_task
+    cdef int64_t first = task // job.bands * job.planes_per_task
+    cdef int64_t sample = first // job.planes_per_sample, group = first % job.planes_per_sample
     plane.first_row = task % job.bands * job.band
     plane.end_row = min(job.rows, plane.first_row + job.band)
     plane.spare += worker * job.row_bytes
-    for index in range(first, min(job.planes, first + job.planes_per_task)):
-        sample, group = index // job.planes_per_sample, index % job.planes_per_sample
+    for _ in range(min(job.planes - first, job.planes_per_task)):
         plane.source = job.plane.source + sample * job.source_sample + group * job.source_group
         plane.out = job.plane.out + sample * job.out_sample + group * job.out_group
         plane.weight = job.plane.weight + group * job.weight_group
         plane.bias = job.plane.bias + group * job.bias_group
-        job.kernels.stencil(&plane)
+        job.kernel(&plane)
+        group += 1
+        if group == job.planes_per_sample:
+            sample, group = sample + 1, 0
 
 
 cdef void pack_weights(Job* job, char* room) noexcept nogil:
@@ -56,14 +60,22 @@ def pads_right(row):
     return row.transposed or (row.size - 1) * row.stride + 2 - row.padding >= row.source_size
 
 
+def is_narrow(problem):
+    row = problem.axes[3]
+    return problem.mask_registers and row.padding == 1 and min(row.size, row.source_size) <= 2 * problem.vector
+
+
 def fits(problem):
     height, row = problem.axes[2:]
     if not problem.is_stencil():
         return False
     if row.transposed and not (height.padding == row.padding == 1 and row.size == row.source_size * row.phases):
         return False
-    along_rows = row.strides[0] == row.strides[1] == problem.itemsize and 1 < problem.vector <= min(row.size, row.source_size)
-    return problem.has_dense_groups() or along_rows and not (row.stride == 2 and pads_right(row))
+    if problem.has_dense_groups():
+        return True
+    if not row.strides[0] == row.strides[1] == problem.itemsize or problem.vector == 1:
+        return False
+    return is_narrow(problem) or min(row.size, row.source_size) >= problem.vector and not (row.stride == 2 and pads_right(row))
 
 
 cdef class Plan:
@@ -80,11 +92,12 @@ cdef class Plan:
         plane.channels = problem.groups if problem.has_dense_groups() else 0
         plane.source_row, plane.out_row, plane.weight_row = height.strides
         plane.source_pixel, plane.out_pixel, plane.weight_column = width.strides
-        plane.source_rows, plane.steps = height.source_size, min(width.size, width.source_size)
+        plane.source_rows, plane.source_width, plane.steps = height.source_size, width.source_size, min(width.size, width.source_size)
         plane.top, plane.left, plane.pads_right = height.padding, width.padding, pads_right(width)
         plane.stride, plane.transposed = width.stride * width.phases, width.transposed
 
         job.kernels, job.rows = kernels_for(problem.itemsize), height.size
+        job.kernel = job.kernels.narrow_stencil if is_narrow(problem) and not plane.channels else job.kernels.stencil
         job.planes_per_sample = 1 if plane.channels else problem.groups
         job.planes = batch.size * job.planes_per_sample
         job.source_sample, job.out_sample, _ = batch.strides

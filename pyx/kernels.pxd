@@ -1,5 +1,5 @@
 # The C++ side: see kernels/kernels.h and kernels/machine.h.
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 
 
 cdef extern from "machine.h" namespace "convdrop" nogil:
@@ -7,11 +7,14 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         kChannelLanes
         kPointLanes
         kGroupLanes
+        kMaskedLanes
 
     enum:
         kMaxTileWidth
         kMaxOperands
         kOperatorCount
+        kPieceBytes
+        kPieceCredit
         kShortestRow
         kSumChunk
         kSumLanes
@@ -23,10 +26,14 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         int64_t window, out
 
     struct Run:
-        int64_t window, panel, count
+        int64_t window, panel, count, masks
 
-    struct Prefetch:
-        int64_t lead, lines
+    ctypedef uint16_t Mask
+
+    struct Lookahead:
+        const char** next
+        const char** end
+        int64_t rate, credit
 
     struct Plane:
         const char* source
@@ -36,7 +43,7 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         const char* zeros
         char* spare
         int64_t source_row, out_row, weight_row, source_pixel, out_pixel, weight_column
-        int64_t channels, source_rows, first_row, end_row, steps
+        int64_t channels, source_rows, source_width, first_row, end_row, steps
         int stride, top, left
         bint transposed, pads_right
 
@@ -53,12 +60,25 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         char* out
         const Point* points
         const Run* runs
-        Prefetch window_ahead, out_ahead
+        const Mask* masks
+        Lookahead* ahead
         int64_t point_count, run_count, sliding_row
         int64_t window_step, panel_step, out_step
         int64_t repeats, next_window, next_panel, next_out
-        int lanes, width
+        int lanes, width, height
         bint resume, biased
+
+    struct Ring:
+        const char* planes
+        char* room
+        int64_t plane_stride, height, width, strip, rows, end
+
+    struct Planes:
+        Ring source, gradient
+        const char* zeros
+        char* sums
+        Lookahead* ahead
+        int stride, top, left
 
     struct Loop:
         int64_t size
@@ -100,12 +120,14 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
     ctypedef void (*Elementwise)(char*, const char*, const char*, const Loop*) noexcept nogil
 
     struct Kernels:
-        int itemsize, vector_lanes
+        int itemsize, vector_lanes, mask_registers, shallow_depth
         int* tile_points
         void (*multiply)(const Product*) noexcept nogil
         bint (*all_finite)(const char*, int64_t) noexcept nogil
         void (*stencil)(const Plane*) noexcept nogil
+        void (*narrow_stencil)(const Plane*) noexcept nogil
         void (*stencil_weight_grad)(const PixelRow*, int64_t, int64_t) noexcept nogil
+        void (*planar_weight_grad)(Planes*, int64_t, int64_t) noexcept nogil
         Elementwise pack, copy, gather, scatter, scatter_add
         Operator* operators
         void (*pool)(const Pool*) noexcept nogil

@@ -5,10 +5,10 @@ This runs once for each plan. The dictionaries that it returns become the struct
 
 from math import gcd, prod
 
-from convdrop._native.kernels cimport kChannelLanes, kGroupLanes, kPointLanes
+from convdrop._native.kernels cimport kChannelLanes, kGroupLanes, kMaskedLanes, kPointLanes
 from convdrop._native.runtime import register_file
 
-CHANNEL_LANES, POINT_LANES, GROUP_LANES = <int>kChannelLanes, <int>kPointLanes, <int>kGroupLanes
+CHANNEL_LANES, POINT_LANES, GROUP_LANES, MASKED_LANES = <int>kChannelLanes, <int>kPointLanes, <int>kGroupLanes, <int>kMaskedLanes
 
 # A window's innermost axis.
 PLANAR, INTERLEAVED, UNITS, GROUPS, IN_PLACE = "positions", "channels", "one vector of groups", "all groups", "the source's"
@@ -61,6 +61,11 @@ class Axis:
             inside += max(0, min(self.steps, ceil_div(self.source_size - offset, self.stride)) - max(0, ceil_div(-offset, self.stride)))
         return 1 - inside / (self.steps * self.taps)
 
+    def always_meets_the_source(self):
+        """Whether each step of a forward axis has a tap that reads no padding."""
+        last = (self.size - 1) * self.stride
+        return self.offset(self.taps - 1) >= 0 and last + self.offset(0) < self.source_size and self.dilation <= self.source_size
+
     def classes(self):
         """About how many ranges of steps there are that use different taps."""
         edges = {ceil_div(edge - self.offset(tap), self.stride) for tap in range(self.taps) for edge in (0, self.source_size)}
@@ -108,7 +113,7 @@ class Problem:
         self.weight_strides = [axis.strides[2] for axis in self.axes[1:]] + [weight_channel, weight_group, weight_out]
         self.positions = prod([axis.size for axis in self.axes])
         self.taps = prod([axis.taps for axis in self.axes])
-        self.vector, self.tile_points = register_file(itemsize)
+        self.vector, self.tile_points, self.mask_registers, self.shallow_depth = register_file(itemsize)
 
     def is_planar(self, strides, channels):
         """Whether neighbouring positions lie closer than neighbouring channels."""
@@ -133,6 +138,11 @@ class Problem:
 
     def has_dense_groups(self):
         return self.source_strides[4] == self.position_strides[4] == self.itemsize and self.groups >= max(2, self.vector)
+
+    def has_dense_planes(self):
+        height, width = self.axes[2:]
+        rows = width.source_size * self.itemsize, width.size * self.itemsize
+        return width.strides[0] == width.strides[1] == self.itemsize and tuple(height.strides[:2]) == rows
 
     def row_bytes(self):
         """The most that a row of either activation spans."""
@@ -188,7 +198,7 @@ def window_layout(problem, box, order, groups, channels, skips, dense, overread)
             "tap_period": axis.phases // gcd(axis.phases, axis.dilation), "box": length, "boxes": ceil_div(axis.size, length),
             "strips": count, "length": entries, "spacing": spacing,
             "entry_bytes": entry, "step_bytes": entry * (axis.stride // spacing),
-            "skips": skip, "reads_padding": axis.pads and not skip,
+            "skips": skip, "reads_padding": axis.pads and not skip, "masks": axis.pads and not skip and order == IN_PLACE,
         })
         pitch *= entries
     for described in axes:
@@ -241,18 +251,25 @@ def panel_layout(problem, lanes, width, sizes, groups, outs, source_strides, bia
     }
 
 
+def panels_in_place(panels):
+    """Turns a Panels struct into one that reads its operand where it lies."""
+    *positions, group, out = panels["source_strides"]
+    layout = [blocked(stride) for stride in (*positions, group, out * panels["width"] * panels["out_lanes"])]
+    panels.update(layout=layout, bytes=0, panel_unit=group * panels["group_lanes"])
+
+
 def lane_counts(problem, lanes):
     """Output channels and groups in one vector."""
     return problem.vector if lanes == CHANNEL_LANES else 1, problem.vector if lanes == GROUP_LANES else 1
 
 
-def connect(panels, window, results, window_step, sweep, depth, slides):
+def connect(panels, window, results, window_step, sweep, depth, slides, height, longest_run):
     """Completes a Panels struct with the strides of its other operand and of its results."""
     panels.update(
         window_unit=unit_stride(window["layout"][4], panels["group_lanes"]),
         out_unit=unit_stride(results[4], panels["group_lanes"]),
         out_column=results[5]["outer"] * panels["out_lanes"],
         window_step=window_step, sweep=max(1, sweep), depth=max(1, depth), slides=slides,
-        window_ahead={"lead": 0, "lines": 0}, out_ahead={"lead": 0, "lines": 0},
+        height=height, longest_run=max(1, min(depth, longest_run)),
     )
     return panels

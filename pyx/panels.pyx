@@ -69,7 +69,7 @@ cdef void multiply_block(const Kernels* kernels, const Panels* panels, Product j
 
 
 cdef void multiply_panels(
-    const Kernels* kernels, const Panels* panels, const Tables* tables, const char* window, const char* packed, char* out,
+    const Kernels* kernels, const Panels* panels, Tables* tables, const char* window, const char* packed, char* out,
     int64_t groups, int64_t outs, bint resume,
 ) noexcept nogil:
     """Runs the tables' chains for `groups` groups of `outs` output channels, one cache block of the reduction at a time."""
@@ -77,7 +77,8 @@ cdef void multiply_panels(
     cdef int64_t depth, first = 0, end = 0
     job.lanes, job.window, job.panel, job.out, job.resume = panels.lanes, window, packed, out, resume
     job.points, job.point_count = tables.points, tables.point_count
-    job.window_ahead, job.out_ahead = panels.window_ahead, panels.out_ahead
+    job.masks, job.height = tables.masks, panels.height
+    job.ahead = &tables.ahead if tables.ahead.next != tables.ahead.end else NULL
     job.sliding_row = tables.sliding_row if panels.slides else 0
     job.window_step, job.panel_step, job.out_step = panels.window_step, panels.layout[3].outer, panels.out_column
     while True:

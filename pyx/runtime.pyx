@@ -19,8 +19,17 @@ cdef extern from *:
     #else
     static const bool kHasOpenMp = false;
     #endif
+    #include <unistd.h>
+    static long ask_second_cache_size() {
+    #ifdef _SC_LEVEL2_CACHE_SIZE
+        return sysconf(_SC_LEVEL2_CACHE_SIZE);
+    #else
+        return 0;
+    #endif
+    }
     """
     const bint kHasOpenMp
+    long ask_second_cache_size()
 
 
 cdef enum:
@@ -66,9 +75,17 @@ def set_isa(str name):
 
 
 def register_file(int itemsize):
-    """The lanes in a vector, and the most points in a register tile of each width."""
+    """The lanes in a vector, the most points in a register tile of each width, the mask registers, and the
+    longest reduction for kernels/shallow.h.
+    """
     cdef const Kernels* kernels = kernels_for(itemsize)
-    return kernels.vector_lanes, {width: kernels.tile_points[width] for width in range(1, kMaxTileWidth + 1)}
+    tile_points = {width: kernels.tile_points[width] for width in range(1, kMaxTileWidth + 1)}
+    return kernels.vector_lanes, tile_points, kernels.mask_registers, kernels.shallow_depth
+
+
+def second_cache_size():
+    """In bytes, or 0 if the system does not say."""
+    return max(0, ask_second_cache_size())
 
 
 def get_num_threads():

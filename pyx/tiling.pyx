@@ -1,25 +1,28 @@
 """What conv_tiling and weight_grad_tiling share. They choose what the lanes span, the tile, the blocks and the tasks.
 
 No choice here can change a bit of the result. Costs are rough cycles on a core with two FMA units;
-they only have to rank the three kinds of lanes.
+they only have to rank the kinds of lanes.
 """
 
 from math import isqrt
 
-from convdrop._native.layouts import CHANNEL_LANES, GROUP_LANES, POINT_LANES, ceil_div, round_up
+from convdrop._native.kernels cimport kPieceBytes
+from convdrop._native.layouts import CHANNEL_LANES, GROUP_LANES, MASKED_LANES, POINT_LANES, ceil_div, round_up
+from convdrop._native.runtime import second_cache_size
 
 MOST_SKIPPING_TAPS = 9  # on one axis; more would make too many classes
+NO_LOOKAHEAD = 0, 1 << 62
 
 
 class Budget:
     """Sizes in bytes unless named otherwise. Tests shrink them, so that small operands cross every edge."""
 
-    lanes = (CHANNEL_LANES, POINT_LANES, GROUP_LANES)
+    lanes = (CHANNEL_LANES, POINT_LANES, GROUP_LANES, MASKED_LANES)
     stencils = True
     panels = 160 << 10  # a block of weights, or of their gradient
-    window = 160 << 10
+    window = 320 << 10 if second_cache_size() >= 1 << 20 else 160 << 10
     largest_window = 1536 << 10
-    cached = 10 << 20  # activations larger than this are prefetched
+    cached = 10 << 20  # activations larger than this are fetched a task ahead
     trees = 8 << 20  # for each worker
     cycles_per_worker = 10_000
     cycles_per_task = 100_000
@@ -48,20 +51,37 @@ def largest(limit, fits):
     return low
 
 
-def choose_width(problem, lanes, columns, points):
+def tile_height(problem, lanes, width, points):
+    """Each point takes a pointer. Spilling some only pays in the narrowest tile, or to do with one tile."""
+    most = problem.tile_points[width]
+    if lanes == MASKED_LANES:
+        return min(most, problem.mask_registers)
+    return most if width == 1 or points <= most else min(most, 7)
+
+
+def look_ahead(problem, budget, size, steps):
+    """For tasks that touch `size` bytes in `steps` steps of a tile: the room for their pieces, and the longest run."""
+    activations = problem.positions * problem.groups * (problem.channels + problem.outs) * problem.itemsize
+    if activations <= budget.cached:
+        return NO_LOOKAHEAD
+    pieces = ceil_div(min(size, budget.largest_window), kPieceBytes)
+    return 2 * pieces + 64, max(16, 2 * steps // pieces)
+
+
+def choose_width(problem, lanes, columns, points, widest=None):
     """The tile width, and the cycles for one step of the reduction over all of `points` and `columns`."""
     def cycles(width):
-        tiles = ceil_div(points, problem.tile_points[width])
+        tiles = ceil_div(points, tile_height(problem, lanes, width, points))
         height = points / tiles
-        loads = height * (1.4 if lanes == POINT_LANES else 1) + width
+        loads = height * (1.4 if lanes in (POINT_LANES, MASKED_LANES) else 1) + width
         # The vector operand streams from the second cache.
-        streamed = height if lanes == POINT_LANES else width
+        streamed = height if lanes in (POINT_LANES, MASKED_LANES) else width
         if lanes == GROUP_LANES and problem.channels > 1:
             streamed = 3 * (height + width)
         return tiles * (max(height * width / 2, loads / 2, 4) + loads / 40 + streamed / 8)
 
     best = None
-    for width in range(1, min(columns, len(problem.tile_points)) + 1):
+    for width in range(1, min(columns, widest or columns, len(problem.tile_points)) + 1):
         whole, tail = divmod(columns, width)
         cost = whole * cycles(width) + (cycles(tail) if tail else 0)
         # Panels of whole cache lines pack and stream best.
@@ -81,7 +101,9 @@ def copy_cycles(problem, planar_from, planar_to, channels, gap=1):
         return 0.05 * problem.itemsize if row >= 8 else 1.0
     if not planar_from and not planar_to:
         return 0.05 * problem.itemsize if channels >= 8 else 0.5 if channels >= 4 else 1.0
-    return 0.11 * problem.itemsize if min(row, channels) >= 8 else 0.7 if min(row, channels) >= 4 else 1.2
+    if min(row, channels) >= 8:
+        return (0.08 if problem.vector * problem.itemsize == 64 else 0.11) * problem.itemsize
+    return 0.7 if min(row, channels) >= 4 else 1.2
 
 
 def choose_skips(problem, budget, allowed):
@@ -105,6 +127,12 @@ def share_out(cycles, threads, budget):
 
 def choose(kind, problem, threads, budget, may_skip):
     """The cheapest tiling. `kind` is GatherChoice or WeightGradChoice."""
-    offered = [lanes for lanes in budget.lanes if lanes != GROUP_LANES or problem.groups > 1] or budget.lanes
+    def offers(lanes):
+        if lanes == MASKED_LANES:
+            return kind.can_mask(problem)
+        return lanes != GROUP_LANES or problem.groups > 1 or len(budget.lanes) == 1
+
+    # A budget that allows only masks gets packed points where masks cannot be used.
+    offered = [lanes for lanes in budget.lanes if offers(lanes)] or [POINT_LANES]
     choices = [kind(problem, lanes, budget, may_skip) for lanes in offered]
     return min(choices, key=lambda choice: choice.cycles).tiling(threads)

@@ -7,14 +7,16 @@ Boxes suit the cache and chunks are fixed by the contract, so a chain may resume
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from convdrop._native.kernels cimport Kernels, PixelRow, Point, Run, ceil_div, kPointLanes, kWeightGradChunk
+from convdrop._native.kernels cimport Kernels, Point, Run, ceil_div, kPointLanes, kWeightGradChunk
+from convdrop._native.lookahead cimport Pieces, look_at, start_looking
 from convdrop._native.memory cimport Buffer, allocate, whole_lines
 from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, plant, push_chunk, slots_needed
 from convdrop._native.panels cimport Panels, Tables, add_points, add_run, add_vectors, multiply_panels, pack_panels
 from convdrop._native.runtime cimport kernels_for, run_tasks
+from convdrop._native.stencil_sums cimport Stencil, StencilSums, add_stencil_sums, start_stencil_sums
 from convdrop._native.strided cimport Blocked, kAxes, kChannel, kGroup, unpack
 from convdrop._native.window cimport (
-    Axis, Box, Filling, Window, fill_window, first_step_from, locate_box, tap_place,
+    Axis, Box, Filling, Window, fill_window, first_step_from, locate_box, locate_source, tap_place,
 )
 
 
@@ -26,7 +28,8 @@ cdef struct Tiling:
     int64_t out_strides[kAxes]  # three kernel axes, the input channel, the group, the output channel
     Blocked results[kAxes]
     int64_t result_bytes, max_points, max_runs
-    int64_t zero_row  # in bytes; only the stencil kernel has one
+    int64_t max_pieces, steps  # what a box may fetch ahead, and over how many steps of a tile
+    Stencil stencil
     bint skips
     int workers
 
@@ -37,6 +40,7 @@ cdef struct Worker:
     char* window
     char* panels
     Tables tables
+    Pieces pieces
 
 
 cdef struct Job:
@@ -138,7 +142,7 @@ cdef void list_runs(Tiling* tiling, const Box* box, const Taps* taps, int64_t fi
             window += at[level] * axes[level].step_bytes
             panel += at[level] * tiling.panels.layout[level].outer
         if inside:
-            add_run(&tiling.panels, tables, window, panel, end - start)
+            add_run(&tiling.panels, tables, window, panel, end - start, 0)
         count -= box.size[3] - at[3]
         at[3] = 0
         for level in range(2, -1, -1):
@@ -159,21 +163,50 @@ cdef bint next_class(const Axis* axes, Taps* taps) noexcept nogil:
     return False
 
 
-cdef const char* pack_gradient(const Job* job, Worker* worker, const Block* block, const Box* box) noexcept nogil:
-    cdef const Panels* panels = &job.tiling.panels
+cdef const char* locate_gradient(const Panels* panels, const Block* block, const Box* box, int64_t* sizes) noexcept nogil:
     cdef const char* gradient = block.gradient
-    cdef int64_t sizes[kAxes]
     cdef int level
     sizes[kGroup], sizes[kChannel] = block.sizes[kGroup], block.sizes[kChannel]
     for level in range(4):
         sizes[level] = box.size[level]
         gradient += box.start[level] * panels.source_strides[level]
-    # Whatever a smaller box or block leaves behind has already been checked.
+    return gradient
+
+
+cdef const char* pack_gradient(const Job* job, Worker* worker, const Block* block, const Box* box) noexcept nogil:
+    cdef const Panels* panels = &job.tiling.panels
+    cdef int64_t sizes[kAxes]
+    cdef const char* gradient = locate_gradient(panels, block, box, sizes)
+    if not panels.bytes:
+        return gradient
     pack_panels(job.kernels, panels, worker.panels, gradient, sizes, not worker.has_packed)
     worker.has_packed = True
-    if job.tiling.skips and not job.kernels.all_finite(worker.panels, panels.bytes):
-        worker.met_nonfinite = True
     return worker.panels
+
+
+cdef void look_at_box(Tiling* tiling, Worker* worker, const Block* block, int64_t index) noexcept nogil:
+    cdef int64_t sizes[kAxes]
+    cdef Box box
+    locate_box(&tiling.window, index, &box)
+    cdef const char* start = locate_gradient(&tiling.panels, block, &box, sizes)
+    look_at(&worker.tables.ahead, worker.pieces, start, tiling.panels.source_strides, sizes, tiling.steps)
+    start, sizes[kChannel] = locate_source(&tiling.window, &box, block.source, sizes), block.sizes[3]
+    look_at(&worker.tables.ahead, worker.pieces, start, tiling.window.source_strides, sizes, tiling.steps)
+
+
+cdef inline Worker* worker_of(const Job* job, int index) noexcept nogil:
+    return <Worker*>(job.rooms + index * job.room_bytes)
+
+
+cdef bint first_channels_are_finite(const Job* job, const Block* block, const char* sums) noexcept nogil:
+    """Then so is the gradient: a plan only skips if each of its elements meets some tap."""
+    cdef const Blocked* results = job.tiling.results
+    cdef int64_t group, tap, row = block.sizes[kChannel] * job.kernels.itemsize
+    for group in range(block.sizes[kGroup]):
+        for tap in range(block.sizes[0] * block.sizes[1] * block.sizes[2]):
+            if not job.kernels.all_finite(sums + group * results[kGroup].outer + tap * results[2].outer, row):
+                return False
+    return True
 
 
 cdef void write_block(void* shared, int64_t index, int worker) noexcept nogil:
@@ -182,7 +215,10 @@ cdef void write_block(void* shared, int64_t index, int worker) noexcept nogil:
     cdef Tree* trees = &job.trees[index * tiling.parts if tiling.parts > 1 else worker]
     cdef Block block
     locate_block(job, index, &block)
-    unpack(job.kernels, merge_trees(trees, tiling.parts), tiling.results, block.out, tiling.out_strides, block.sizes)
+    cdef const char* sums = merge_trees(trees, tiling.parts)
+    if tiling.skips and not first_channels_are_finite(job, &block, sums):
+        worker_of(job, worker).met_nonfinite = True
+    unpack(job.kernels, sums, tiling.results, block.out, tiling.out_strides, block.sizes)
 
 
 cdef inline int64_t part_start(Tiling* tiling, int64_t part) noexcept nogil:
@@ -192,17 +228,44 @@ cdef inline int64_t part_start(Tiling* tiling, int64_t part) noexcept nogil:
     return (tiling.positions * part // tiling.parts + kWeightGradChunk // 2) // kWeightGradChunk * kWeightGradChunk
 
 
+cdef void multiply_classes(
+    const Job* job, Worker* worker, const Block* block, const Box* box, const char* window, const char* panels,
+    char* sums, int64_t first, int64_t count, bint resume,
+) noexcept nogil:
+    """`count` positions of a box from `first`, all in one chunk."""
+    cdef Tiling* tiling = job.tiling
+    cdef Taps taps
+    cdef int level
+    for level in range(4):
+        taps.first[level], taps.end[level] = 0, 1 if tiling.window.axes[level].skips else tiling.window.axes[level].taps
+    while True:
+        list_points(job, &taps, block.sizes[3], &worker.tables)
+        list_runs(tiling, box, &taps, first, count, &worker.tables)
+        multiply_panels(
+            job.kernels, &tiling.panels, &worker.tables, window, panels, sums, block.sizes[kGroup], block.sizes[kChannel], resume
+        )
+        if not next_class(tiling.window.axes, &taps):
+            return
+
+
+cdef StencilSums stencil_job(const Kernels* kernels, Tiling* tiling) noexcept nogil:
+    cdef StencilSums job
+    job.kernels, job.stencil, job.window, job.gradient_strides = kernels, &tiling.stencil, &tiling.window, tiling.panels.source_strides
+    return job
+
+
 cdef void sum_boxes(const Job* job, Worker* worker, const Block* block, Tree* tree, int64_t position, int64_t end) noexcept nogil:
     cdef Tiling* tiling = job.tiling
     cdef Window* shape = &tiling.window
     cdef int64_t box_index, box_end, first, count
     cdef const char* window
     cdef const char* panels
-    cdef Taps taps
+    cdef bint resume
     cdef Box box
-    cdef int level
-    for level in range(4):
-        taps.first[level], taps.end[level] = 0, 1 if shape.axes[level].skips else shape.axes[level].taps
+    cdef StencilSums stencil = stencil_job(job.kernels, tiling)
+    if tiling.stencil.zero_row:
+        stencil.source, stencil.gradient, stencil.channels = block.source, block.gradient, block.sizes[kGroup]
+        start_stencil_sums(&stencil, worker.window, &worker.tables.ahead if tiling.max_pieces else NULL)
 
     while position < end:
         box_index = find_box(shape, position, &first)
@@ -213,56 +276,26 @@ cdef void sum_boxes(const Job* job, Worker* worker, const Block* block, Tree* tr
             &box, box_index, block.index // tiling.out_blocks, block.sizes[kGroup], block.sizes[3],
         )
         panels = pack_gradient(job, worker, block, &box)
+        start_looking(&worker.tables.ahead, worker.pieces)
+        if tiling.max_pieces and box_end < end:
+            look_at_box(tiling, worker, block, box_index + 1)
         while position < box_end:
-            count = min(box_end - position, kWeightGradChunk - position % kWeightGradChunk)
-            while True:
-                list_points(job, &taps, block.sizes[3], &worker.tables)
-                list_runs(tiling, &box, &taps, first, count, &worker.tables)
-                multiply_panels(
-                    job.kernels, &tiling.panels, &worker.tables, window, panels, next_slot(tree),
-                    block.sizes[kGroup], block.sizes[kChannel], position % kWeightGradChunk != 0,
-                )
-                if not next_class(shape.axes, &taps):
-                    break
+            count, resume = min(box_end - position, kWeightGradChunk - position % kWeightGradChunk), position % kWeightGradChunk != 0
+            if tiling.stencil.zero_row:
+                if not resume:
+                    memset(next_slot(tree), 0, tiling.result_bytes)
+                add_stencil_sums(&stencil, next_slot(tree), position, count)
+            else:
+                multiply_classes(job, worker, block, &box, window, panels, next_slot(tree), first, count, resume)
             position, first = position + count, first + count
             if position % kWeightGradChunk == 0 or position == end:
                 push_chunk(tree, (position - 1) // kWeightGradChunk)
 
 
-cdef void sum_stencils(const Job* job, Worker* worker, const Block* block, Tree* tree, int64_t position, int64_t end) noexcept nogil:
-    """3x3 depthwise with channels last, where nothing needs packing."""
-    cdef Tiling* tiling = job.tiling
-    cdef Axis* axes = tiling.window.axes
-    cdef int64_t* source_strides = tiling.window.source_strides
-    cdef int64_t* gradient_strides = tiling.panels.source_strides
-    cdef int64_t sample, y, x, count, h, source_y
-    cdef PixelRow row
-    row.source_pixel, row.gradient_pixel, row.tap = source_strides[3], gradient_strides[3], tiling.results[2].outer
-    row.source_width, row.channels, row.stride = axes[3].source_size, block.sizes[kGroup], <int>axes[3].stride
-    row.padding = <int>axes[3].padding
-    if not worker.has_packed:
-        memset(worker.window, 0, tiling.zero_row)
-        worker.has_packed = True
-    while position < end:
-        sample, y, x = position // axes[3].size // axes[2].size, position // axes[3].size % axes[2].size, position % axes[3].size
-        count = min(axes[3].size - x, kWeightGradChunk - position % kWeightGradChunk)
-        for h in range(3):
-            source_y, row.source[h] = y * row.stride + h - axes[2].padding, worker.window
-            if 0 <= source_y < axes[2].source_size:
-                row.source[h] = block.source + sample * source_strides[1] + source_y * source_strides[2]
-        row.gradient, row.sums = block.gradient + sample * gradient_strides[1] + y * gradient_strides[2], next_slot(tree)
-        if position % kWeightGradChunk == 0:
-            memset(row.sums, 0, tiling.result_bytes)
-        job.kernels.stencil_weight_grad(&row, x, x + count)
-        position += count
-        if position % kWeightGradChunk == 0 or position == end:
-            push_chunk(tree, (position - 1) // kWeightGradChunk)
-
-
 cdef void sum_part(void* shared, int64_t task, int index) noexcept nogil:
     cdef Job* job = <Job*>shared
     cdef Tiling* tiling = job.tiling
-    cdef Worker* worker = <Worker*>(job.rooms + index * job.room_bytes)
+    cdef Worker* worker = worker_of(job, index)
     cdef int64_t blocks = tiling.group_blocks * tiling.channel_blocks * tiling.out_blocks, part = task // blocks
     cdef int64_t owner = task % blocks * tiling.parts + part if tiling.parts > 1 else index
     cdef int64_t start = part_start(tiling, part), end = part_start(tiling, part + 1)
@@ -270,10 +303,7 @@ cdef void sum_part(void* shared, int64_t task, int index) noexcept nogil:
     cdef Block block
     locate_block(job, task % blocks, &block)
     plant(tree, job.kernels, job.slots + owner * job.tree_bytes, tiling.result_bytes, tiling.result_bytes // job.kernels.itemsize)
-    if tiling.zero_row:
-        sum_stencils(job, worker, &block, tree, start, end)
-    else:
-        sum_boxes(job, worker, &block, tree, start, end)
+    sum_boxes(job, worker, &block, tree, start, end)
     if tiling.parts == 1:
         write_block(job, block.index, index)
 
@@ -283,23 +313,25 @@ cdef class Plan:
 
     cdef Tiling tiling
     cdef const Kernels* kernels
-    cdef int64_t blocks, owners, room_bytes, tree_bytes
+    cdef int64_t blocks, owners, window_bytes, room_bytes, tree_bytes
     cdef readonly int64_t workspace
 
     def __init__(self, dict tiling, int itemsize):
         self.tiling, self.kernels = tiling, kernels_for(itemsize)
         cdef Tiling* sizes = &self.tiling
+        cdef StencilSums stencil = stencil_job(self.kernels, sizes)
+        self.window_bytes = sizes.window.bytes + start_stencil_sums(&stencil, NULL, NULL)
         self.blocks = sizes.group_blocks * sizes.channel_blocks * sizes.out_blocks
         self.owners = self.blocks * sizes.parts if sizes.parts > 1 else sizes.workers
         self.tree_bytes = slots_needed(ceil_div(sizes.positions, kWeightGradChunk), sizes.parts) * sizes.result_bytes
         self.room_bytes = (
-            whole_lines(sizeof(Worker)) + whole_lines(sizes.window.bytes + sizes.zero_row) + whole_lines(sizes.panels.bytes)
-            + whole_lines(sizes.max_points * sizeof(Point) + sizes.max_runs * sizeof(Run))
+            whole_lines(sizeof(Worker)) + whole_lines(self.window_bytes) + whole_lines(sizes.panels.bytes)
+            + whole_lines(sizes.max_points * sizeof(Point) + sizes.max_runs * sizeof(Run) + sizes.max_pieces * sizeof(char*))
         )
         self.workspace = sizes.workers * self.room_bytes + self.owners * (self.tree_bytes + sizeof(Tree))
 
     def run(self, size_t out, size_t source, size_t gradient):
-        """False if padded taps were skipped though the gradient is not finite. The output is then wrong."""
+        """False if padded taps were skipped though the gradient may not be finite. The output may then be wrong."""
         cdef Tiling* tiling = &self.tiling
         cdef Buffer scratch = allocate(self.workspace)
         cdef char* slots = scratch.data + tiling.workers * self.room_bytes
@@ -312,15 +344,16 @@ cdef class Plan:
         cdef bint exact = True
         with nogil:
             for index in range(tiling.workers):
-                worker = <Worker*>(job.rooms + index * job.room_bytes)
+                worker = worker_of(&job, index)
                 worker.filling.box, worker.has_packed, worker.met_nonfinite = -1, False, False
                 worker.window = <char*>worker + whole_lines(sizeof(Worker))
-                worker.panels = worker.window + whole_lines(tiling.window.bytes + tiling.zero_row)
+                worker.panels = worker.window + whole_lines(self.window_bytes)
                 worker.tables.points = <Point*>(worker.panels + whole_lines(tiling.panels.bytes))
                 worker.tables.runs = <Run*>(worker.tables.points + tiling.max_points)
+                worker.pieces = Pieces(<const char**>(worker.tables.runs + tiling.max_runs), tiling.max_pieces)
             run_tasks(sum_part, &job, self.blocks * tiling.parts, tiling.workers)
             if tiling.parts > 1:
                 run_tasks(write_block, &job, self.blocks, tiling.workers)
             for index in range(tiling.workers):
-                exact = exact and not (<Worker*>(job.rooms + index * job.room_bytes)).met_nonfinite
+                exact = exact and not worker_of(&job, index).met_nonfinite
         return exact

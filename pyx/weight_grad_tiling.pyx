@@ -5,16 +5,28 @@ from math import gcd, isqrt, prod
 from convdrop._native.kernels cimport kWeightGradChunk
 from convdrop._native.layouts import (
     CHANNEL_LANES, GROUP_LANES, IN_PLACE, INTERLEAVED, PLANAR, POINT_LANES, UNITS,
-    blocked, ceil_div, connect, lane_counts, panel_layout, round_up, spread, window_layout,
+    blocked, ceil_div, connect, lane_counts, panel_layout, panels_in_place, round_up, spread, window_layout,
 )
 from convdrop._native.pairwise import slots_needed
-from convdrop._native.tiling import choose_skips, choose_width, copy_cycles, even_block, largest, share_out, skip_all
+from convdrop._native.tiling import (
+    NO_LOOKAHEAD, choose_skips, choose_width, copy_cycles, even_block, largest, look_ahead, share_out, skip_all, tile_height,
+)
+
+
+def strip_of(width):
+    """The rows that a Ring turns at a time: a power of two, and enough for a few transposes."""
+    return 1 << (ceil_div(64, width) - 1).bit_length()
 
 
 class WeightGradChoice:
     """The cost of a weight gradient with one kind of lanes, and then its tiling."""
 
+    @staticmethod
+    def can_mask(problem):
+        return False
+
     def __init__(self, problem, lanes, budget, may_skip):
+        may_skip = may_skip and all([axis.always_meets_the_source() for axis in problem.axes])
         self.problem, self.lanes, self.budget = problem, lanes, budget
         vector, axes, row = problem.vector, problem.axes, problem.axes[3]
         self.out_lanes, self.group_lanes = lane_counts(problem, lanes)
@@ -22,7 +34,8 @@ class WeightGradChoice:
         self.planar_gradient = problem.is_planar(problem.position_strides, problem.outs)
         worth_skipping = lanes == CHANNEL_LANES and 8 * problem.channels * problem.outs >= budget.skip_work
         self.skips = choose_skips(problem, budget, may_skip and worth_skipping)
-        readable = lanes == CHANNEL_LANES and row.strides[0] == problem.itemsize and row.size >= 4
+        dense_source = row.strides[0] == problem.itemsize and row.size >= 4 or problem.source_strides[5] == problem.itemsize
+        readable = lanes == CHANNEL_LANES and dense_source
         if readable and worth_skipping:
             self.skips = skip_all(problem, may_skip) or self.skips
         # With lanes over points, one vector can span the taps of a row as well as the channels.
@@ -35,6 +48,8 @@ class WeightGradChoice:
         self.width, step = choose_width(problem, lanes, columns, points)
         useful = prod([1 - axis.padded_share() for axis, skip in zip(axes, self.skips) if skip])
         self.cycles = units * (step * problem.positions * useful + 6 * points * columns)
+        self.height = tile_height(problem, lanes, self.width, points)
+        self.steps = units * ceil_div(points, self.height) * ceil_div(columns, self.width) * problem.positions * useful
 
         groups = problem.groups
         if lanes == GROUP_LANES:
@@ -43,7 +58,9 @@ class WeightGradChoice:
         else:
             inputs, outputs = problem.channels, min(problem.outs, self.width * self.out_lanes)
         self.stencil = budget.stencils and lanes == GROUP_LANES and groups % vector == 0
-        self.stencil = self.stencil and problem.is_stencil() and problem.has_dense_groups()
+        self.stencil = self.stencil and problem.is_stencil()
+        self.rings = self.stencil and problem.has_dense_planes() and vector > 1 and vector * problem.row_bytes() <= 1 << 20
+        self.stencil = self.rings or self.stencil and problem.has_dense_groups()
         unpadded = all([skip or not axis.pads for axis, skip in zip(axes, self.skips)])
         self.in_place = self.stencil or readable and unpadded
         if lanes == POINT_LANES:
@@ -52,7 +69,14 @@ class WeightGradChoice:
             entries = problem.entries([axis.size for axis in axes], True)
             cycles = copy_cycles(problem, self.planar_source, lanes == CHANNEL_LANES, inputs)
             self.cycles += groups * problem.channels * entries * cycles
-        if not self.stencil:
+        lane_stride, lane_count = problem.position_strides[5], problem.outs
+        if lanes == GROUP_LANES:
+            lane_stride, lane_count = problem.position_strides[4], groups
+        self.gradient_in_place = self.stencil or (
+            lane_stride == problem.itemsize and row.strides[1] > 0 and lane_count % (self.out_lanes * self.group_lanes) == 0
+            and (lanes != GROUP_LANES or problem.outs == 1)
+        )
+        if not self.gradient_in_place:
             self.cycles += groups * problem.outs * problem.positions * copy_cycles(problem, self.planar_gradient, False, outputs)
 
     def choose_blocks(self, workers):
@@ -64,12 +88,16 @@ class WeightGradChoice:
             # Too few chunks to share out evenly, so the blocks must be.
             room = min(room, ceil_div(problem.groups * problem.channels * problem.taps * problem.outs * size, workers))
         pairs = max(1, room // (size * self.group_lanes * problem.taps))
+        if self.rings:
+            # A box is only what is fetched ahead.
+            positions = budget.panels // (size * problem.vector * (1 + problem.axes[3].stride ** 2))
+            return problem.box_of(max(1, positions)), problem.vector, 1, 1
         if self.stencil:
-            return problem.box_of(1), even_block(problem.groups, min(pairs, 512), problem.vector), 1, 1
+            return problem.box_of(problem.positions), even_block(problem.groups, min(pairs * problem.vector, 512), problem.vector), 1, 1
         # Each operand is packed once for each block of the other.
         source_cost = min(problem.taps, prod([axis.stride for axis in problem.axes]))
         most = max(isqrt(pairs * source_cost) * 9 // 8, pairs // problem.channels)
-        if self.in_place:
+        if self.in_place and not self.gradient_in_place:
             most = min(most, max(64, panel))
         elif self.planar_gradient:
             most = min(most, budget.panels // (size * self.group_lanes * min(256, problem.positions)))
@@ -79,10 +107,11 @@ class WeightGradChoice:
 
         def footprint(positions, groups):
             box = problem.box_of(positions)
-            values = (0 if self.in_place else problem.entries(box, True) * channels) + prod(box) * round_up(outs, self.out_lanes)
+            values = 0 if self.in_place and self.planar_source else problem.entries(box, True) * channels
+            values += prod(box) * round_up(outs, self.out_lanes)
             return round_up(groups, self.group_lanes) * values * size
 
-        groups, room = min(problem.groups, self.group_lanes), budget.window * (1 if self.in_place else 2)
+        groups, room = min(problem.groups, self.group_lanes), budget.window * (1 if self.in_place and self.planar_source else 2)
         if channels == problem.channels and outs == problem.outs and not (self.planar_source and self.planar_gradient):
             rows = min(problem.positions, 4 * problem.axes[3].size, 256)
             if problem.groups > 1:
@@ -110,6 +139,13 @@ class WeightGradChoice:
             return [*strides, channels * strides[3], size], groups * channels * strides[3]
         return [*strides, size, round_up(groups, vector) * size], channels * strides[3]
 
+    def stencil_layout(self, tap):
+        problem, row = self.problem, self.problem.axes[3]
+        return {
+            "zero_row": round_up(problem.row_bytes() * (problem.vector if self.rings else 1), 64) if self.stencil else 0,
+            "strips": [strip_of(width) if self.rings else 0 for width in (row.source_size, row.size)], "tap": tap,
+        }
+
     def tiling(self, threads):
         problem, budget, lanes = self.problem, self.budget, self.lanes
         workers, _ = share_out(self.cycles, threads, budget)
@@ -119,6 +155,8 @@ class WeightGradChoice:
         strides, result_bytes = self.accumulators(groups, channels, outs)
         results = [blocked(stride) for stride in strides]
         panels = panel_layout(problem, lanes, self.width, box, groups, outs, problem.position_strides, False)
+        if self.gradient_in_place:
+            panels_in_place(panels)
         sweep = 1 if order == UNITS or outs <= self.width * self.out_lanes else outs
         counts = [ceil_div(problem.groups, groups), ceil_div(problem.channels, channels), ceil_div(problem.outs, outs)]
         blocks, parts, row = prod(counts), 1, window["axes"][3]
@@ -129,13 +167,19 @@ class WeightGradChoice:
             parts = min(workers // gcd(blocks, workers), problem.positions // kWeightGradChunk)
             while parts > 1 and blocks * parts * slots_needed(chunks, parts) * result_bytes > workers * budget.trees:
                 parts -= 1
+        tile_steps = max(1, int(0.8 * self.steps / (blocks * problem.boxes(box))))
+        touched = groups * problem.itemsize * (problem.entries(box, True) * channels + prod(box) * outs)
+        # The channels-last stencil fetches ahead by itself.
+        pieces, longest_run = NO_LOOKAHEAD if self.stencil and not self.rings else look_ahead(problem, budget, touched, tile_steps)
+        connect(panels, window, results, row["step_bytes"], sweep, kWeightGradChunk, slides, self.height, longest_run)
         return {
-            "window": window, "panels": connect(panels, window, results, row["step_bytes"], sweep, kWeightGradChunk, slides),
+            "window": window, "panels": panels, "max_pieces": pieces, "steps": tile_steps,
             "groups": problem.groups, "channels": problem.channels, "outs": problem.outs, "positions": problem.positions,
             "group_block": groups, "channel_block": channels, "out_block": outs, "parts": max(1, parts),
             "group_blocks": counts[0], "channel_blocks": counts[1], "out_blocks": counts[2],
             "out_strides": problem.weight_strides, "results": results, "result_bytes": round_up(result_bytes, 64),
-            "max_points": problem.taps * channels, "max_runs": min(prod(box[:3]), kWeightGradChunk),
-            "zero_row": problem.row_bytes() if self.stencil else 0,
+            "max_points": problem.taps * channels,
+            "max_runs": min(prod(box[:3]) * ceil_div(box[3], panels["longest_run"]), kWeightGradChunk),
+            "stencil": self.stencil_layout(strides[2]),
             "skips": any(self.skips), "workers": min(workers, blocks * max(1, parts)),
         }

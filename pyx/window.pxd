@@ -15,6 +15,7 @@ cdef struct Axis:
     int64_t strips, length, spacing
     int64_t strip_bytes, entry_bytes, step_bytes
     bint skips  # padded taps are left out, not read as zeros
+    bint masks  # or they are masked
     bint reads_padding
 
 
@@ -63,6 +64,7 @@ cdef inline int64_t first_step_from(const Axis* axis, int64_t tap, int64_t posit
 
 
 cdef void locate_box(const Window* window, int64_t index, Box* box) noexcept nogil
+cdef const char* locate_source(const Window* window, const Box* box, const char* source, int64_t* sizes) noexcept nogil
 cdef const char* fill_window(
     const Kernels* kernels, const Window* window, Filling* filling, char* room, const char* source,
     const Box* box, int64_t index, int64_t block, int64_t groups, int64_t channels,

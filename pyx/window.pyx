@@ -32,6 +32,21 @@ cdef void locate_box(const Window* window, int64_t index, Box* box) noexcept nog
         box.size[level] = min(axis.box, axis.size - box.start[level])
 
 
+cdef const char* locate_source(const Window* window, const Box* box, const char* source, int64_t* sizes) noexcept nogil:
+    """The start and the four `sizes` of the part of the source that a box reads."""
+    cdef const Axis* axis
+    cdef int64_t first, last, low, high
+    cdef int level
+    for level in range(4):
+        axis = &window.axes[level]
+        low, high = tap_offset(axis, 0), tap_offset(axis, axis.taps - 1)
+        first = max(0, floor_div(box.start[level], axis.phases) * axis.stride + min(low, high))
+        last = floor_div(box.start[level] + box.size[level] - 1, axis.phases) * axis.stride + max(low, high)
+        sizes[level] = min(last + 1, axis.source_size) - first
+        source += min(first, axis.source_size) * window.source_strides[level]
+    return source
+
+
 cdef void pack_strips(Packing* packing, int level, char* room, const char* source) noexcept nogil:
     if level == 4:
         pack(packing.kernels, room, packing.window.layout, source, packing.strides, packing.sizes)

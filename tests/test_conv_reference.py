@@ -24,7 +24,12 @@ from convdrop._native import layouts
 from convdrop._native.planner import Budget
 from devices import on
 
-LANES = {"channels": layouts.CHANNEL_LANES, "points": layouts.POINT_LANES, "groups": layouts.GROUP_LANES}
+LANES = {
+    "channels": layouts.CHANNEL_LANES,
+    "points": layouts.POINT_LANES,
+    "groups": layouts.GROUP_LANES,
+    "masked": layouts.MASKED_LANES,
+}
 
 
 def random_operands(layer, rng):
@@ -39,6 +44,25 @@ def small_budget(rng, lanes):
     return Budget(
         lanes=(lanes,), cycles_per_worker=1, cycles_per_task=100, skip_share=share, skip_work=0, cached=0, **sizes
     )
+
+
+def stencil_layer(rng):
+    size = (
+        pick(rng, [1, 2, 3, 4, 7, 14, 61]),
+        pick(rng, [1, 2, 3, 4, 7, 8, 9, 10, 16, 17, 18, 31, 32, 33, 34, 56, 63, 64, 65, 70]),
+    )
+    padding = tuple(1 if length < 3 else pick(rng, [1, 1, 1, 0]) for length in size)
+    batch, groups = pick(rng, [1, 3]), pick(rng, [1, 2, 5, 16, 16, 21, 48])
+    return Layer.of(batch, 1, 1, size, 3, pick(rng, [1, 2]), padding, groups=groups)
+
+
+def shallow_layer(rng):
+    """Many outputs from each of up to 13 products, forward or in the input gradient."""
+    kernel = pick(rng, [(1, 1), (1, 1), (1, 2), (3, 1), (2, 2), (1, 5), (2, 3), (3, 3), (1, 11)])
+    few, many = int(rng.integers(1, 13 // (kernel[0] * kernel[1]) + 1)), pick(rng, [16, 17, 32, 33, 48, 80])
+    size, padding = (int(rng.integers(3, 8)), int(rng.integers(11, 40))), (pick(rng, [0, 1]), pick(rng, [0, 1, 2]))
+    channels = pick(rng, [(few, many), (few, many), (many, few)])
+    return Layer.of(pick(rng, [1, 3]), *channels, size, kernel, pick(rng, [1, 1, 2]), padding, groups=pick(rng, [1, 2]))
 
 
 def test_random_layers_match_the_reference(device, threads, seeds):
@@ -72,13 +96,7 @@ def test_special_values_match_the_reference(isa, lanes, seeds):
 def test_depthwise_stencils_match_the_reference(device, threads, seeds):
     for seed in seeds(120):
         rng = np.random.default_rng([seed, 300, threads])
-        size = (
-            pick(rng, [1, 2, 3, 4, 7, 14, 61]),
-            pick(rng, [1, 2, 3, 4, 7, 8, 9, 10, 16, 17, 18, 31, 32, 34, 56, 70]),
-        )
-        padding = tuple(1 if length < 3 else pick(rng, [1, 1, 1, 0]) for length in size)
-        batch, groups = pick(rng, [1, 3]), pick(rng, [1, 2, 5, 16, 21, 48])
-        layer = Layer.of(batch, 1, 1, size, 3, pick(rng, [1, 2]), padding, groups=groups)
+        layer, HOST.budget = stencil_layer(rng), pick(rng, [Budget(), small_budget(rng, layouts.GROUP_LANES)])
         x, w, g = layer.operands(rng, pick(rng, DTYPES))
         if rng.random() < 0.2:
             w.flat[rng.integers(9)] = np.inf
@@ -87,6 +105,27 @@ def test_depthwise_stencils_match_the_reference(device, threads, seeds):
         assert_primitives_match_reference(
             layer, x, laid_out(w, pick(rng, LAYOUTS), rng), g, rng, f"seed {seed}", device
         )
+
+
+def test_short_reductions_match_the_reference(isa, seeds):
+    for seed in seeds(150):
+        rng = np.random.default_rng([seed, 800])
+        layer = shallow_layer(rng)
+        HOST.budget = pick(rng, [Budget(), Budget(), small_budget(rng, pick(rng, list(LANES.values())))])
+        assert_primitives_match_reference(layer, *random_operands(layer, rng), rng, f"seed {seed}")
+
+
+@pytest.mark.parametrize("layout", ["default", "channels_last"])
+@pytest.mark.parametrize(("padding", "dilation"), [(1, 1), (2, 2), (3, 1), (6, 6)])
+def test_weight_gradient_multiplies_one_infinity_by_the_padding(isa, layout, padding, dilation):
+    """Plans that skip padded taps look for it in their sums. At the last two paddings, some outputs meet no input."""
+    layer, rng = Layer.of(2, 32, 32, (5, 5), 2 + (dilation < 6), 1, padding, dilation), np.random.default_rng(0)
+    x, _, finite = layer.operands(rng, np.float32)
+    for row in range(finite.shape[2]):
+        g = finite.copy()
+        g[1, 31, row, row] = np.inf
+        found = layer.weight_grad(laid_out(x, layout, rng), laid_out(g, layout, rng))
+        assert_same_bits(found, reference.conv_weight_grad(layer, x, g), f"row {row}")
 
 
 def test_transposing_to_one_channel_matches_the_reference(device, seeds):

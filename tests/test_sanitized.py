@@ -9,7 +9,7 @@ from cases import DTYPES, LAYOUTS, assert_primitives_match_reference, assert_sam
 from convdrop._backend import HOST
 from convdrop._native import runtime
 from operations import OPERATIONS, evaluate
-from test_conv_reference import LANES, random_operands, small_budget
+from test_conv_reference import LANES, random_operands, shallow_layer, small_budget, stencil_layer
 
 
 def test_random_geometries_match_the_reference(isa, seeds):
@@ -22,6 +22,14 @@ def test_random_geometries_match_the_reference(isa, seeds):
         assert_primitives_match_reference(layer, x, w, g, rng, f"seed {seed}")
         assert_same_bits(F.dropout(x, 0.3, generator=cd.Generator(seed)), reference.dropout(x, 0.3, seed), seed)
         assert_same_bits(cd.from_numpy(g).sum((0, -1)), reference.sum_axes(g, (0, g.ndim - 1)), seed)
+
+
+def test_kernels_for_special_shapes_match_the_reference(isa, seeds):
+    for seed in seeds(60):
+        rng = np.random.default_rng([seed, len(isa), 900])
+        layer, layout = pick(rng, [stencil_layer, shallow_layer])(rng), pick(rng, ["default", "channels_last"])
+        operands = [laid_out(array, layout, rng) for array in layer.operands(rng, pick(rng, DTYPES))]
+        assert_primitives_match_reference(layer, *operands, rng, f"seed {seed}")
 
 
 def test_operations_on_random_sizes_match_the_scalar_kernels(isa, seeds):

@@ -6,7 +6,7 @@
 namespace convdrop {
 namespace {
 
-constexpr int kVectorBytes = 32, kRegisters = 16, kShuffleBytes = 32, kPhiloxStreams = 4;
+constexpr int kVectorBytes = 32, kRegisters = 16, kMaskRegisters = 0, kPhiloxStreams = 4;
 
 CONVDROP_INLINE __m256 fma(__m256 a, __m256 b, __m256 c) { return _mm256_fmadd_ps(a, b, c); }
 CONVDROP_INLINE __m256d fma(__m256d a, __m256d b, __m256d c) { return _mm256_fmadd_pd(a, b, c); }

@@ -16,7 +16,8 @@ CONVDROP_INLINE int64_t lead_over(int64_t reach, const Loop& loop) {
 template <class T, int Bytes>
 struct Copier {
     using V = Vector<T, Bytes>;
-    static constexpr int64_t kSize = sizeof(T), kCount = Bytes / kSize, kColumns = 16 / kSize, kLine = 64 / kSize;
+    static constexpr int64_t kSize = sizeof(T), kCount = Bytes / kSize, kPart = 16 / kSize, kLine = 64 / kSize;
+    static constexpr int64_t kColumns = Bytes == 16 ? kPart : kCount / 2;
 
     // Fills each destination row, a vector at a time, with block(source row, first element).
     template <class Block>
@@ -48,21 +49,32 @@ struct Copier {
             }
     }
 
-    // Transposes kCount source rows of 16 bytes.
-    CONVDROP_INLINE void transpose_block(char* to, int64_t to_row, const char* from, int64_t from_row) {
-        V v[kColumns], zipped[kColumns];
-        UNROLLED_FOR (int i = 0; i < kColumns; ++i) {
-            if constexpr (Bytes == 16) v[i] = load<V>(from + i * from_row);
-            else v[i] = load_halves<V>(from + i * from_row, from + (i + kColumns) * from_row);
-        }
-        UNROLLED_FOR (int round = 1; round < kColumns; round *= 2) {
-            UNROLLED_FOR (int i = 0; i < kColumns / 2; ++i) {
-                zipped[2 * i] = shuffle<ZipWithin16<0>>(v[i], v[i + kColumns / 2]);
-                zipped[2 * i + 1] = shuffle<ZipWithin16<1>>(v[i], v[i + kColumns / 2]);
+    // Transposes the squares that kPart vectors make in each 16 bytes.
+    CONVDROP_INLINE void transpose_parts(V* v) {
+        V zipped[kPart];
+        UNROLLED_FOR (int round = 1; round < kPart; round *= 2) {
+            UNROLLED_FOR (int i = 0; i < kPart / 2; ++i) {
+                zipped[2 * i] = shuffle<ZipWithin16<0>>(v[i], v[i + kPart / 2]);
+                zipped[2 * i + 1] = shuffle<ZipWithin16<1>>(v[i], v[i + kPart / 2]);
             }
-            UNROLLED_FOR (int i = 0; i < kColumns; ++i) v[i] = zipped[i];
+            UNROLLED_FOR (int i = 0; i < kPart; ++i) v[i] = zipped[i];
         }
-        UNROLLED_FOR (int i = 0; i < kColumns; ++i) store(to + i * to_row, v[i]);
+    }
+
+    // Transposes kCount source rows of kColumns. Loading by halves does one round of shuffles for nothing.
+    CONVDROP_INLINE void transpose_block(char* to, int64_t to_row, const char* from, int64_t from_row) {
+        V v[kColumns];
+        UNROLLED_FOR (int i = 0; i < kColumns; ++i) {
+            const char* row = from + (i + i / kPart * kPart) * from_row;
+            if constexpr (Bytes == 16) v[i] = load<V>(row);
+            else v[i] = load_halves<V>(row, row + kPart * from_row);
+        }
+        UNROLLED_FOR (int i = 0; i < kColumns; i += kPart) transpose_parts(v + i);
+        UNROLLED_FOR (int i = 0; i < kColumns; ++i) {
+            if constexpr (Bytes < 64) store(to + i * to_row, v[i]);
+            else if (i < kPart) store(to + i * to_row, shuffle<Alternate16<0>>(v[i], v[i + kPart]));
+            else store(to + i * to_row, shuffle<Alternate16<1>>(v[i - kPart], v[i]));
+        }
     }
 
     // Calls visit(start) for pieces of Piece elements that cover [first, first + kLine), as far as `size` goes.
@@ -133,8 +145,11 @@ struct Copier {
 
 template <class T, bool AlongSource>
 void copy(char* to, const char* from, const char*, const Loop* loops) {
-    if (Copier<T, kShuffleBytes>::template copy<AlongSource>(to, from, loops)) return;
-    if (kShuffleBytes > 16 && Copier<T, 16>::template copy<AlongSource>(to, from, loops)) return;
+    if constexpr (kVectorBytes >= 64)
+        if (Copier<T, 64>::template copy<AlongSource>(to, from, loops)) return;
+    if constexpr (kVectorBytes >= 32)
+        if (Copier<T, 32>::template copy<AlongSource>(to, from, loops)) return;
+    if (Copier<T, 16>::template copy<AlongSource>(to, from, loops)) return;
     const bool swap = loops[0].size < 8 && loops[1].size > loops[0].size;
     const Loop inner = loops[swap], middle = loops[!swap], outer = loops[2];
     for (int64_t k = 0; k < outer.size; ++k)

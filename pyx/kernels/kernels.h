@@ -13,6 +13,7 @@ enum Lanes {
     kChannelLanes,  // a window element is broadcast; the panel holds vectors
     kPointLanes,    // the window holds vectors; a panel element is broadcast
     kGroupLanes,    // both hold vectors, one group in each lane
+    kMaskedLanes,   // as kPointLanes, but masks stand in for the padding, so that nothing is packed
 };
 
 constexpr int kMaxTilePoints = 10, kMaxTileWidth = 6;
@@ -25,11 +26,17 @@ struct Point {
 // A stretch of the reduction along which both operands advance by a fixed step. `count` is positive.
 struct Run {
     int64_t window, panel, count;
+    int64_t masks;  // where its row of masks starts
 };
 
-// Before each tile, prefetch `lines` cache lines, starting `lead` bytes past its first point.
-struct Prefetch {
-    int64_t lead, lines;
+// One bit for each lane. A row has one for each point: the first row says what is stored, and a run's what is loaded.
+typedef uint16_t Mask;
+
+// Memory that the next task will touch. The arithmetic fetches it a piece at a time: a burst would stall.
+constexpr int kPieceBytes = 256, kPieceCredit = 1 << 16;
+struct Lookahead {
+    const char **next, **end;
+    int64_t rate, credit;  // what each step of a tile earns, and what is not yet spent
 };
 
 // out[point, j] = the chain of window[point, k] * panel[k, j] over the runs, for j < width.
@@ -39,15 +46,16 @@ struct Product {
     char* out;
     const Point* points;
     const Run* runs;
-    Prefetch window_ahead, out_ahead;
+    const Mask* masks;
+    Lookahead* ahead;  // or null
     int64_t point_count, run_count;
     // If above 1: the points come in rows of this many, each |window_step| on from the last.
     int64_t sliding_row;
     int64_t window_step, panel_step, out_step;
     int64_t repeats, next_window, next_panel, next_out;
-    int lanes, width;
-    bool resume;  // continue the chains in `out`
-    bool biased;  // add the panel's first row at the end
+    int lanes, width, height;  // a tile has at most `height` points
+    bool resume;               // continue the chains in `out`
+    bool biased;               // add the panel's first row at the end
 };
 
 // Some rows of a 3x3 depthwise convolution. `first_row` is even.
@@ -58,7 +66,7 @@ struct Plane {
     char* spare;        // takes the rows past `end_row`
     int64_t source_row, out_row, weight_row, source_pixel, out_pixel, weight_column;
     int64_t channels;  // that are dense in each pixel, or 0 for one channel with dense rows
-    int64_t source_rows, first_row, end_row;
+    int64_t source_rows, source_width, first_row, end_row;
     int64_t steps;  // in a row: outputs, or source positions if transposed
     int stride;
     int top, left;  // the padding: 1 if transposed, or else 0 or 1
@@ -72,6 +80,24 @@ struct PixelRow {
     int64_t source_pixel, gradient_pixel, tap, source_width;
     int64_t channels;  // a whole number of vectors
     int stride, padding;
+};
+
+// A vector of dense planes, and room for some of their rows with channels last.
+struct Ring {
+    const char* planes;
+    char* room;
+    int64_t plane_stride, height, width;
+    int64_t strip, rows;  // what is turned at a time and what the room holds, both powers of two
+    int64_t end;          // of the rows that have been turned
+};
+
+// One sample of that weight gradient, with planes.
+struct Planes {
+    Ring source, gradient;
+    const char* zeros;  // stands in for the padding rows
+    char* sums;         // nine vectors
+    Lookahead* ahead;   // or null
+    int stride, top, left;
 };
 
 struct Loop {
@@ -115,12 +141,14 @@ typedef void (*Elementwise)(char* out, const char* a, const char* b, const Loop*
 
 // The integer types have no convolution and no random numbers.
 struct Kernels {
-    int itemsize, vector_lanes;
+    int itemsize, vector_lanes, mask_registers, shallow_depth;
     int tile_points[kMaxTileWidth + 1];  // the most points that fit in registers, by tile width
     void (*multiply)(const Product* product);
     bool (*all_finite)(const char* values, int64_t bytes);
     void (*stencil)(const Plane* plane);
+    void (*narrow_stencil)(const Plane* plane);  // only with mask registers
     void (*stencil_weight_grad)(const PixelRow* row, int64_t first, int64_t end);
+    void (*planar_weight_grad)(Planes* planes, int64_t first, int64_t end);
     Elementwise pack, copy;                    // the same, but a transpose streams through its source, or its destination
     Elementwise gather, scatter, scatter_add;  // `b` holds offsets in elements, into `a` for the first and into `out` otherwise
     Operator operators[kOperatorCount];

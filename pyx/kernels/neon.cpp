@@ -6,7 +6,7 @@
 namespace convdrop {
 namespace {
 
-constexpr int kVectorBytes = 16, kRegisters = 32, kShuffleBytes = 16, kPhiloxStreams = 4;
+constexpr int kVectorBytes = 16, kRegisters = 32, kMaskRegisters = 0, kPhiloxStreams = 4;
 
 CONVDROP_INLINE float32x4_t fma(float32x4_t a, float32x4_t b, float32x4_t c) { return vfmaq_f32(c, a, b); }
 CONVDROP_INLINE float64x2_t fma(float64x2_t a, float64x2_t b, float64x2_t c) { return vfmaq_f64(c, a, b); }

@@ -12,33 +12,50 @@ constexpr int tile_points(int width) {
     return points;
 }
 
-CONVDROP_INLINE void prefetch(const char* base, int64_t offset, Prefetch ahead, int64_t repeat) {
-    for (int64_t line = 0; line < ahead.lines; ++line) prefetch_line(base, offset + ahead.lead + 64 * (ahead.lines * repeat + line));
+CONVDROP_INLINE void look_ahead(Lookahead& ahead, int64_t steps) {
+    int64_t credit = ahead.credit + steps * ahead.rate;
+    for (; credit >= kPieceCredit && ahead.next != ahead.end; credit -= kPieceCredit) {
+        const char* piece = *ahead.next++;
+        UNROLLED_FOR (int at = 0; at < kPieceBytes; at += 64) prefetch_line<2>(piece, at);
+    }
+    ahead.credit = credit;
 }
 
 // With Slide above 1, the points are rows of that many neighbours, which share most of what they load.
 template <class T, int Kind, int Points, int Width, int Slide = 1>
 struct Tile {
     using V = Vector<T>;
-    static constexpr int kRows = Points / Slide;
-    static constexpr int kColumnBytes = Kind == kPointLanes ? sizeof(T) : sizeof(V);
+    static constexpr bool kMasked = Kind == kMaskedLanes, kBroadcastsPanel = kMasked || Kind == kPointLanes;
+    static constexpr int kRows = kMasked ? 1 : Points / Slide;
+    static constexpr int kColumnBytes = kBroadcastsPanel ? sizeof(T) : sizeof(V);
 
     V sum[Points][Width];
+    Mask mask[Points];
 
-    CONVDROP_INLINE V from_window(const char* at) { return fetch<T, Kind == kChannelLanes>(at); }
-    CONVDROP_INLINE V from_panel(const char* row, int j) { return fetch<T, Kind == kPointLanes>(row + j * kColumnBytes); }
+    // A masked tile's points are consecutive vectors, so they share one pointer.
+    ALWAYS_INLINE V from_window(const char* const (&window)[kRows], int p, int64_t at) const {
+        if constexpr (kMasked) return load_masked(reinterpret_cast<const T*>(window[0] + at + p * sizeof(V)), mask[p]);
+        else return fetch<T, Kind == kChannelLanes>(window[p] + at);
+    }
+    CONVDROP_INLINE V from_panel(const char* row, int j) { return fetch<T, kBroadcastsPanel>(row + j * kColumnBytes); }
+
+    ALWAYS_INLINE void set_masks(const Mask* masks) {
+        if constexpr (kMasked) {
+            UNROLLED_FOR (int p = 0; p < Points; ++p) mask[p] = masks[p];
+        }
+    }
 
     ALWAYS_INLINE void step(const char* const (&window)[kRows], int64_t at, const char* row) {
         if constexpr (Width <= Points) {
             V held[Width];
             UNROLLED_FOR (int j = 0; j < Width; ++j) held[j] = from_panel(row, j);
             UNROLLED_FOR (int p = 0; p < Points; ++p) {
-                V value = from_window(window[p] + at);
+                V value = from_window(window, p, at);
                 UNROLLED_FOR (int j = 0; j < Width; ++j) sum[p][j] = fma(value, held[j], sum[p][j]);
             }
         } else {
             V held[Points];
-            UNROLLED_FOR (int p = 0; p < Points; ++p) held[p] = from_window(window[p] + at);
+            UNROLLED_FOR (int p = 0; p < Points; ++p) held[p] = from_window(window, p, at);
             UNROLLED_FOR (int j = 0; j < Width; ++j) {
                 V value = from_panel(row, j);
                 UNROLLED_FOR (int p = 0; p < Points; ++p) sum[p][j] = fma(held[p], value, sum[p][j]);
@@ -54,7 +71,7 @@ struct Tile {
         UNROLLED_FOR (int e = 0; e < Slide + Steps - 1; ++e, at += window_step) {
             keep_as_is(at);
             UNROLLED_FOR (int r = 0; r < kRows; ++r) {
-                V value = from_window(window[r] + at);
+                V value = from_window(window, r, at);
                 keep_in_register(value);
                 UNROLLED_FOR (int s = 0; s < Steps; ++s)
                     if (e >= s && e - s < Slide) sum[r * Slide + e - s][0] = fma(value, held[s], sum[r * Slide + e - s][0]);
@@ -71,7 +88,7 @@ struct Tile {
         auto point = [=](int p) ALWAYS_INLINE { return backwards ? points[Points - 1 - p] : points[p]; };
 
         // Resume the accumulator: adding partial sums would tie the bits to the cache size.
-        if (job.resume) {
+        if (!kMasked && job.resume) {
             UNROLLED_FOR (int p = 0; p < Points; ++p)
                 UNROLLED_FOR (int j = 0; j < Width; ++j) sum[p][j] = load<V>(out + point(p).out + j * out_step);
         } else {
@@ -79,12 +96,15 @@ struct Tile {
                 UNROLLED_FOR (int j = 0; j < Width; ++j) sum[p][j] = V{};
         }
 
+        const Mask* masks = kMasked ? job.masks + (points - job.points) : nullptr;
         const char* window[kRows];
         UNROLLED_FOR (int r = 0; r < kRows; ++r) {
             window[r] = job.window + (repeat * job.next_window + point(r * Slide).window);
             keep_as_is(window[r]);
         }
         for (const Run *run = job.runs, *end = run + job.run_count; run != end; ++run) {
+            if (__builtin_expect(job.ahead != nullptr, 0)) look_ahead(*job.ahead, run->count);
+            set_masks(masks + run->masks);
             int64_t at = run->window;
             const char* row = panel + run->panel;
             if constexpr (Slide == 1) {
@@ -111,17 +131,20 @@ struct Tile {
             V bias = biased ? from_panel(panel, j) + V{} : V{};
             UNROLLED_FOR (int p = 0; p < Points; ++p) sum[p][j] += bias;
         }
+        set_masks(masks);
+        const int64_t first_out = points->out;
         UNROLLED_FOR (int p = 0; p < Points; ++p) {
-            char* to = out + point(p).out;
-            UNROLLED_FOR (int j = 0; j < Width; ++j) store(to + j * out_step, sum[p][j]);
+            char* to = out + (kMasked ? first_out + p * int64_t(sizeof(V)) : point(p).out);
+            UNROLLED_FOR (int j = 0; j < Width; ++j) {
+                if constexpr (kMasked) store_masked(to + j * out_step, mask[p], sum[p][j]);
+                else store(to + j * out_step, sum[p][j]);
+            }
         }
     }
 
     static void run(const Product& job, const Point* points, int64_t tiles) {
         for (; tiles > 0; --tiles, points += Points)
             for (int64_t repeat = 0; repeat < job.repeats; ++repeat) {
-                prefetch(job.window, points->window, job.window_ahead, repeat);
-                prefetch(job.out, points->out, job.out_ahead, repeat);
                 Tile tile;
                 tile.compute(job, points, repeat);
             }
@@ -141,16 +164,27 @@ CONVDROP_INLINE void in_even_tiles(const Point* points, int64_t count, int64_t m
 template <class T, int Index>
 constexpr TileLoop tile_loop() {
     constexpr int points = Index % kMaxTilePoints + 1, width = Index / kMaxTilePoints % kMaxTileWidth + 1;
-    if constexpr (points <= tile_points(width)) return Tile<T, Index / (kMaxTilePoints * kMaxTileWidth), points, width>::run;
+    constexpr int kind = Index / (kMaxTilePoints * kMaxTileWidth);
+    if constexpr (points <= tile_points(width) && (kind != kMaskedLanes || points <= kMaskRegisters))
+        return Tile<T, kind, points, width>::run;
     else return nullptr;
 }
 
+CONVDROP_INLINE const Point* end_of_stretch(const Point* point, const Point* end) {
+    while (++point != end && point->window - point[-1].window == kVectorBytes && point->out - point[-1].out == kVectorBytes) {
+    }
+    return point;
+}
+
 template <class T, int... Index>
-void multiply(const Product& job, std::integer_sequence<int, Index...>) {
+void multiply_apart(const Product& job, std::integer_sequence<int, Index...>) {
     static constexpr TileLoop kLoops[] = {tile_loop<T, Index>()...};
     const TileLoop* by_points = kLoops + (job.lanes * kMaxTileWidth + job.width - 1) * kMaxTilePoints;
-    in_even_tiles(job.points, job.point_count, tile_points(job.width), 1,
-                  [&](int64_t size, const Point* points, int64_t tiles) { by_points[size - 1](job, points, tiles); });
+    for (const Point *first = job.points, *end = first + job.point_count, *next; first != end; first = next) {
+        next = job.lanes == kMaskedLanes ? end_of_stretch(first, end) : end;
+        in_even_tiles(first, next - first, job.height, 1,
+                      [&](int64_t size, const Point* points, int64_t tiles) { by_points[size - 1](job, points, tiles); });
+    }
 }
 
 template <class T, int Index>
@@ -177,9 +211,9 @@ void multiply_sliding(const Product& job, std::integer_sequence<int, Index...>) 
 }
 
 template <class T>
-void multiply(const Product* job) {
-    if (job->sliding_row > 1) multiply_sliding<T>(*job, std::make_integer_sequence<int, kMaxTilePoints * kMaxTilePoints / 2>{});
-    else multiply<T>(*job, std::make_integer_sequence<int, 3 * kMaxTileWidth * kMaxTilePoints>{});
+void multiply_in_tiles(const Product& job) {
+    if (job.sliding_row > 1) multiply_sliding<T>(job, std::make_integer_sequence<int, kMaxTilePoints * kMaxTilePoints / 2>{});
+    else multiply_apart<T>(job, std::make_integer_sequence<int, 4 * kMaxTileWidth * kMaxTilePoints>{});
 }
 
 template <class T>

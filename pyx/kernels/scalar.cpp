@@ -4,7 +4,7 @@
 namespace convdrop {
 namespace {
 
-constexpr int kVectorBytes = 0, kRegisters = 16, kShuffleBytes = 16, kPhiloxStreams = 2;
+constexpr int kVectorBytes = 0, kRegisters = 16, kMaskRegisters = 0, kPhiloxStreams = 2;
 
 CONVDROP_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 CONVDROP_INLINE double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }

@@ -3,11 +3,13 @@
 #include "copy.h"
 #include "indexing.h"
 #include "map.h"
+#include "narrow_stencil.h"
 #include "operators.h"
 #include "pool.h"
-#include "product.h"
 #include "random.h"
+#include "shallow.h"
 #include "stencil.h"
+#include "stencil_sums.h"
 
 namespace convdrop {
 namespace {
@@ -19,6 +21,7 @@ constexpr Kernels kernel_table() {
     Kernels table = {};
     table.itemsize = sizeof(T);
     table.vector_lanes = kLanes<T>;
+    table.mask_registers = kMaskRegisters;
     table.pack = copy<T, true>;
     table.copy = copy<T, false>;
     table.gather = gather<T>;
@@ -34,10 +37,13 @@ constexpr Kernels kernel_table() {
     }
     if constexpr (kIsFloat<T>) {
         for (int width = 1; width <= kMaxTileWidth; ++width) table.tile_points[width] = tile_points(width);
+        table.shallow_depth = kShallowDepth;
         table.multiply = multiply<T>;
         table.all_finite = all_finite<T>;
         table.stencil = stencil<T>;
+        table.narrow_stencil = narrow_stencil<T>;
         table.stencil_weight_grad = stencil_weight_grad<T>;
+        table.planar_weight_grad = planar_weight_grad<T>;
         table.random_words = random_words;
         table.random_block = random_block;
         table.dropout_run = dropout_run<T>;

@@ -1,7 +1,8 @@
 // Vector types and moves, on the compiler's vector extension. An instruction set's file defines,
 // before it includes table.h:
-//   kVectorBytes (0 for scalars), kRegisters, kShuffleBytes, kPhiloxStreams,
+//   kVectorBytes (0 for scalars), kRegisters, kMaskRegisters, kPhiloxStreams,
 //   fma(a, b, c) for both types, and multiply_low(a, b) of the low halves of 64-bit lanes.
+// With mask registers, it also defines load_masked, which gives +0 in the other lanes, and store_masked.
 #pragma once
 #include <type_traits>
 #include <utility>
@@ -79,18 +80,29 @@ struct Zip {
     static constexpr unsigned source(int i, int lanes, int) { return Half * lanes / 2 + i / 2 + i % 2 * lanes; }
 };
 
-// Two separate 16 bytes as one vector of 32.
+// Two separate halves as one vector.
 template <class V>
 CONVDROP_INLINE V load_halves(const char* low, const char* high) {
+#ifdef __AVX512F__
+    if constexpr (sizeof(V) == 64)
+        return V(_mm512_maskz_inserti64x4(0xFF, _mm512_castsi256_si512(load<__m256i>(low)), load<__m256i>(high), 1));
+#endif
 #ifdef __AVX2__
-    return V(_mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(low)), load<__m128i>(high), 1));
-#else
+    if constexpr (sizeof(V) == 32)
+        return V(_mm256_inserti128_si256(_mm256_castsi128_si256(load<__m128i>(low)), load<__m128i>(high), 1));
+#endif
     const char* halves[2] = {low, high};
     V joined;
-    for (int half = 0; half < 2; ++half) __builtin_memcpy(reinterpret_cast<char*>(&joined) + 16 * half, halves[half], 16);
+    for (int half = 0; half < 2; ++half)
+        __builtin_memcpy(reinterpret_cast<char*>(&joined) + sizeof(V) / 2 * half, halves[half], sizeof(V) / 2);
     return joined;
-#endif
 }
+
+// Every second 16 bytes of a and b end to end, from First.
+template <int First>
+struct Alternate16 {
+    static constexpr unsigned source(int i, int, int part) { return (i / part * 2 + First) * part + i % part; }
+};
 
 // Every second lane of each Part lanes of a, from First, then the same of b, from Second.
 template <int Part, int First, int Second>
@@ -124,9 +136,10 @@ CONVDROP_INLINE void keep_in_register(V& value) {
 #endif
 }
 
-// The line need not exist.
+// The line need not exist. Locality 3 is the first cache, and 2 the second.
+template <int Locality = 3>
 CONVDROP_INLINE void prefetch_line(const char* base, int64_t offset) {
-    __builtin_prefetch(reinterpret_cast<const char*>(uintptr_t(base) + offset));
+    __builtin_prefetch(reinterpret_cast<const char*>(uintptr_t(base) + offset), 0, Locality);
 }
 
 CONVDROP_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }

@@ -1,4 +1,4 @@
-// The three AVX-512 intrinsics that the kernels use, each as two of AVX2.
+// The AVX-512 intrinsics that the kernels use, each as two of AVX2 or lane by lane.
 #pragma once
 #include <immintrin.h>
 
@@ -12,6 +12,25 @@ static inline Whole by_halves(Whole a, Whole b, Whole c, Operation operation) {
     return z.whole;
 }
 
+template <class Whole, class T>
+static inline Whole load_lanes(unsigned mask, const T* from) {
+    Whole whole = {};
+    for (unsigned i = 0; i < sizeof whole / sizeof(T); ++i)
+        if (mask >> i & 1) __builtin_memcpy((char*)&whole + i * sizeof(T), (const char*)from + i * sizeof(T), sizeof(T));
+    return whole;
+}
+
+template <class Whole>
+static inline void store_lanes(void* to, unsigned mask, Whole whole) {
+    const unsigned size = sizeof whole[0];
+    for (unsigned i = 0; i < sizeof whole / size; ++i)
+        if (mask >> i & 1) __builtin_memcpy((char*)to + i * size, (char*)&whole + i * size, size);
+}
+
+#define _mm512_maskz_loadu_ps load_lanes<__m512>
+#define _mm512_maskz_loadu_pd load_lanes<__m512d>
+#define _mm512_mask_storeu_ps store_lanes
+#define _mm512_mask_storeu_pd store_lanes
 #define _mm512_fmadd_ps(a, b, c) by_halves<__m256>(a, b, c, [](auto x, auto y, auto z) { return _mm256_fmadd_ps(x, y, z); })
 #define _mm512_fmadd_pd(a, b, c) by_halves<__m256d>(a, b, c, [](auto x, auto y, auto z) { return _mm256_fmadd_pd(x, y, z); })
 #define _mm512_maskz_mul_epu32(all, a, b) by_halves<__m256i>(a, b, a, [](auto x, auto y, auto) { return _mm256_mul_epu32(x, y); })

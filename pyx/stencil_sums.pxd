@@ -1,0 +1,26 @@
+from libc.stdint cimport int64_t
+
+from convdrop._native.kernels cimport Kernels, Lookahead, Planes
+from convdrop._native.window cimport Window
+
+
+cdef struct Stencil:
+    int64_t zero_row  # in bytes, or 0 if the stencil kernels are not used
+    int64_t strips[2]  # of the source's and the gradient's Ring, or 0 with channels last
+    int64_t tap  # bytes between the rows of sums
+
+
+cdef struct StencilSums:
+    # One block of channels.
+    const Kernels* kernels
+    Stencil* stencil
+    Window* window
+    const int64_t* gradient_strides
+    const char* source
+    const char* gradient
+    int64_t channels, sample
+    Planes planes
+
+
+cdef int64_t start_stencil_sums(StencilSums* job, char* room, Lookahead* ahead) noexcept nogil
+cdef void add_stencil_sums(StencilSums* job, char* sums, int64_t position, int64_t count) noexcept nogil
