@@ -130,6 +130,7 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         void (*planar_weight_grad)(Planes*, int64_t, int64_t) noexcept nogil
         Elementwise pack, copy, gather, scatter, scatter_add
         Operator* operators
+        Operator* add_terms
         void (*pool)(const Pool*) noexcept nogil
         void (*accumulate)(char*, const char*, int64_t, int64_t) noexcept nogil
         void (*sum_chunk)(char*, const char*, int64_t) noexcept nogil

@@ -9,7 +9,9 @@ from convdrop._native.memory cimport Buffer, allocate, whole_lines
 from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, plant, push_chunk, slots_needed
 from convdrop._native.runtime cimport kernels_of, run_tasks, workers_for
 from convdrop._native.strided cimport kMaxRank
-from convdrop._native.walk cimport Program, Walk, evaluate, extend, follow_result, kSlots, locate, positions, read_program
+from convdrop._native.walk cimport (
+    Program, Walk, evaluate, extend, follow_result, kSlots, locate, operator_index, positions, read_program,
+)
 
 
 cdef enum:
@@ -94,6 +96,22 @@ cdef void write_strip(const Job* job, int64_t strip, Tree* trees) noexcept nogil
     memcpy(data[0], merge_trees(trees, job.parts), width * job.kernels.itemsize)
 
 
+cdef void add_chunks(
+    Tree* tree, const Program* program, const Walk* walk, char** data, int64_t length, int64_t first, int64_t end
+) noexcept nogil:
+    """Some chunks of one sum of `length` terms, for a program that `sums`."""
+    cdef int64_t lanes[kSumLanes]
+    cdef char* at[kSlots]
+    cdef int64_t chunk
+    memcpy(at, data, sizeof(at))
+    at[0] = <char*>lanes
+    for chunk in range(first, end):
+        memset(lanes, 0, sizeof(lanes))
+        evaluate(program, walk, at, chunk * kSumChunk, min(kSumChunk, length - chunk * kSumChunk))
+        tree.kernels.sum_chunk(next_slot(tree), at[0], kSumLanes)
+        push_chunk(tree, chunk)
+
+
 cdef void sum_part(void* shared, int64_t task, int worker) noexcept nogil:
     cdef Job* job = <Job*>shared
     cdef Walk walk
@@ -102,15 +120,19 @@ cdef void sum_part(void* shared, int64_t task, int worker) noexcept nogil:
     cdef int64_t width = locate_strip(job, task // job.parts, data)
     cdef char* room = job.rooms + worker * kSumChunk * job.kernels.itemsize
     cdef Tree* tree = &job.trees[owner]
-    walk_strip(job, width, &walk)
+    cdef int64_t first = job.chunks * part // job.parts, end = job.chunks * (part + 1) // job.parts
     plant(tree, job.kernels, job.slots + owner * job.tree_bytes, job.width * job.kernels.itemsize, width)
-    for chunk in range(job.chunks * part // job.parts, job.chunks * (part + 1) // job.parts):
-        count = min(kSumChunk, job.length - chunk * kSumChunk)
-        if width == 1:
-            job.kernels.sum_chunk(next_slot(tree), terms(job, &walk, data, chunk * kSumChunk, count, room), count)
-        else:
-            sum_across(job, next_slot(tree), &walk, data, chunk * kSumChunk, count, width, room)
-        push_chunk(tree, chunk)
+    if job.program.sums:
+        add_chunks(tree, &job.program, &job.summed, data, job.length, first, end)
+    else:
+        walk_strip(job, width, &walk)
+        for chunk in range(first, end):
+            count = min(kSumChunk, job.length - chunk * kSumChunk)
+            if width == 1:
+                job.kernels.sum_chunk(next_slot(tree), terms(job, &walk, data, chunk * kSumChunk, count, room), count)
+            else:
+                sum_across(job, next_slot(tree), &walk, data, chunk * kSumChunk, count, width, room)
+            push_chunk(tree, chunk)
     if job.parts == 1:
         write_strip(job, task, tree)
 
@@ -140,6 +162,8 @@ def sum(str term, out, tuple shape, operands):
     cdef bint side_by_side = job.length < kSumLanes or (job.across >= 8 and outputs_are_closer(&job))
     job.width = min(job.across, kWidest) if side_by_side else 1
     job.strips = ceil_div(job.across, job.width)
+    if job.width == 1 and job.kernels.add_terms[operator_index(term)] and has_long_rows(&job):
+        job.program.kernel, job.program.sums = job.kernels.add_terms[operator_index(term)], True
 
     cdef int64_t itemsize = job.kernels.itemsize, strips = positions(&job.kept) // job.across * job.strips
     cdef int workers = workers_for(positions(&job.kept) * job.length, 1 << 15)
@@ -154,6 +178,17 @@ def sum(str term, out, tuple shape, operands):
         run_tasks(sum_part, &job, strips * job.parts, workers)
         if job.parts > 1:
             run_tasks(merge_parts, &job, strips, 1)
+
+
+cdef bint has_long_rows(const Job* job) noexcept:
+    """Whether the terms come in rows that are dense or broadcast in each operand, and fill the lanes."""
+    cdef int slot
+    if not job.summed.depth or job.summed.size[0] < kSumLanes:
+        return False
+    for slot in range(1, job.program.slots):
+        if job.summed.stride[0][slot] not in (0, job.kernels.itemsize):
+            return False
+    return True
 
 
 cdef bint outputs_are_closer(const Job* job) noexcept:

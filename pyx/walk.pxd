@@ -11,6 +11,7 @@ cdef enum:
 cdef struct Program:
     # An operator and its data. Slot 0 is the result, and the operands follow.
     Operator kernel  # null for a plain copy
+    bint sums  # the kernel is one of `add_terms`, and takes its operands as they lie
     int slots
     int itemsize[kSlots]
     char* data[kSlots]
@@ -25,6 +26,8 @@ cdef struct Walk:
     int64_t stride[kMaxRank + 1][kSlots]
 
 
+cdef int operator_index(str name) except -1
+cdef int store_number(char* room, value, dtype) except -1
 cdef int read_program(Program* program, str name, dtype, tuple shape, out, operands) except -1
 cdef void extend(Walk* walk, int slots, int64_t size, const int64_t* strides) noexcept nogil
 cdef void follow_result(Walk* walk, const Program* program, int rank, const int64_t* sizes) noexcept nogil

@@ -19,6 +19,10 @@ cdef enum:
 cdef dict OPERATORS = {kOperatorNames[index].decode(): index for index in range(kOperatorCount)}
 
 
+cdef int operator_index(str name) except -1:
+    return OPERATORS[name]
+
+
 cdef int store_number(char* room, value, dtype) except -1:
     cdef FloatMode found
     cdef double real
@@ -45,8 +49,9 @@ cdef int read_program(Program* program, str name, dtype, tuple shape, out, opera
     cdef int slot, axis, added, rank = len(shape)
     cdef tuple sizes, strides
     program.kernel = NULL
+    program.sums = False
     if name != "copy":
-        program.kernel = kernels_of(dtype).operators[<int>OPERATORS[name]]
+        program.kernel = kernels_of(dtype).operators[operator_index(name)]
     program.slots = 1 + len(operands)
     if (program.kernel == NULL and name != "copy") or program.slots > kSlots or rank > kMaxRank:
         raise TypeError(f"{name} is not defined on {len(operands)} operands of {dtype} with {rank} axes")
@@ -177,7 +182,7 @@ cdef void run_box(const Program* program, const Box* box) noexcept nogil:
             direct = False
             if box.stride[slot][1] == program.itemsize[slot]:
                 side[1] = min(box.size[1], kTransposed)
-    if direct:
+    if direct or program.sums:
         program.kernel(box)
         return
     side[0] = min(box.size[0], kTile // side[1])

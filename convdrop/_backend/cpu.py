@@ -13,7 +13,7 @@ from convdrop._backend.protocol import Device, Draw, Mask, Memory, Operand, Pool
 from convdrop._dtypes import DType
 from convdrop._geometry import Geometry
 from convdrop._layout import Shape, Strides
-from convdrop._native import dropout, elementwise, indexing, memory, planner, pool, reduce, runtime
+from convdrop._native import dropout, elementwise, indexing, memory, normalize, planner, pool, reduce, runtime
 
 
 @lru_cache(maxsize=1024)
@@ -54,6 +54,28 @@ class CpuBackend:
 
     def sum(self, term: str, out: Operand, shape: Shape, operands: Sequence[Operand]) -> None:
         reduce.sum(term, out, shape, operands)
+
+    def batch_norm(
+        self,
+        out: Operand,
+        x: Operand,
+        moments: Sequence[Operand],
+        affine: Sequence[Operand | None],
+        eps: float,
+        measures: bool,
+    ) -> bool:
+        return normalize.forward(out, x, moments, affine, eps, measures)
+
+    def batch_norm_backward(
+        self,
+        gradients: Sequence[Operand | None],
+        cotangent: Operand,
+        x: Operand,
+        moments: Sequence[Operand],
+        weight: Operand | None,
+        eps: float,
+    ) -> bool:
+        return normalize.backward(gradients, cotangent, x, moments, weight, eps)
 
     def pool(self, mode: PoolMode, out: Operand, x: Operand, marks: Operand | None, spans: Sequence[Span]) -> None:
         pool.pool(mode, out, x, marks, tuple(spans))

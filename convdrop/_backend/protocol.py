@@ -93,6 +93,32 @@ class Backend(Protocol):
         Operands broadcast to `shape`. All are float32, all float64 or, for "copy", all int64.
         """
 
+    def batch_norm(
+        self,
+        out: Operand,
+        x: Operand,
+        moments: Sequence[Operand],
+        affine: Sequence[Operand | None],
+        eps: float,
+        measures: bool,
+    ) -> bool:
+        """The operators of _ops/normalize.py on (N, C, ...) at once, or False if that would be no faster here.
+
+        `affine` is the weight and bias. `moments` is the mean and variance or, if it `measures` them, takes the mean and
+        the sum of squares about it. All of those are (C,).
+        """
+
+    def batch_norm_backward(
+        self,
+        gradients: Sequence[Operand | None],
+        cotangent: Operand,
+        x: Operand,
+        moments: Sequence[Operand],
+        weight: Operand | None,
+        eps: float,
+    ) -> bool:
+        """Likewise the gradients of input, weight and bias, from the `moments` that were measured."""
+
     def pool(self, mode: PoolMode, out: Operand, x: Operand, marks: Operand | None, spans: Sequence[Span]) -> None:
         """See include/pooling.h. Operands are (N, C, D, H, W), in float32, float64 or, for "max", int64.
 

@@ -15,7 +15,7 @@ from convdrop._graph.record import record
 from convdrop._graph.variable import Variable
 from convdrop._layout import may_overlap
 from convdrop.torch._crossing import in_stream_order, is_borrowed, is_its_owner, materialized, to_array, to_tensor
-from convdrop.torch._tape import Tape
+from convdrop.torch._tape import ShortTape, Tape, tape_of
 
 # From convdrop tensors to a sequence of them, in which there may be None.
 Function = Callable[..., Sequence[Any]]
@@ -102,7 +102,7 @@ class Convdrop(torch.autograd.Function):
             present = [at for at, output in enumerate(outputs) if output is not None]
             carriers = [variable._array for variable in inputs] + [array for array in arrays if array]
             known = [*tensors, *[results[at] for at in present]]
-            tape = Tape(inputs, [outputs[at] for at in present], carriers)
+            tape = tape_of(inputs, [outputs[at] for at in present], carriers)
             saved: list[Any] = [known[at] if at < len(known) else to_tensor(carriers[at]) for at in tape.used]
         _note_writes(tensors[written:], inputs[written:])
 
@@ -128,7 +128,7 @@ class Convdrop(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        tape: Tape = ctx.tape
+        tape: Tape | ShortTape = ctx.tape
         places = ctx.inputs
         cotangents = {at: cotangent for at, place in enumerate(ctx.places) if (cotangent := given[place]) is not None}
         wanted = [at for at, (node, _) in enumerate(ctx.next_functions) if _is_needed(node)]

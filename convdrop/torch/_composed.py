@@ -107,8 +107,7 @@ def layer_norm(
     cudnn_enable: bool = True,
 ) -> Tensor:
     axes = _trailing_axes("layer_norm", input, normalized_shape, weight=weight, bias=bias)
-    w, b = (None if each is None else each.reshape((1,) * axes[0] + each.shape) for each in (weight, bias))
-    return standardize(input, axes, w, b, eps)[0]
+    return standardize(input, axes, weight, bias, (1,) * axes[0] + input.shape[axes[0] :], eps)[0]
 
 
 def rms_norm(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from convdrop import _engine, _layout
 from convdrop._array import Array, Storage
 from convdrop._graph.mode import state
-from convdrop._graph.record import _Primitive
+from convdrop._graph.record import ZERO, _Primitive
 from convdrop._graph.variable import Edge, Node, Saved, Variable
 from convdrop._layout import Shape, Strides
 from convdrop.torch._crossing import is_borrowed
@@ -27,6 +27,14 @@ class _Kept(NamedTuple):
     strides: Strides
     source: Source | None
     is_variable: bool
+
+
+class _Carried(NamedTuple):
+    """A saved value that is a whole carrier: an input, or an array with these strides."""
+
+    at: int
+    carrier: int
+    strides: Any
 
 
 class _Step(NamedTuple):
@@ -132,6 +140,67 @@ class Tape:
         """An input that no rule saved, and so none reads."""
         backend, *layout = self._inputs[at]
         return Variable._of(Array(Storage(backend, None), 0, *layout))  # type: ignore[arg-type]
+
+
+class ShortTape:
+    """For a call that was one operation on the inputs themselves, as most are. Its rule needs no graph around it."""
+
+    saves_history = False
+
+    def __init__(self, node: _Primitive, sources: dict[int, int], carriers: list[Array]) -> None:
+        self._name, self._rule = node.name, node.rule
+        self.outputs: list[Source | None] = []
+        self._edges = [edge and (sources[id(edge.target)], edge[1:]) for edge in node.edges]
+        self._saved = list(node.saved or ())
+        self.used: list[int] = []
+        for place, value in enumerate(self._saved):
+            if type(value) is Saved:
+                at, strides = sources[id(value.origin)], None
+            elif type(value) is Array:
+                at, strides = len(carriers), value.strides
+                carriers.append(value)
+            else:
+                continue
+            if at not in self.used:
+                self.used.append(at)
+            self._saved[place] = _Carried(at, self.used.index(at), strides)
+
+    def gradients(
+        self, carriers: Sequence[Array], inputs: dict[int, Any], cotangents: dict[int, Any], wanted: Sequence[int]
+    ) -> list[Any]:
+        saved = list(self._saved)
+        for place, value in enumerate(saved):
+            if type(value) is _Carried:
+                is_input = value.strides is None
+                saved[place] = inputs[value.at] if is_input else _with_strides(carriers[value.carrier], value.strides)
+        (cotangent,), found = cotangents.values(), {}
+        backend = cotangent._array.storage.backend
+        needs = [edge is not None and edge[0] in wanted for edge in self._edges]
+        for edge, needed, gradient in zip(self._edges, needs, self._rule(cotangent, needs, *saved), strict=True):
+            if edge and needed and gradient is not None:
+                expected = Edge(cotangent, *edge[1])
+                if gradient is ZERO:
+                    gradient = Variable._of(Array.empty(backend, expected.dtype, expected.shape).fill(0))
+                _engine._check(f"backward of {self._name}: the", expected, gradient)
+                found[edge[0]] = gradient
+        return [found.get(at) for at in wanted]
+
+
+def tape_of(inputs: Sequence[Variable], outputs: Sequence[Variable], carriers: list[Array]) -> Tape | ShortTape:
+    node = outputs[0]._node if len(outputs) == 1 else None
+    if type(node) is not _Primitive:
+        return Tape(inputs, outputs, carriers)
+    sources = {id(each): at for at, each in enumerate(inputs)}
+    targets = [id(edge.target) for edge in node.edges if edge]
+    is_short = len(sources.keys() & targets) == len(targets)
+    storages = {id(carrier.storage) for carrier in carriers}
+    for value in node.saved or ():
+        if type(value) is Saved:
+            is_short = is_short and id(value.origin) in sources
+        elif type(value) is Array:
+            is_short = is_short and id(value.storage) not in storages and min(value.strides, default=0) >= 0
+            storages.add(id(value.storage))
+    return ShortTape(node, sources, carriers) if is_short else Tape(inputs, outputs, carriers)
 
 
 def _history(outputs: Sequence[Variable]) -> list[Any]:

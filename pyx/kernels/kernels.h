@@ -124,6 +124,8 @@ typedef void (*Operator)(const Box* box);
 constexpr int kOperatorCount = 0 CONVDROP_ELEMENTWISE(CONVDROP_COUNT);
 #define CONVDROP_NAME(types, Result, name, ...) #name,
 constexpr const char* kOperatorNames[] = {CONVDROP_ELEMENTWISE(CONVDROP_NAME)};
+#define CONVDROP_INDEX(types, Result, name, ...) kIndexOf_##name,
+enum OperatorIndex { CONVDROP_ELEMENTWISE(CONVDROP_INDEX) };
 
 // A box of a pooling's targets, on three spatial axes. Each pointer is to position (0, 0, 0), which need not exist.
 struct Pool {
@@ -152,6 +154,8 @@ struct Kernels {
     Elementwise pack, copy;                    // the same, but a transpose streams through its source, or its destination
     Elementwise gather, scatter, scatter_add;  // `b` holds offsets in elements, into `a` for the first and into `out` otherwise
     Operator operators[kOperatorCount];
+    // For the operators of CONVDROP_TERMS, on rows of any length. The result is the kSumLanes lanes of a sum.
+    Operator add_terms[kOperatorCount];
     void (*pool)(const Pool* pool);
     void (*accumulate)(char* total, const char* values, int64_t stride, int64_t count);
     void (*sum_chunk)(char* total, const char* values, int64_t count);

@@ -10,6 +10,7 @@
 #include "shallow.h"
 #include "stencil.h"
 #include "stencil_sums.h"
+#include "terms.h"
 
 namespace convdrop {
 namespace {
@@ -27,8 +28,7 @@ constexpr Kernels kernel_table() {
     table.gather = gather<T>;
     table.scatter = scatter<T, false>;
     table.scatter_add = scatter<Wrapping, true>;
-    int index = 0;
-#define CONVDROP_POINTER(types, Result, name, ...) table.operators[index++] = operator_if_it_exists<Operator_##name<T>>();
+#define CONVDROP_POINTER(types, Result, name, ...) table.operators[kIndexOf_##name] = operator_if_it_exists<Operator_##name<T>>();
     CONVDROP_ELEMENTWISE(CONVDROP_POINTER)
     if constexpr (sizeof(T) > 1) {
         table.pool = pool<T>;
@@ -37,6 +37,8 @@ constexpr Kernels kernel_table() {
     }
     if constexpr (kIsFloat<T>) {
         for (int width = 1; width <= kMaxTileWidth; ++width) table.tile_points[width] = tile_points(width);
+#define CONVDROP_TERM(name) table.add_terms[kIndexOf_##name] = AddTerms<Operator_##name, T>::run;
+        CONVDROP_TERMS(CONVDROP_TERM)
         table.shallow_depth = kShallowDepth;
         table.multiply = multiply<T>;
         table.all_finite = all_finite<T>;

@@ -37,6 +37,28 @@ class CudaBackend:
     def sum(self, term: str, out: Operand, shape: Shape, operands: Sequence[Operand]) -> None:
         reduce.sum_term(self.queue, term, out, shape, operands)
 
+    def batch_norm(
+        self,
+        out: Operand,
+        x: Operand,
+        moments: Sequence[Operand],
+        affine: Sequence[Operand | None],
+        eps: float,
+        measures: bool,
+    ) -> bool:
+        return False
+
+    def batch_norm_backward(
+        self,
+        gradients: Sequence[Operand | None],
+        cotangent: Operand,
+        x: Operand,
+        moments: Sequence[Operand],
+        weight: Operand | None,
+        eps: float,
+    ) -> bool:
+        return False
+
     def pool(self, mode: PoolMode, out: Operand, x: Operand, marks: Operand | None, spans: Sequence[Span]) -> None:
         pool.pool(self.queue, mode, out, x, marks, spans)
 

@@ -5,10 +5,8 @@ from math import prod
 from convdrop._arguments import count, flag, real
 from convdrop._backend import StandardFloatMode
 from convdrop._functions.operands import as_floats
-from convdrop._layout import Shape
-from convdrop._ops.arithmetic import add, mul, rsqrt
 from convdrop._ops.inplace import check_writable
-from convdrop._ops.normalize import normalize, standardize
+from convdrop._ops.normalize import channel_shape, normalize_channels, standardize
 from convdrop._ops.views import reshape
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
@@ -21,17 +19,16 @@ def _input(call: str, input: object) -> Tensor:
     return x
 
 
-def _per_channel(call: str, x: Tensor, shape: Shape, **operands: Operand | None) -> list[Tensor | None]:
-    """Each as a view of `shape`."""
+def _per_channel(call: str, x: Tensor, **operands: Operand | None) -> list[Tensor | None]:
     found: list[Tensor | None] = []
     for name, operand in operands.items():
         vector = None if operand is None else as_partner(call, name, operand, "input", x)
-        if vector is not None and vector.shape != x.shape[1:2]:
+        if vector is not None and vector._array.shape != x._array.shape[1:2]:
             raise ValueError(
                 f"{call}: {name} has shape {vector.shape}, but input {x.shape} needs ({x.shape[1]},): one value for "
                 "each channel."
             )
-        found.append(None if vector is None else reshape(vector, shape))
+        found.append(vector)
     return found
 
 
@@ -48,13 +45,9 @@ def batch_norm(
     """Normalises each channel of (N, C, ...). In training it uses the batch's moments, and updates the running ones."""
     call = "batch_norm"
     x: Tensor = _input(call, input)
-    momentum, eps, shape = (
-        real(call, "momentum", momentum),
-        real(call, "eps", eps, 0),
-        (1, x.shape[1], *[1] * (x.ndim - 2)),
-    )
+    momentum, eps = real(call, "momentum", momentum), real(call, "eps", eps, 0)
     mean, variance, w, b = _per_channel(
-        call, x, shape, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias
+        call, x, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias
     )
     operands = input, running_mean, running_var, weight, bias
     if not flag(call, "training", training):
@@ -62,8 +55,7 @@ def batch_norm(
             raise ValueError(
                 f"{call}: outside training it needs running_mean and running_var. Pass both, or training=True."
             )
-        inverse = rsqrt(add(variance, eps))
-        return returned(normalize(x, mean, inverse if w is None else mul(inverse, w), 0 if b is None else b), *operands)
+        return returned(normalize_channels(x, mean, variance, w, b, eps), *operands)
     samples = x.shape[0] * prod(x.shape[2:])
     if samples == 1:
         raise ValueError(
@@ -72,11 +64,11 @@ def batch_norm(
     for running in (mean, variance):
         if running is not None:
             check_writable(call, running)
-    result, batch_mean, squares = standardize(x, (0, *range(2, x.ndim)), w, b, eps)
+    result, batch_mean, squares = standardize(x, (0, *range(2, x.ndim)), w, b, channel_shape(x), eps)
     for running, moment, divisor in ((mean, batch_mean, 1), (variance, squares, samples - 1)):
         if running is not None and samples:
             with StandardFloatMode():
-                running._array.assign("blend", running._array, 1 - momentum, moment._array, momentum / divisor)
+                running._array.assign("blend", running._array, 1 - momentum, moment, momentum / divisor)
             running._array.storage.version += 1
     return returned(result, *operands)
 
@@ -90,5 +82,6 @@ def group_norm(
     if x.shape[1] % groups:
         raise ValueError(f"{call}: num_groups={groups} must divide the {x.shape[1]} channels of input {x.shape}.")
     grouped: Tensor = reshape(x, (x.shape[0], groups, x.shape[1] // groups, prod(x.shape[2:])))
-    w, b = _per_channel(call, x, (1, *grouped.shape[1:3], 1), weight=weight, bias=bias)
-    return returned(reshape(standardize(grouped, (2, 3), w, b, eps)[0], x.shape), input, weight, bias)
+    w, b = _per_channel(call, x, weight=weight, bias=bias)
+    result = standardize(grouped, (2, 3), w, b, (1, *grouped.shape[1:3], 1), eps)[0]
+    return returned(reshape(result, x.shape), input, weight, bias)

@@ -1,0 +1,63 @@
+// Adds an operator's values to the lanes of a sum as they are made.
+#pragma once
+#include "operators.h"
+
+namespace convdrop {
+namespace {
+
+template <class T>
+struct NoneThenAll {
+    Bits<T> flags[2 * kSumLanes] = {};
+    constexpr NoneThenAll() {
+        for (int i = kSumLanes; i < 2 * kSumLanes; ++i) flags[i] = ~Bits<T>(0);
+    }
+};
+
+template <template <class> class Operation, class T, class Signature = typename Operation<T>::Signature>
+struct AddTerms;
+
+// The lanes are turned after each row, so that the next term belongs to the first. Folding them adds the same pairs
+// however far they have been turned.
+template <template <class> class Operation, class T, class... In>
+struct AddTerms<Operation, T, T(In...)> {
+    using V = Vector<T>;
+    using Flags = Vector<Bits<T>>;
+    static constexpr int kVectors = kSumLanes / kLanes<T>;
+    static constexpr NoneThenAll<T> kNoneThenAll = {};
+    V sums[kVectors];
+
+    CONVDROP_INLINE V terms(int64_t first, Feed<In>... feeds) { return Operation<V>::value(load<V>(feeds.at + first * feeds.step)...); }
+
+    ALWAYS_INLINE void row(int64_t count, Feed<In>... feeds) {
+        const int64_t rest = count % kSumLanes;
+        for (int64_t first = 0; first < count - rest; first += kSumLanes)
+            UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[v] += terms(first + v * kLanes<T>, feeds...);
+        if (!rest) return;
+        T twice[2 * kSumLanes];
+        UNROLLED_FOR (int v = 0; v < 2 * kVectors; ++v) store(twice + v * kLanes<T>, sums[v % kVectors]);
+        if (count < kSumLanes)
+            for (int64_t i = 0; i < count; ++i) twice[kSumLanes + i] += Operation<T>::value(load<In>(feeds.at + i * feeds.step)...);
+        UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[v] = load<V>(twice + rest + v * kLanes<T>);
+        if (count < kSumLanes) return;
+        // The row's last block overlaps the one before. The terms that were added then become +0, which changes no lane.
+        UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
+            const V values = terms(count - kSumLanes + v * kLanes<T>, feeds...);
+            const Flags kept = load<Flags>(&values) & load<Flags>(kNoneThenAll.flags + rest + v * kLanes<T>);
+            sums[v] += load<V>(&kept);
+        }
+    }
+
+    template <std::size_t... Index>
+    CONVDROP_INLINE void rows(const Box& box, std::index_sequence<Index...>) {
+        alignas(64) char copies[sizeof...(In)][kShortestRow * 8];
+        AddTerms self = load<AddTerms>(box.data[0]);
+        for (int64_t k = 0; k < box.size[2]; ++k)
+            for (int64_t j = 0; j < box.size[1]; ++j) self.row(box.size[0], feed_of<In>(box, Index + 1, j, k, copies[Index])...);
+        store(box.data[0], self);
+    }
+
+    static void run(const Box* box) { rows(*box, std::index_sequence_for<In...>{}); }
+};
+
+}  // namespace
+}  // namespace convdrop

@@ -1,0 +1,233 @@
+"""Batch normalisation of dense planes, a few channels at a time, so that all passes but the first find them in the cache.
+
+It runs the operators of _ops/normalize.py in the same order.
+"""
+
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy, memset
+
+from convdrop._native.kernels cimport Box, Kernels, Operator, ceil_div, kShortestRow, kSumChunk, kSumLanes
+from convdrop._native.pairwise cimport Tree, merge_trees, plant
+from convdrop._native.reduce cimport add_chunks
+from convdrop._native.runtime cimport kernels_of, run_tasks, workers_for
+from convdrop._native.walk cimport Program, Walk, evaluate, extend, kSlots, operator_index, store_number
+
+
+cdef enum:
+    kTaskElements = 1 << 15
+
+
+cdef struct Row:
+    # One number for each channel of a task.
+    char values[kShortestRow * 8]
+
+
+cdef struct Channels:
+    # An operand, with strides in bytes. One that is the same all over a channel has no `sample` or `element` stride.
+    char* data
+    int64_t sample, channel, element
+
+
+cdef struct Job:
+    const Kernels* kernels
+    int64_t samples, channels, plane, block
+    Channels out, cotangent, x, mean, squares, weight, bias, by_weight, by_bias
+    Row count, minus_count, eps
+    bint measures
+
+
+cdef struct Task:
+    const Job* job
+    int64_t first, count
+
+
+cdef int ADD = operator_index("add"), MUL = operator_index("mul"), DIV = operator_index("div"), RSQRT = operator_index("rsqrt")
+cdef int COPY = operator_index("copy"), SQUARE = operator_index("centered_square"), PRODUCT = operator_index("centered_product")
+cdef int NORMALIZE = operator_index("normalize"), BACKWARD = operator_index("normalize_backward")
+
+
+cdef Row apply(const Task* task, int operator, Row a, Row b) noexcept nogil:
+    cdef Row result
+    cdef Box box
+    cdef int slot
+    box.data[0], box.data[1], box.data[2] = result.values, a.values, b.values
+    box.size[0], box.size[1], box.size[2] = kShortestRow, 1, 1
+    for slot in range(3):
+        box.stride[slot][0], box.stride[slot][1], box.stride[slot][2] = task.job.kernels.itemsize, 0, 0
+    task.job.kernels.operators[operator](&box)
+    return result
+
+
+cdef Row read(const Task* task, Channels vector) noexcept nogil:
+    """Zeros if there is no vector."""
+    cdef Row row
+    cdef int64_t index, size = task.job.kernels.itemsize
+    memset(&row, 0, sizeof(row))
+    for index in range(task.count if vector.data else 0):
+        memcpy(row.values + index * size, vector.data + (task.first + index) * vector.channel, size)
+    return row
+
+
+cdef void write(const Task* task, Channels vector, Row row) noexcept nogil:
+    cdef int64_t index, size = task.job.kernels.itemsize
+    for index in range(task.count if vector.data else 0):
+        memcpy(vector.data + (task.first + index) * vector.channel, row.values + index * size, size)
+
+
+cdef inline Channels part(const Task* task, Channels planes) noexcept nogil:
+    planes.data += task.first * planes.channel
+    return planes
+
+
+cdef inline Channels spread(const Task* task, Row* row) noexcept nogil:
+    return Channels(&row.values[0], 0, task.job.kernels.itemsize, 0)
+
+
+cdef void run_over_channels(const Task* task, Operator kernel, bint sums, int slots, const Channels* operands) noexcept nogil:
+    """The first operand takes the operator's values or, with `sums`, each channel's sum of them."""
+    cdef const Job* job = task.job
+    cdef int64_t index, length = job.samples * job.plane
+    cdef int64_t strides[2][kSlots]
+    cdef int64_t tree_slots[64]
+    cdef char* data[kSlots]
+    cdef Program program
+    cdef Walk walk
+    cdef Tree tree
+    cdef int slot
+    program.kernel, program.sums, program.slots, walk.depth = kernel, sums, slots, 0
+    for slot in range(slots):
+        program.itemsize[slot], strides[0][slot], strides[1][slot] = job.kernels.itemsize, operands[slot].element, operands[slot].sample
+    extend(&walk, slots, job.plane, strides[0])
+    extend(&walk, slots, job.samples, strides[1])
+    for index in range(task.count):
+        for slot in range(slots):
+            data[slot] = operands[slot].data + index * operands[slot].channel
+        if sums:
+            plant(&tree, job.kernels, <char*>tree_slots, sizeof(int64_t), 1)
+            add_chunks(&tree, &program, &walk, data, length, 0, ceil_div(length, kSumChunk))
+            memcpy(data[0], merge_trees(&tree, 1), job.kernels.itemsize)
+        else:
+            evaluate(&program, &walk, data, 0, length)
+
+
+cdef Row total(const Task* task, int term, int count, Channels a, Channels b, Channels c) noexcept nogil:
+    """The sums of an operator of `count` operands."""
+    cdef Row sums
+    memset(&sums, 0, sizeof(sums))
+    cdef Channels[4] operands = [spread(task, &sums), a, b, c]
+    run_over_channels(task, task.job.kernels.add_terms[term], True, 1 + count, operands)
+    return sums
+
+
+cdef Row inverse_deviation(const Task* task, Row variance) noexcept nogil:
+    return apply(task, RSQRT, apply(task, ADD, variance, task.job.eps), variance)
+
+
+cdef Row weighted(const Task* task, Row inverse) noexcept nogil:
+    return apply(task, MUL, inverse, read(task, task.job.weight)) if task.job.weight.data else inverse
+
+
+cdef void forward_task(void* shared, int64_t index, int worker) noexcept nogil:
+    cdef Job* job = <Job*>shared
+    cdef Task task = Task(job, index * job.block, min(job.block, job.channels - index * job.block))
+    cdef Channels x = part(&task, job.x)
+    cdef Row mean, squares, variance, scale, shift = read(&task, job.bias)
+    if job.measures:
+        mean = apply(&task, DIV, total(&task, COPY, 1, x, x, x), job.count)
+        squares = total(&task, SQUARE, 2, x, spread(&task, &mean), x)
+        variance = apply(&task, DIV, squares, job.count)
+        write(&task, job.mean, mean)
+        write(&task, job.squares, squares)
+    else:
+        mean, variance = read(&task, job.mean), read(&task, job.squares)
+    scale = weighted(&task, inverse_deviation(&task, variance))
+    cdef Channels[5] operands = [part(&task, job.out), x, spread(&task, &mean), spread(&task, &scale), spread(&task, &shift)]
+    run_over_channels(&task, job.kernels.operators[NORMALIZE], False, 5, operands)
+
+
+cdef void backward_task(void* shared, int64_t index, int worker) noexcept nogil:
+    cdef Job* job = <Job*>shared
+    cdef Task task = Task(job, index * job.block, min(job.block, job.channels - index * job.block))
+    cdef Channels x = part(&task, job.x), c = part(&task, job.cotangent)
+    cdef Row mean = read(&task, job.mean), inverse = inverse_deviation(&task, apply(&task, DIV, read(&task, job.squares), job.count))
+    cdef Row centered = total(&task, PRODUCT, 3, c, x, spread(&task, &mean)), plain = total(&task, COPY, 1, c, c, c)
+    write(&task, job.by_weight, apply(&task, MUL, centered, inverse))
+    write(&task, job.by_bias, plain)
+    if not job.out.data:
+        return
+    cdef Row scale = weighted(&task, inverse)
+    cdef Row shift = apply(&task, DIV, apply(&task, MUL, plain, scale), job.minus_count)
+    cdef Row slope = apply(&task, DIV, apply(&task, MUL, centered, scale), job.minus_count)
+    slope = apply(&task, MUL, slope, apply(&task, MUL, inverse, inverse))
+    cdef Channels[7] operands = [
+        part(&task, job.out), c, spread(&task, &scale), x, spread(&task, &mean), spread(&task, &slope), spread(&task, &shift)
+    ]
+    run_over_channels(&task, job.kernels.operators[BACKWARD], False, 7, operands)
+
+
+cdef bint read_planes(Channels* planes, operand) except -1:
+    """False unless each plane is dense."""
+    planes.data = NULL
+    if operand is None:
+        return True
+    cdef tuple shape = operand.shape, strides = operand.strides
+    cdef int64_t itemsize = operand.dtype.itemsize, dense = 1
+    cdef int axis
+    planes[0] = Channels(<char*><size_t>operand.address, <int64_t>strides[0] * itemsize, <int64_t>strides[1] * itemsize, itemsize)
+    for axis in range(len(shape) - 1, 1, -1):
+        if <int64_t>shape[axis] != 1 and <int64_t>strides[axis] != dense:
+            return False
+        dense *= <int64_t>shape[axis]
+    return True
+
+
+cdef Channels vector_of(operand) except *:
+    if operand is None:
+        return Channels(NULL, 0, 0, 0)
+    return Channels(<char*><size_t>operand.address, 0, <int64_t>operand.strides[0] * <int64_t>operand.dtype.itemsize, 0)
+
+
+cdef int set_number(Row* row, value, dtype) except -1:
+    cdef int index, size = dtype.itemsize
+    store_number(row.values, value, dtype)
+    for index in range(1, kShortestRow):
+        memcpy(row.values + index * size, row.values, size)
+    return 0
+
+
+cdef bint run(Job* job, out, cotangent, x, moments, weight, eps) except -1:
+    cdef tuple shape = x.shape
+    cdef int64_t size
+    job.samples, job.channels, job.plane = shape[0], shape[1], 1
+    for size in shape[2:]:
+        job.plane *= size
+    cdef int64_t length = job.samples * job.plane
+    cdef int workers = workers_for(length * job.channels, kTaskElements)
+    if job.plane < kSumLanes or (workers > 1 and job.channels < 4 * workers):
+        return False
+    if not (read_planes(&job.x, x) and read_planes(&job.cotangent, cotangent) and read_planes(&job.out, out)):
+        return False
+    job.kernels, job.block = kernels_of(x.dtype), max(1, min(kShortestRow, kTaskElements // length))
+    job.mean, job.squares, job.weight = vector_of(moments[0]), vector_of(moments[1]), vector_of(weight)
+    set_number(&job.count, length, x.dtype)
+    set_number(&job.minus_count, -length, x.dtype)
+    set_number(&job.eps, eps, x.dtype)
+    with nogil:
+        run_tasks(backward_task if job.cotangent.data else forward_task, job, ceil_div(job.channels, job.block), workers)
+    return True
+
+
+def forward(out, x, moments, affine, eps, bint measures):
+    """`Backend.batch_norm`."""
+    cdef Job job
+    weight, bias = affine
+    job.bias, job.measures = vector_of(bias), measures
+    return run(&job, out, None, x, moments, weight, eps)
+
+
+def backward(gradients, cotangent, x, moments, weight, eps):
+    """`Backend.batch_norm_backward`."""
+    cdef Job job
+    by_input, by_weight, by_bias = gradients
+    job.by_weight, job.by_bias = vector_of(by_weight), vector_of(by_bias)
+    return run(&job, by_input, cotangent, x, moments, weight, eps)
