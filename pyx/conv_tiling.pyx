@@ -7,7 +7,7 @@ from convdrop._native.layouts import (
     blocked, ceil_div, connect, lane_counts, panel_layout, round_up, spread, window_layout,
 )
 from convdrop._native.tiling import (
-    NO_LOOKAHEAD, choose_skips, choose_width, copy_cycles, even_block, largest, look_ahead, share_out, skip_all, tile_height,
+    NO_LOOKAHEAD, choose_skips, choose_width, copy_cycles, even_block, is_cached, largest, look_ahead, share_out, skip_all, tile_height,
 )
 
 
@@ -36,7 +36,8 @@ class GatherChoice:
 
         points = problem.positions
         if lanes == POINT_LANES:
-            spilling = row.strips(row.size, False)[1] if axes[2].size > 1 else round_up(row.steps, vector)
+            has_rows = axes[2].size > 1 and (not axes[2].pointwise or 2 * row.size * problem.channels * size <= budget.window)
+            spilling = row.strips(row.size, False)[1] if has_rows else round_up(row.steps, vector)
             self.direct = (
                 problem.position_strides[3] == size and row.phases == 1 and row.size >= vector
                 and round_up(row.size, vector) * self.depth <= spilling * (self.depth + 8)
@@ -74,8 +75,10 @@ class GatherChoice:
             self.width = min(columns, 2 if self.dense else 1)
             self.cycles = units * points * columns * (self.depth * 0.55 + 1)
         elif lanes == MASKED_LANES:
-            # Unpacked rows stay in the cache less well from one panel to the next, and each tap loads new masks.
-            self.cycles *= (1.15 if columns > self.width else 1) + 2 / (problem.channels * self.width)
+            # Unpacked rows stay in the cache less well from one panel to the next: above all if they are many, or
+            # fall on a few cache sets. Each tap also loads new masks.
+            crowded = problem.taps > 1 or problem.channels > 256 or problem.source_strides[5] % 1024 == 0 and problem.channels > 32
+            self.cycles *= (1 if columns <= self.width else 1.15 if crowded else 1.02) + 2 / (problem.channels * self.width)
         self.height = tile_height(problem, lanes, self.width, points)
         self.steps = units * points / self.height * ceil_div(columns, self.width) * self.depth * useful
         if not self.in_place:
@@ -209,7 +212,11 @@ class GatherChoice:
         slides = lanes == GROUP_LANES and problem.channels == self.width == 1 and abs(window_step) == row["step_bytes"]
         tile_steps = max(1, int(0.8 * self.steps / (boxes * group_blocks * out_blocks)))
         touched = groups * problem.itemsize * (problem.entries(box, True) * problem.channels + prod(box) * outs)
-        pieces, longest_run = NO_LOOKAHEAD if self.shallow else look_ahead(problem, budget, touched, tile_steps)
+        weights = problem.taps * problem.channels * problem.itemsize
+        streams_weights = boxes == 1 and weights * problem.groups * problem.outs > budget.cached_weights
+        pieces, longest_run = NO_LOOKAHEAD
+        if not self.shallow and (streams_weights or not is_cached(problem, budget)):
+            pieces, longest_run = look_ahead(budget, touched + streams_weights * weights * groups * outs, tile_steps)
         connect(panels, window, results, window_step, sweep, depth, slides, self.height, longest_run)
         max_points = prod(steps[:3]) * ceil_div(steps[3], 1 if self.dense else problem.vector)
         return {

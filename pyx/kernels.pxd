@@ -93,6 +93,7 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         char* data[kMaxOperands + 1]
         int64_t size[3]
         int64_t stride[kMaxOperands + 1][3]
+        int64_t ahead[2]
 
     enum PoolMode:
         kPoolSum

@@ -4,7 +4,7 @@ Idle ranges are split and joined, so a network's small late layers reuse the pag
 The GIL guards the pool.
 """
 
-from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free
 from libc.string cimport memmove
@@ -127,6 +127,9 @@ cdef class Buffer:
             free(self.data)
         else:
             keep(Block(self.data, self.capacity))
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        PyBuffer_FillInfo(view, self, self.data, self.capacity, False, flags)
 
     @property
     def address(self):

@@ -6,11 +6,11 @@ It runs the operators of _ops/normalize.py in the same order.
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
-from convdrop._native.kernels cimport Box, Kernels, Operator, ceil_div, kShortestRow, kSumChunk, kSumLanes
+from convdrop._native.kernels cimport Box, Kernels, ceil_div, kShortestRow, kSumChunk, kSumLanes
 from convdrop._native.pairwise cimport Tree, merge_trees, plant
 from convdrop._native.reduce cimport add_chunks
 from convdrop._native.runtime cimport kernels_of, run_tasks, workers_for
-from convdrop._native.walk cimport Program, Walk, evaluate, extend, kSlots, operator_index, store_number
+from convdrop._native.walk cimport Program, Walk, evaluate, extend, kSlots, operator_index, positions, store_number
 
 
 cdef enum:
@@ -83,39 +83,51 @@ cdef inline Channels spread(const Task* task, Row* row) noexcept nogil:
     return Channels(&row.values[0], 0, task.job.kernels.itemsize, 0)
 
 
-cdef void run_over_channels(const Task* task, Operator kernel, bint sums, int slots, const Channels* operands) noexcept nogil:
-    """The first operand takes the operator's values or, with `sums`, each channel's sum of them."""
+cdef void lay_out(const Task* task, Program* program, Walk* walk, int64_t channels, int slots, const Channels* operands) noexcept nogil:
+    cdef int64_t strides[3][kSlots]
+    cdef int slot
+    program.slots, walk.depth = slots, 0
+    for slot in range(slots):
+        program.data[slot], program.itemsize[slot] = operands[slot].data, task.job.kernels.itemsize
+        strides[0][slot], strides[1][slot], strides[2][slot] = operands[slot].element, operands[slot].channel, operands[slot].sample
+    extend(walk, slots, task.job.plane, strides[0])
+    extend(walk, slots, channels, strides[1])
+    extend(walk, slots, task.job.samples, strides[2])
+
+
+cdef void assign(const Task* task, int operator, int slots, const Channels* operands) noexcept nogil:
+    """The first operand takes the operator's values."""
     cdef const Job* job = task.job
-    cdef int64_t index, length = job.samples * job.plane
-    cdef int64_t strides[2][kSlots]
-    cdef int64_t tree_slots[64]
-    cdef char* data[kSlots]
     cdef Program program
     cdef Walk walk
-    cdef Tree tree
-    cdef int slot
-    program.kernel, program.sums, program.slots, walk.depth = kernel, sums, slots, 0
-    for slot in range(slots):
-        program.itemsize[slot], strides[0][slot], strides[1][slot] = job.kernels.itemsize, operands[slot].element, operands[slot].sample
-    extend(&walk, slots, job.plane, strides[0])
-    extend(&walk, slots, job.samples, strides[1])
-    for index in range(task.count):
-        for slot in range(slots):
-            data[slot] = operands[slot].data + index * operands[slot].channel
-        if sums:
-            plant(&tree, job.kernels, <char*>tree_slots, sizeof(int64_t), 1)
-            add_chunks(&tree, &program, &walk, data, length, 0, ceil_div(length, kSumChunk))
-            memcpy(data[0], merge_trees(&tree, 1), job.kernels.itemsize)
-        else:
-            evaluate(&program, &walk, data, 0, length)
+    lay_out(task, &program, &walk, task.count, slots, operands)
+    program.kernel, program.sums = job.kernels.operators[operator], False
+    # Reading the next task's operands during these writes keeps the memory busy both ways.
+    program.ahead[0] = <size_t>job.x.data + (task.first + task.count) * job.x.channel - <size_t>operands[0].data
+    program.ahead[1] = program.ahead[0] + (<size_t>job.cotangent.data - <size_t>job.x.data if job.cotangent.data else 0)
+    evaluate(&program, &walk, program.data, 0, positions(&walk))
 
 
 cdef Row total(const Task* task, int term, int count, Channels a, Channels b, Channels c) noexcept nogil:
-    """The sums of an operator of `count` operands."""
+    """Each channel's sum of an operator of `count` operands."""
+    cdef const Kernels* kernels = task.job.kernels
+    cdef int64_t length = task.job.samples * task.job.plane
+    cdef int64_t tree_slots[64]
+    cdef int slot
+    cdef Program program
+    cdef Walk walk
+    cdef Tree tree
     cdef Row sums
     memset(&sums, 0, sizeof(sums))
     cdef Channels[4] operands = [spread(task, &sums), a, b, c]
-    run_over_channels(task, task.job.kernels.add_terms[term], True, 1 + count, operands)
+    lay_out(task, &program, &walk, 1, 1 + count, operands)
+    program.kernel, program.sums = kernels.add_terms[term], True
+    for _ in range(task.count):
+        plant(&tree, kernels, <char*>tree_slots, sizeof(int64_t), 1)
+        add_chunks(&tree, &program, &walk, program.data, length, 0, ceil_div(length, kSumChunk))
+        memcpy(program.data[0], merge_trees(&tree, 1), kernels.itemsize)
+        for slot in range(1 + count):
+            program.data[slot] += operands[slot].channel
     return sums
 
 
@@ -142,7 +154,7 @@ cdef void forward_task(void* shared, int64_t index, int worker) noexcept nogil:
         mean, variance = read(&task, job.mean), read(&task, job.squares)
     scale = weighted(&task, inverse_deviation(&task, variance))
     cdef Channels[5] operands = [part(&task, job.out), x, spread(&task, &mean), spread(&task, &scale), spread(&task, &shift)]
-    run_over_channels(&task, job.kernels.operators[NORMALIZE], False, 5, operands)
+    assign(&task, NORMALIZE, 5, operands)
 
 
 cdef void backward_task(void* shared, int64_t index, int worker) noexcept nogil:
@@ -162,7 +174,7 @@ cdef void backward_task(void* shared, int64_t index, int worker) noexcept nogil:
     cdef Channels[7] operands = [
         part(&task, job.out), c, spread(&task, &scale), x, spread(&task, &mean), spread(&task, &slope), spread(&task, &shift)
     ]
-    run_over_channels(&task, job.kernels.operators[BACKWARD], False, 7, operands)
+    assign(&task, BACKWARD, 7, operands)
 
 
 cdef bint read_planes(Channels* planes, operand) except -1:

@@ -23,6 +23,7 @@ class Budget:
     window = 320 << 10 if second_cache_size() >= 1 << 20 else 160 << 10
     largest_window = 1536 << 10
     cached = 10 << 20  # activations larger than this are fetched a task ahead
+    cached_weights = 1 << 20  # likewise; between two calls, the rest of a network passes through the cache
     trees = 8 << 20  # for each worker
     cycles_per_worker = 10_000
     cycles_per_task = 100_000
@@ -59,11 +60,12 @@ def tile_height(problem, lanes, width, points):
     return most if width == 1 or points <= most else min(most, 7)
 
 
-def look_ahead(problem, budget, size, steps):
+def is_cached(problem, budget):
+    return problem.positions * problem.groups * (problem.channels + problem.outs) * problem.itemsize <= budget.cached
+
+
+def look_ahead(budget, size, steps):
     """For tasks that touch `size` bytes in `steps` steps of a tile: the room for their pieces, and the longest run."""
-    activations = problem.positions * problem.groups * (problem.channels + problem.outs) * problem.itemsize
-    if activations <= budget.cached:
-        return NO_LOOKAHEAD
     pieces = ceil_div(min(size, budget.largest_window), kPieceBytes)
     return 2 * pieces + 64, max(16, 2 * steps // pieces)
 

@@ -12,6 +12,7 @@ cdef struct Program:
     # An operator and its data. Slot 0 is the result, and the operands follow.
     Operator kernel  # null for a plain copy
     bint sums  # the kernel is one of `add_terms`, and takes its operands as they lie
+    int64_t ahead[2]  # as in a Box
     int slots
     int itemsize[kSlots]
     char* data[kSlots]

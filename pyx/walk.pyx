@@ -49,7 +49,7 @@ cdef int read_program(Program* program, str name, dtype, tuple shape, out, opera
     cdef int slot, axis, added, rank = len(shape)
     cdef tuple sizes, strides
     program.kernel = NULL
-    program.sums = False
+    program.sums, program.ahead[0], program.ahead[1] = False, 0, 0
     if name != "copy":
         program.kernel = kernels_of(dtype).operators[operator_index(name)]
     program.slots = 1 + len(operands)
@@ -212,6 +212,7 @@ cdef void evaluate(const Program* program, const Walk* walk, char** data, int64_
     cdef int64_t taken
     cdef int slot, level
     cdef bint whole
+    box.ahead[0], box.ahead[1] = program.ahead[0], program.ahead[1]
     for slot in range(program.slots):
         for level in range(3):
             box.stride[slot][level] = walk.stride[level][slot] if level < walk.depth else 0
@@ -221,7 +222,7 @@ cdef void evaluate(const Program* program, const Walk* walk, char** data, int64_
         taken, whole = 1, True
         for level in range(3):
             whole = whole and level < walk.depth
-            box.size[level] = min(walk.size[level] - index[level], count // taken) if whole else 1
+            box.size[level] = min(walk.size[level] - index[level], count // taken if level else count) if whole else 1
             taken *= box.size[level]
             whole = whole and box.size[level] == walk.size[level]
         run_box(program, &box)

@@ -9,7 +9,7 @@ from convdrop._native.layouts import (
 )
 from convdrop._native.pairwise import slots_needed
 from convdrop._native.tiling import (
-    NO_LOOKAHEAD, choose_skips, choose_width, copy_cycles, even_block, largest, look_ahead, share_out, skip_all, tile_height,
+    NO_LOOKAHEAD, choose_skips, choose_width, copy_cycles, even_block, is_cached, largest, look_ahead, share_out, skip_all, tile_height,
 )
 
 
@@ -170,7 +170,8 @@ class WeightGradChoice:
         tile_steps = max(1, int(0.8 * self.steps / (blocks * problem.boxes(box))))
         touched = groups * problem.itemsize * (problem.entries(box, True) * channels + prod(box) * outs)
         # The channels-last stencil fetches ahead by itself.
-        pieces, longest_run = NO_LOOKAHEAD if self.stencil and not self.rings else look_ahead(problem, budget, touched, tile_steps)
+        looks = not is_cached(problem, budget) and (self.rings or not self.stencil)
+        pieces, longest_run = look_ahead(budget, touched, tile_steps) if looks else NO_LOOKAHEAD
         connect(panels, window, results, row["step_bytes"], sweep, kWeightGradChunk, slides, self.height, longest_run)
         return {
             "window": window, "panels": panels, "max_pieces": pieces, "steps": tile_steps,

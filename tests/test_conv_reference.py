@@ -42,7 +42,14 @@ def small_budget(rng, lanes):
     sizes = {name: pick(rng, [64, 1 << 10, 8 << 10, 128 << 10]) for name in ("panels", "window", "largest_window")}
     share = pick(rng, [0, 0, 2])
     return Budget(
-        lanes=(lanes,), cycles_per_worker=1, cycles_per_task=100, skip_share=share, skip_work=0, cached=0, **sizes
+        lanes=(lanes,),
+        cycles_per_worker=1,
+        cycles_per_task=100,
+        skip_share=share,
+        skip_work=0,
+        cached=0,
+        cached_weights=0,
+        **sizes,
     )
 
 

@@ -18,6 +18,7 @@ from cases import assert_same_bits
 from convdrop._backend import HOST
 from convdrop.torch import _crossing
 from convdrop.torch._crossing import TorchAllocated
+from convdrop.torch._script import Script
 
 
 def critic():
@@ -174,7 +175,14 @@ def live_bytes(monkeypatch):
         blocks.append((StorageWeakRef(block.storage), size))
         return block
 
-    allocate, blocks = TorchAllocated.allocate, []
+    def played(script, tensors, lasting):
+        results = play(script, tensors, True)
+        fresh = [each for each in results or () if each is not None and each is not tensors[0]]
+        blocks.extend((StorageWeakRef(each.untyped_storage()), each.nbytes) for each in fresh)
+        return results
+
+    allocate, play, blocks = TorchAllocated.allocate, Script.play, []
+    monkeypatch.setattr(Script, "play", played)
     monkeypatch.setattr(TorchAllocated, "allocate", watched)
     monkeypatch.setattr(_crossing, "backend_of", lambda tensor, lasting, of=_crossing.backend_of: of(tensor, True))
     gc.disable()

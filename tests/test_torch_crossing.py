@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import convdrop.torch as bridge
 from bridge import assert_identical, converted_copy, leaf, normal, small_network
 from convdrop._backend import HOST
-from convdrop.torch import _crossing
+from convdrop.torch import _crossing, _route
 
 
 def test_operands_and_results_cross_without_copies():
@@ -48,6 +48,7 @@ def test_all_results_can_live_in_pytorchs_allocator_as_on_a_gpu(monkeypatch):
 
     expected, backend = step(), _crossing.TorchAllocated(HOST, torch.device("cpu"))
     monkeypatch.setattr(_crossing, "backend_of", lambda tensor, lasting: backend)
+    monkeypatch.setattr(_route, "_key", lambda *arguments: None)  # a GPU has no scripts
     monkeypatch.setattr(HOST, "allocate", None)
     found = step()
     assert_identical(found, expected)

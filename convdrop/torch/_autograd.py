@@ -3,7 +3,7 @@
 The function's own tape gives its gradients. Taking them is one more such function, so it runs the same way.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from convdrop._graph.record import record
 from convdrop._graph.variable import Variable
 from convdrop._layout import may_overlap
 from convdrop.torch._crossing import in_stream_order, is_borrowed, is_its_owner, materialized, to_array, to_tensor
+from convdrop.torch._script import script_of
 from convdrop.torch._tape import ShortTape, Tape, tape_of
 
 # From convdrop tensors to a sequence of them, in which there may be None.
@@ -28,20 +29,27 @@ def is_recorded(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def run(
-    function: Function, tensors: Sequence[torch.Tensor], overwrites: bool = False, gate: Gate | None = None
+    function: Function,
+    tensors: Sequence[torch.Tensor],
+    overwrites: bool = False,
+    gate: Gate | None = None,
+    key: Hashable = None,
 ) -> Sequence[Any]:
-    """With `overwrites`, the function's one result is its first operand, changed in place."""
+    """With `overwrites`, the function's one result is its first operand, changed in place. For `key`, see `script_of`."""
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):  # type: ignore[no-untyped-call]
         raise NotImplementedError(
             "convdrop.torch has no forward-mode derivatives. Call torch.autograd.functional.jvp instead."
         )
     tensors = [materialized(tensor) for tensor in tensors]
     if is_recorded(tensors):
-        call = _Call(function, overwrites)
+        call = _Call(function, overwrites, key)
         if gate is not None:
             return [ConvdropGate.apply(call, gate, *tensors)]  # type: ignore[no-untyped-call]
         results: Sequence[Any] = Convdrop.apply(call, *tensors)  # type: ignore[no-untyped-call]
         return results[: call.result_count]
+    script = None if key is None else script_of(key, function, tensors)
+    if played := script and script.play(tensors, False):
+        return played
     inputs = [Variable._of(to_array(tensor, False)) for tensor in tensors]
     with in_stream_order(tensors[0]), Recording(False):
         outputs = function(*inputs)
@@ -74,10 +82,10 @@ def _is_visibly_shared(array: Array) -> bool:
 
 
 class _Call:
-    __slots__ = ("function", "overwrites", "result_count")
+    __slots__ = ("function", "key", "overwrites", "result_count")
 
-    def __init__(self, function: Function, overwrites: bool) -> None:
-        self.function, self.overwrites, self.result_count = function, overwrites, 0
+    def __init__(self, function: Function, overwrites: bool, key: Hashable) -> None:
+        self.function, self.overwrites, self.key, self.result_count = function, overwrites, key, 0
 
 
 class Convdrop(torch.autograd.Function):
@@ -87,6 +95,21 @@ class Convdrop(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        ctx.set_materialize_grads(False)
+        repeatable = call.key is not None and not call.overwrites
+        script = script_of(call.key, call.function, tensors, ctx.needs_input_grad[1:]) if repeatable else None
+        played = script and script.play(tensors, True)
+        ctx.is_scripted = bool(played)
+        if script is None or played is None:
+            return Convdrop._record(ctx, call, tensors)
+        carriers, tape = [*tensors, *played], script.tape
+        ctx.tape, ctx.places, call.result_count = tape, [0], 1
+        ctx.inputs = {at: place for place, at in enumerate(tape.used) if at < len(tensors)}
+        ctx.save_for_backward(*[carriers[at] for at in tape.used])
+        return (played[0],)
+
+    @staticmethod
+    def _record(ctx: Any, call: _Call, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor | None, ...]:
         inputs = [Variable._of(to_array(tensor, True)) for tensor in tensors]
         for variable, needed in zip(inputs, ctx.needs_input_grad[1:], strict=True):
             variable._requires_grad = needed
@@ -121,7 +144,6 @@ class Convdrop(torch.autograd.Function):
         ctx.mark_non_differentiable(
             *[results[at] for at in present if at < len(outputs) and not outputs[at]._requires_grad]
         )
-        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
         return tuple(results)
 
@@ -147,7 +169,8 @@ class Convdrop(torch.autograd.Function):
                 seeds = dict(zip(outputs, values[count:], strict=True))
                 return tape.gradients(carriers, inputs, seeds, wanted)
 
-            found = dict(zip(wanted, run(gradients, [*saved, *cotangents.values()]), strict=True))
+            key = (tape, *wanted) if ctx.is_scripted and not torch.is_grad_enabled() else None
+            found = dict(zip(wanted, run(gradients, [*saved, *cotangents.values()], key=key), strict=True))
         return None, *[found.get(at) for at in range(len(ctx.next_functions))]
 
 
@@ -156,7 +179,7 @@ class ConvdropGate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, gate: Gate, tensor: torch.Tensor) -> Any:
-        (result,) = run(call.function, [tensor], call.overwrites)
+        (result,) = run(call.function, [tensor], call.overwrites, key=call.key)
         if call.overwrites:
             ctx.mark_dirty(tensor)
         ctx.gate = gate

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from convdrop._arguments import flag
-from convdrop.torch._scope import Scope
+from convdrop.torch._scope import Scope, is_in_scope
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -34,8 +34,13 @@ class _Entry:
             )
         return getattr(self.__wrapped__, name)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling() and is_in_scope(self.strict):
+            return self.__wrapped__(*arguments, **options)
+        return self._enter(*arguments, **options)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _enter(self, /, *arguments: Any, **options: Any) -> Any:
         with Scope(self.strict, None):
             return self.__wrapped__(*arguments, **options)
 

@@ -14,7 +14,7 @@ from convdrop._backend import HOST, backend_for
 from convdrop._backend.protocol import Backend
 
 DTYPES = {getattr(torch, dtype.name): dtype for dtype in _dtypes.DTYPES}
-_TORCH_DTYPES = {dtype: theirs for theirs, dtype in DTYPES.items()}
+TORCH_DTYPES = {dtype: theirs for theirs, dtype in DTYPES.items()}
 _UNORDERED = nullcontext()
 
 
@@ -110,7 +110,7 @@ def to_tensor(array: Array) -> torch.Tensor:
         offset = (array.address - owner.data_ptr()) // dtype.itemsize
         return owner.as_strided(array.shape, array.strides, cast(int, owner.storage_offset()) + offset)
     if isinstance(owner, _Block):
-        blank = torch.empty(0, dtype=_TORCH_DTYPES[dtype], device=owner.storage.device)
+        blank = torch.empty(0, dtype=TORCH_DTYPES[dtype], device=owner.storage.device)
         return blank.set_(owner.storage, (array.address - owner.address) // dtype.itemsize, array.shape, array.strides)
     return torch.from_numpy(_host.to_numpy(array))
 

@@ -1,6 +1,7 @@
 """Runs one call of a PyTorch function through convdrop, or finds that it is PyTorch's to run."""
 
-from collections.abc import Callable, Sequence
+import marshal
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,8 @@ class Route(NamedTuple):
     overwrite: Callable[..., Any] | None = None
     # Makes a `Gate` from the arguments after the first.
     gate: Callable[..., Gate] | None = None
+    # Whether `function` may be played from a `Script`.
+    scripted: bool = False
 
 
 def follow(name: str, route: Route, arguments: Arguments, options: Options) -> Any:
@@ -143,6 +146,14 @@ def _check_context(name: str, device_type: str) -> None:
         )
 
 
+def _key(route: Route, *arguments: list[Any]) -> Hashable:
+    """Unlike `==`, marshal tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    try:
+        return route.function, route.layout, marshal.dumps(arguments, 2)
+    except ValueError:
+        return None
+
+
 def _call(name: str, route: Route, arguments: Arguments, options: Options, overwrites: bool = False) -> Any:
     values, count, keys = [*arguments, *options.values()], len(arguments), list(options)
     places, tensors = [], []
@@ -170,5 +181,6 @@ def _call(name: str, route: Route, arguments: Arguments, options: Options, overw
         return outputs if route.layout is None else [route.layout(output) for output in outputs]
 
     gate = route.gate(*arguments[1:], **options) if route.gate and places == [0] else None
-    results = run(on_variables, tensors, overwrites, gate)
+    key = _key(route, places, values, keys) if route.scripted and device is None else None
+    results = run(on_variables, tensors, overwrites, gate, key)
     return results[0] if len(results) == 1 else tuple(results)

@@ -54,6 +54,14 @@ def _active_mode() -> _Routing | None:
     return None
 
 
+def is_in_scope(strict: bool) -> bool:
+    """Whether entering another `Scope` would change nothing."""
+    mode = _active_mode()
+    if mode is None:
+        return False
+    return mode.settings.strict >= strict and mode.settings.outside_function == torch._C._is_fwd_grad_enabled()
+
+
 class Scope:
     """Entered once, by one thread."""
 

@@ -215,29 +215,29 @@ def _mv(input: Tensor, vec: Tensor) -> Tensor:
 
 for _rank in (1, 2, 3):
     for _name in (f"conv{_rank}d", f"conv_transpose{_rank}d"):
-        _add(_name, getattr(F, _name), layout=_image, prepare=_in_the_layout_of_the_weight)
+        _add(_name, getattr(F, _name), layout=_image, prepare=_in_the_layout_of_the_weight, scripted=True)
     for _name in (f"max_pool{_rank}d", f"avg_pool{_rank}d", f"adaptive_avg_pool{_rank}d"):
         _add(_name, getattr(F, _name), layout=_image)
     _add(f"max_pool{_rank}d_with_indices", partial(getattr(F, f"max_pool{_rank}d"), return_indices=True), layout=_image)
     _add(f"upsample_nearest{_rank}d", _composed.upsample_nearest, layout=_image, prepare=_whole_factors)
-_add("convolution", _convolution, layout=_image, prepare=_in_the_layout_of_the_weight)
+_add("convolution", _convolution, layout=_image, prepare=_in_the_layout_of_the_weight, scripted=True)
 _add("pad", F.pad, layout=_image, prepare=_if_margins_repeat)
 
 _add("dropout", F.dropout, partial(F.dropout, inplace=True), prepare=_dropout.prepare)
 _add("feature_dropout", _dropout.of_channels, prepare=_dropout.prepare)
 _add("scaled_dot_product_attention", _dropout.attention, layout=_row_major, prepare=_dropout.prepare_attention)
 
-_add("batch_norm", _batch_norm, layout=_image)
+_add("batch_norm", _batch_norm, layout=_image, scripted=True)
 _add("group_norm", _group_norm, layout=_image)
 _add("_weight_norm", _composed.weight_norm)
 _add("vector_norm", _vector_norm, layout=_row_major)
 ROUTES[torch.linalg.norm] = Route(_vector_norm, _row_major, _if_vector_norm)
 
-_add("relu", F.relu, Tensor.relu_, gate=lambda: _above_zero)
+_add("relu", F.relu, Tensor.relu_, gate=lambda: _above_zero, scripted=True)
 _add("leaky_relu", F.leaky_relu, partial(F.leaky_relu, inplace=True))
-_add("hardtanh", _composed.hardtanh, _composed.hardtanh_, gate=_between)
+_add("hardtanh", _composed.hardtanh, _composed.hardtanh_, gate=_between, scripted=True)
 _relu6 = (partial(function, min_val=0, max_val=6) for function in (_composed.hardtanh, _composed.hardtanh_))
-_add("relu6", *_relu6, gate=partial(_between, 0, 6))
+_add("relu6", *_relu6, gate=partial(_between, 0, 6), scripted=True)
 for _name in ("elu", "gelu", "prelu", "softplus"):
     _add(_name, getattr(F, _name))
 for _name in ("hardsigmoid", "hardswish", "silu", "mish", "selu", "log_sigmoid", "glu"):

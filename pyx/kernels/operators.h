@@ -23,12 +23,16 @@ CONVDROP_INLINE Feed<T> feed_of(const Box& box, int operand, int64_t j, int64_t 
     return {copies, 0};
 }
 
+struct Ahead {
+    int64_t bytes[2];
+};
+
 template <class Operation, class Signature = typename Operation::Signature>
 struct Apply;
 
 template <class Operation, class Out, class... In>
 struct Apply<Operation, Out(In...)> {
-    CONVDROP_INLINE void row(char* out, int64_t count, Feed<In>... feeds) {
+    CONVDROP_INLINE void row(char* out, int64_t count, Ahead ahead, Feed<In>... feeds) {
         // A ragged end is a last block that overlaps the one before. It is computed first and stored last,
         // since `out` may be an operand. Both passes share one copy of the operator's code.
         alignas(64) char last[kShortestRow * sizeof(Out)];
@@ -36,6 +40,9 @@ struct Apply<Operation, Out(In...)> {
         _Pragma("GCC unroll 1") for (int pass = !ragged; pass < 2; ++pass) {
             char* to = pass ? out : last;
             for (int64_t first = pass ? 0 : count - kShortestRow; first <= count - kShortestRow; first += kShortestRow) {
+                if constexpr (sizeof...(In) >= 4)
+                    UNROLLED_FOR (int line = 0; line < int(sizeof last); line += 64)
+                        for (int64_t bytes : ahead.bytes) prefetch_line<2>(out, first * sizeof(Out) + line + bytes);
                 block(to, feeds.at + first * feeds.step...);
                 to += sizeof last;
             }
@@ -55,7 +62,7 @@ struct Apply<Operation, Out(In...)> {
         alignas(64) char copies[sizeof...(In)][kShortestRow * 8];
         for (int64_t k = 0; k < box.size[2]; ++k)
             for (int64_t j = 0; j < box.size[1]; ++j)
-                row(box.data[0] + j * box.stride[0][1] + k * box.stride[0][2], box.size[0],
+                row(box.data[0] + j * box.stride[0][1] + k * box.stride[0][2], box.size[0], {box.ahead[0], box.ahead[1]},
                     feed_of<In>(box, Index + 1, j, k, copies[Index])...);
     }
 

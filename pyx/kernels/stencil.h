@@ -6,12 +6,6 @@
 namespace convdrop {
 namespace {
 
-// Lanes By, By + 1, ... of two vectors end to end. A negative By counts from the second vector.
-template <int By>
-struct Shift {
-    static constexpr unsigned source(int i, int lanes, int) { return i + By + (By < 0) * lanes; }
-};
-
 // The lanes span a row of one plane, or with ChannelsLast the channels of one pixel.
 template <class T, bool ChannelsLast, int Stride, bool Transposed>
 struct Stencil {

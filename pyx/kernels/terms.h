@@ -28,16 +28,31 @@ struct AddTerms<Operation, T, T(In...)> {
 
     CONVDROP_INLINE V terms(int64_t first, Feed<In>... feeds) { return Operation<V>::value(load<V>(feeds.at + first * feeds.step)...); }
 
+    // Lane `by` becomes the first.
+    template <int Step = 1>
+    ALWAYS_INLINE void turn(int64_t by) {
+        if (by & Step) {
+            const AddTerms before = *this;
+            UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
+                if constexpr (Step < kLanes<T>) sums[v] = shuffle<Shift<Step>>(before.sums[v], before.sums[(v + 1) % kVectors]);
+                else sums[v] = before.sums[(v + Step / kLanes<T>) % kVectors];
+            }
+        }
+        if constexpr (2 * Step < kSumLanes) turn<2 * Step>(by);
+    }
+
     ALWAYS_INLINE void row(int64_t count, Feed<In>... feeds) {
         const int64_t rest = count % kSumLanes;
         for (int64_t first = 0; first < count - rest; first += kSumLanes)
             UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[v] += terms(first + v * kLanes<T>, feeds...);
         if (!rest) return;
-        T twice[2 * kSumLanes];
-        UNROLLED_FOR (int v = 0; v < 2 * kVectors; ++v) store(twice + v * kLanes<T>, sums[v % kVectors]);
-        if (count < kSumLanes)
-            for (int64_t i = 0; i < count; ++i) twice[kSumLanes + i] += Operation<T>::value(load<In>(feeds.at + i * feeds.step)...);
-        UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[v] = load<V>(twice + rest + v * kLanes<T>);
+        if (count < kSumLanes) {
+            T lanes[kSumLanes];
+            store(lanes, *this);
+            for (int64_t i = 0; i < count; ++i) lanes[i] += Operation<T>::value(load<In>(feeds.at + i * feeds.step)...);
+            *this = load<AddTerms>(lanes);
+        }
+        turn(rest);
         if (count < kSumLanes) return;
         // The row's last block overlaps the one before. The terms that were added then become +0, which changes no lane.
         UNROLLED_FOR (int v = 0; v < kVectors; ++v) {

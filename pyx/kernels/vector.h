@@ -80,6 +80,12 @@ struct Zip {
     static constexpr unsigned source(int i, int lanes, int) { return Half * lanes / 2 + i / 2 + i % 2 * lanes; }
 };
 
+// Lanes By, By + 1, ... of two vectors end to end. A negative By counts from the second vector.
+template <int By>
+struct Shift {
+    static constexpr unsigned source(int i, int lanes, int) { return i + By + (By < 0) * lanes; }
+};
+
 // Two separate halves as one vector.
 template <class V>
 CONVDROP_INLINE V load_halves(const char* low, const char* high) {
