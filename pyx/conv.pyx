@@ -105,21 +105,16 @@ cdef inline int64_t locate_block(Tiling* tiling, int64_t block, const int64_t* s
     return group * strides[kGroup] + out * strides[kChannel]
 
 
-cdef const char* locate_weights(const Job* job, int64_t block, int64_t* sizes) noexcept nogil:
-    cdef int level
-    for level in range(3):
-        sizes[level] = job.tiling.window.axes[level + 1].taps
-    sizes[3] = job.tiling.channels
-    return job.weight + locate_block(job.tiling, block, job.tiling.panels.source_strides, sizes)
-
-
 cdef void pack_weights(const Job* job, Worker* worker, int64_t block, char* room) noexcept nogil:
     cdef Tiling* tiling = job.tiling
     cdef const Panels* panels = &tiling.panels
     cdef int64_t sizes[kAxes]
     cdef int64_t strides[kAxes]
     cdef int level
-    cdef const char* weight = locate_weights(job, block, sizes)
+    cdef const char* weight = job.weight + locate_block(tiling, block, panels.source_strides, sizes)
+    for level in range(3):
+        sizes[level] = tiling.window.axes[level + 1].taps
+    sizes[3] = tiling.channels
     pack_panels(job.kernels, panels, room, weight, sizes, worker.packed_block < 0 or tiling.shares_panels)
     for level in range(4):
         sizes[level], strides[level] = 1, 0
@@ -166,9 +161,6 @@ cdef void look_past(const Job* job, Worker* worker, int64_t index, const Task* t
         source = locate_source(&tiling.window, &coming.box, coming.source, sizes)
         sizes[kGroup], sizes[kChannel] = coming.sizes[kGroup], tiling.channels
         look_at(&worker.tables.ahead, worker.pieces, source, tiling.window.source_strides, sizes, tiling.steps)
-    if not tiling.shares_panels and coming.block != task.block:
-        source = locate_weights(job, coming.block, sizes)
-        look_at(&worker.tables.ahead, worker.pieces, source, tiling.panels.source_strides, sizes, tiling.steps)
     if not tiling.staging_bytes:
         task = &coming
     look_at(&worker.tables.ahead, worker.pieces, task.out, tiling.out_strides, task.sizes, tiling.steps)

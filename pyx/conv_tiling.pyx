@@ -132,6 +132,10 @@ class GatherChoice:
             groups = even_block(problem.groups, min(most_groups, room // max(1, footprint(rows, groups)) * groups), self.group_lanes)
         blocks = ceil_div(problem.groups, groups) * ceil_div(problem.outs, outs)
         limit = min(max(least, ceil_div(problem.positions, ceil_div(tasks, blocks))), room // 16 * (1 if dense else problem.vector))
+        if out_bytes * problem.outs * units > budget.large_weights and blocks >= 2 * workers:
+            # In one box, each block of large weights is packed where it is used. The window then streams, but slowly.
+            if footprint(problem.positions, groups) <= budget.only_window:
+                return problem.box_of(problem.positions), groups, outs
         if lanes == MASKED_LANES:
             samples = next((axis.size for axis in problem.axes[:3] if axis.size > 1 and axis.pointwise), 1)
             worthwhile = int(problem.positions * blocks * budget.cycles_per_worker / 2 / self.cycles)
@@ -212,11 +216,7 @@ class GatherChoice:
         slides = lanes == GROUP_LANES and problem.channels == self.width == 1 and abs(window_step) == row["step_bytes"]
         tile_steps = max(1, int(0.8 * self.steps / (boxes * group_blocks * out_blocks)))
         touched = groups * problem.itemsize * (problem.entries(box, True) * problem.channels + prod(box) * outs)
-        weights = problem.taps * problem.channels * problem.itemsize
-        streams_weights = boxes == 1 and weights * problem.groups * problem.outs > budget.cached_weights
-        pieces, longest_run = NO_LOOKAHEAD
-        if not self.shallow and (streams_weights or not is_cached(problem, budget)):
-            pieces, longest_run = look_ahead(budget, touched + streams_weights * weights * groups * outs, tile_steps)
+        pieces, longest_run = NO_LOOKAHEAD if self.shallow or is_cached(problem, budget) else look_ahead(budget, touched, tile_steps)
         connect(panels, window, results, window_step, sweep, depth, slides, self.height, longest_run)
         max_points = prod(steps[:3]) * ceil_div(steps[3], 1 if self.dense else problem.vector)
         return {

@@ -22,8 +22,9 @@ class Budget:
     panels = 160 << 10  # a block of weights, or of their gradient
     window = 320 << 10 if second_cache_size() >= 1 << 20 else 160 << 10
     largest_window = 1536 << 10
+    large_weights = 1 << 20
+    only_window = 3 << 20  # of the one box that large weights call for
     cached = 10 << 20  # activations larger than this are fetched a task ahead
-    cached_weights = 1 << 20  # likewise; between two calls, the rest of a network passes through the cache
     trees = 8 << 20  # for each worker
     cycles_per_worker = 10_000
     cycles_per_task = 100_000

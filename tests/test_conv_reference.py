@@ -39,7 +39,10 @@ def random_operands(layer, rng):
 
 def small_budget(rng, lanes):
     """Caches so small that a quick case has many boxes, blocks and tasks."""
-    sizes = {name: pick(rng, [64, 1 << 10, 8 << 10, 128 << 10]) for name in ("panels", "window", "largest_window")}
+    sizes = {
+        name: pick(rng, [64, 1 << 10, 8 << 10, 128 << 10])
+        for name in ("panels", "window", "largest_window", "large_weights")
+    }
     share = pick(rng, [0, 0, 2])
     return Budget(
         lanes=(lanes,),
@@ -48,7 +51,6 @@ def small_budget(rng, lanes):
         skip_share=share,
         skip_work=0,
         cached=0,
-        cached_weights=0,
         **sizes,
     )
 
