@@ -195,6 +195,7 @@ class GatherChoice:
         results, staging_bytes = self.staging(box, window, groups, outs)
         sizes = [axis.taps for axis in problem.axes[1:]] + [problem.channels]
         panels = panel_layout(problem, lanes, self.width, sizes, groups, outs, problem.weight_strides, True)
+        panels["has_gaps"] |= any(self.skips)  # the search for a weight that is not finite reads everything
         row_bytes, window_step, row = panels["header"], window["layout"][5]["outer"], window["axes"][3]
         if problem.channels == 1 and row["strips"] == 1 and lanes != MASKED_LANES:
             # With one channel, a run goes along the taps of a row.

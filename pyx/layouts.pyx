@@ -248,6 +248,7 @@ def panel_layout(problem, lanes, width, sizes, groups, outs, source_strides, bia
         "lanes": lanes, "width": width, "group_lanes": group_lanes, "out_lanes": out_lanes,
         "source_strides": source_strides, "layout": layout, "header": row * biased,
         "bytes": unit * ceil_div(groups, group_lanes), "panel_unit": unit,
+        "has_gaps": problem.outs % out_lanes or problem.groups % group_lanes,
     }
 
 

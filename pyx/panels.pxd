@@ -16,6 +16,7 @@ cdef struct Panels:
     int64_t sweep  # panels that a tile of points visits before the next tile starts
     int64_t depth  # steps of the reduction in a cache block
     int64_t longest_run
+    bint has_gaps  # that are read, though packing does not write them
     bint slides  # neighbouring points are neighbouring steps, as in a depthwise row
 
 

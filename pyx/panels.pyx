@@ -30,7 +30,7 @@ cdef void pack_panels(
     const Kernels* kernels, const Panels* panels, char* room, const char* source, const int64_t* sizes, bint clear
 ) noexcept nogil:
     """`clear` zeroes the lanes that a ragged block leaves unused, so that they cost no time and count as finite."""
-    if clear:
+    if clear and panels.has_gaps:
         memset(room, 0, panels.bytes)
     pack(kernels, room + panels.header, panels.layout, source, panels.source_strides, sizes)
 

@@ -51,6 +51,7 @@ struct Tile {
             UNROLLED_FOR (int j = 0; j < Width; ++j) held[j] = from_panel(row, j);
             UNROLLED_FOR (int p = 0; p < Points; ++p) {
                 V value = from_window(window, p, at);
+                if constexpr (Width > 1) keep_in_register(value);
                 UNROLLED_FOR (int j = 0; j < Width; ++j) sum[p][j] = fma(value, held[j], sum[p][j]);
             }
         } else {
@@ -58,6 +59,7 @@ struct Tile {
             UNROLLED_FOR (int p = 0; p < Points; ++p) held[p] = from_window(window, p, at);
             UNROLLED_FOR (int j = 0; j < Width; ++j) {
                 V value = from_panel(row, j);
+                if constexpr (Points > 1) keep_in_register(value);
                 UNROLLED_FOR (int p = 0; p < Points; ++p) sum[p][j] = fma(held[p], value, sum[p][j]);
             }
         }
