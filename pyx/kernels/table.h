@@ -28,7 +28,7 @@ constexpr Kernels kernel_table() {
     table.gather = gather<T>;
     table.scatter = scatter<T, false>;
     table.scatter_add = scatter<Wrapping, true>;
-#define CONVDROP_POINTER(types, Result, name, ...) table.operators[kIndexOf_##name] = operator_if_it_exists<Operator_##name<T>>();
+#define CONVDROP_POINTER(types, Result, name, ...) table.operators[kIndexOf_##name] = operator_if_it_exists<Operator_##name, T>();
     CONVDROP_ELEMENTWISE(CONVDROP_POINTER)
     if constexpr (sizeof(T) > 1) {
         table.pool = pool<T>;

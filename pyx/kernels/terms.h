@@ -28,14 +28,23 @@ struct AddTerms<Operation, T, T(In...)> {
 
     CONVDROP_INLINE V terms(int64_t first, Feed<In>... feeds) { return Operation<V>::value(load<V>(feeds.at + first * feeds.step)...); }
 
+    ALWAYS_INLINE void read(const char* lanes) {
+        UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[v] = load<V>(lanes + v * sizeof(V));
+    }
+
+    ALWAYS_INLINE void write(char* lanes) const {
+        UNROLLED_FOR (int v = 0; v < kVectors; ++v) store(lanes + v * sizeof(V), sums[v]);
+    }
+
     // Lane `by` becomes the first.
     template <int Step = 1>
     ALWAYS_INLINE void turn(int64_t by) {
         if (by & Step) {
-            const AddTerms before = *this;
+            V before[kVectors];
+            UNROLLED_FOR (int v = 0; v < kVectors; ++v) before[v] = sums[v];
             UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
-                if constexpr (Step < kLanes<T>) sums[v] = shuffle<Shift<Step>>(before.sums[v], before.sums[(v + 1) % kVectors]);
-                else sums[v] = before.sums[(v + Step / kLanes<T>) % kVectors];
+                if constexpr (Step < kLanes<T>) sums[v] = shuffle<Shift<Step>>(before[v], before[(v + 1) % kVectors]);
+                else sums[v] = before[(v + Step / kLanes<T>) % kVectors];
             }
         }
         if constexpr (2 * Step < kSumLanes) turn<2 * Step>(by);
@@ -48,9 +57,9 @@ struct AddTerms<Operation, T, T(In...)> {
         if (!rest) return;
         if (count < kSumLanes) {
             T lanes[kSumLanes];
-            store(lanes, *this);
+            write(reinterpret_cast<char*>(lanes));
             for (int64_t i = 0; i < count; ++i) lanes[i] += Operation<T>::value(load<In>(feeds.at + i * feeds.step)...);
-            *this = load<AddTerms>(lanes);
+            read(reinterpret_cast<char*>(lanes));
         }
         turn(rest);
         if (count < kSumLanes) return;
@@ -62,16 +71,21 @@ struct AddTerms<Operation, T, T(In...)> {
         }
     }
 
-    template <std::size_t... Index>
-    CONVDROP_INLINE void rows(const Box& box, std::index_sequence<Index...>) {
+    template <unsigned Dense, int... Index>
+    CONVDROP_INLINE void rows(const Box& box, std::integer_sequence<int, Index...>) {
         alignas(64) char copies[sizeof...(In)][kShortestRow * 8];
-        AddTerms self = load<AddTerms>(box.data[0]);
+        AddTerms self;
+        self.read(box.data[0]);
         for (int64_t k = 0; k < box.size[2]; ++k)
-            for (int64_t j = 0; j < box.size[1]; ++j) self.row(box.size[0], feed_of<In>(box, Index + 1, j, k, copies[Index])...);
-        store(box.data[0], self);
+            for (int64_t j = 0; j < box.size[1]; ++j) self.row(box.size[0], feed_of<In, Dense, Index>(box, j, k, copies[Index])...);
+        self.write(box.data[0]);
     }
 
-    static void run(const Box* box) { rows(*box, std::index_sequence_for<In...>{}); }
+    static void run(const Box* box) {
+        constexpr unsigned kUsual = kUsuallyDense<Operation>;
+        constexpr auto kOperands = std::make_integer_sequence<int, sizeof...(In)>{};
+        dense_operands(*box, sizeof...(In)) == kUsual ? rows<kUsual>(*box, kOperands) : rows<0>(*box, kOperands);
+    }
 };
 
 }  // namespace
