@@ -66,7 +66,7 @@ class GatherChoice:
 
         columns, units = ceil_div(problem.outs, self.out_lanes), ceil_div(problem.groups, self.group_lanes)
         # One panel should stay in the second cache.
-        widest = max(2, 4 * budget.panels // (problem.taps * problem.channels * vector * size)) if lanes == CHANNEL_LANES else None
+        widest = max(2, 2 * budget.window // (problem.taps * problem.channels * vector * size)) if lanes == CHANNEL_LANES else None
         self.width, step = choose_width(problem, lanes, columns, points, widest)
         useful = prod([1 - axis.padded_share() for axis, skip in zip(axes, self.skips) if skip])
         self.cycles = units * (step * self.depth * useful + 3 * points * columns)
@@ -125,7 +125,8 @@ class GatherChoice:
 
         # The weights pass through the cache once for each box, so large ones call for large boxes.
         groups = min(problem.groups, self.group_lanes)
-        room = max(budget.window, min(budget.largest_window, max(out_bytes * problem.outs, any(self.skips) * footprint(least, groups))))
+        for_weights = min(out_bytes * problem.outs, budget.weights_window)
+        room = max(budget.window, min(budget.largest_window, max(for_weights, any(self.skips) * footprint(least, groups))))
         if not (self.planar_source and self.planar_out):
             # Channels-last memory is streamed best with all its groups at once.
             rows = min(problem.positions, 4 * problem.axes[3].size, 256)
@@ -217,7 +218,8 @@ class GatherChoice:
         slides = lanes == GROUP_LANES and problem.channels == self.width == 1 and abs(window_step) == row["step_bytes"]
         tile_steps = max(1, int(0.8 * self.steps / (boxes * group_blocks * out_blocks)))
         touched = groups * problem.itemsize * (problem.entries(box, True) * problem.channels + prod(box) * outs)
-        pieces, longest_run = NO_LOOKAHEAD if self.shallow or is_cached(problem, budget) else look_ahead(budget, touched, tile_steps)
+        looks = not self.shallow and not is_cached(problem, budget, self.depth)
+        pieces, longest_run = look_ahead(budget, touched, tile_steps) if looks else NO_LOOKAHEAD
         connect(panels, window, results, window_step, sweep, depth, slides, self.height, longest_run)
         max_points = prod(steps[:3]) * ceil_div(steps[3], 1 if self.dense else problem.vector)
         return {

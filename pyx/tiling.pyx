@@ -11,6 +11,7 @@ from convdrop._native.layouts import CHANNEL_LANES, GROUP_LANES, MASKED_LANES, P
 from convdrop._native.runtime import second_cache_size
 
 MOST_SKIPPING_TAPS = 9  # on one axis; more would make too many classes
+ROOMY = second_cache_size() >= 1 << 20
 NO_LOOKAHEAD = 0, 1 << 62
 
 
@@ -19,8 +20,9 @@ class Budget:
 
     lanes = (CHANNEL_LANES, POINT_LANES, GROUP_LANES, MASKED_LANES)
     stencils = True
-    panels = 160 << 10  # a block of weights, or of their gradient
-    window = 320 << 10 if second_cache_size() >= 1 << 20 else 160 << 10
+    panels = 288 << 10 if ROOMY else 160 << 10  # a block of weights, or of their gradient
+    window = 320 << 10 if ROOMY else 160 << 10
+    weights_window = 480 << 10  # the most that it grows to share the passes over the weights
     largest_window = 1536 << 10
     large_weights = 1 << 20
     only_window = 3 << 20  # of the one box that large weights call for
@@ -61,8 +63,10 @@ def tile_height(problem, lanes, width, points):
     return most if width == 1 or points <= most else min(most, 7)
 
 
-def is_cached(problem, budget):
-    return problem.positions * problem.groups * (problem.channels + problem.outs) * problem.itemsize <= budget.cached
+def is_cached(problem, budget, depth=0):
+    """Whether fetching ahead would cost more than it saves. A deep reduction has the time to fetch even from the last cache."""
+    activations = problem.positions * problem.groups * (problem.channels + problem.outs) * problem.itemsize
+    return activations <= (budget.cached // 4 if depth >= 256 else budget.cached)
 
 
 def look_ahead(budget, size, steps):
