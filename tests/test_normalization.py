@@ -1,5 +1,7 @@
 """Batch norm of dense planes runs as one kernel. It must equal the operators that it stands for."""
 
+from functools import partial
+
 import numpy as np
 
 import convdrop as cd
@@ -21,6 +23,10 @@ def batch_norm_results(arrays, has_weight, has_bias):
 
 
 def test_batch_norm_at_once_equals_its_operators(isa, seeds, monkeypatch):
+    def watched(method, *arguments):
+        taken.append(method(*arguments))
+        return taken[-1]
+
     taken = []
     for seed in seeds(40):
         rng = np.random.default_rng([seed, 1000])
@@ -35,7 +41,7 @@ def test_batch_norm_at_once_equals_its_operators(isa, seeds, monkeypatch):
         cd.set_num_threads(pick(rng, [1, 2, 3]))
         with monkeypatch.context() as patch:
             for name in ("batch_norm", "batch_norm_backward"):
-                patch.setattr(HOST, name, lambda *a, real=getattr(HOST, name): taken.append(real(*a)) or taken[-1])
+                patch.setattr(HOST, name, partial(watched, getattr(HOST, name)))
             found = batch_norm_results(arrays, *affine)
             for name in ("batch_norm", "batch_norm_backward"):
                 patch.setattr(HOST, name, lambda *arguments: False)

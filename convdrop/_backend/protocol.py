@@ -104,8 +104,8 @@ class Backend(Protocol):
     ) -> bool:
         """The operators of _ops/normalize.py on (N, C, ...) at once, or False if that would be no faster here.
 
-        `affine` is the weight and bias. `moments` is the mean and variance or, if it `measures` them, takes the mean and
-        the sum of squares about it. All of those are (C,).
+        `affine` is the weight and bias. `moments` is the mean and variance or, if it `measures` them, takes the mean
+        and the sum of squares about it. All of those are (C,).
         """
 
     def batch_norm_backward(

@@ -35,7 +35,10 @@ def run(
     gate: Gate | None = None,
     key: Hashable = None,
 ) -> Sequence[Any]:
-    """With `overwrites`, the function's one result is its first operand, changed in place. For `key`, see `script_of`."""
+    """With `overwrites`, the function's one result is its first operand, changed in place.
+
+    With a `key`, the call may be played from a script: see `script_of`.
+    """
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):  # type: ignore[no-untyped-call]
         raise NotImplementedError(
             "convdrop.torch has no forward-mode derivatives. Call torch.autograd.functional.jvp instead."
@@ -48,7 +51,7 @@ def run(
         results: Sequence[Any] = Convdrop.apply(call, *tensors)  # type: ignore[no-untyped-call]
         return results[: call.result_count]
     script = None if key is None else script_of(key, function, tensors)
-    if played := script and script.play(tensors, False):
+    if script is not None and (played := script.play(tensors, False)):
         return played
     inputs = [Variable._of(to_array(tensor, False)) for tensor in tensors]
     with in_stream_order(tensors[0]), Recording(False):
@@ -98,7 +101,7 @@ class Convdrop(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         repeatable = call.key is not None and not call.overwrites
         script = script_of(call.key, call.function, tensors, ctx.needs_input_grad[1:]) if repeatable else None
-        played = script and script.play(tensors, True)
+        played = None if script is None else script.play(tensors, True)
         ctx.is_scripted = bool(played)
         if script is None or played is None:
             return Convdrop._record(ctx, call, tensors)

@@ -5,6 +5,7 @@ from types import MethodType
 from typing import Any, TypeVar
 
 import torch
+from torch.compiler import is_compiling
 
 from convdrop._arguments import flag
 from convdrop.torch._scope import Scope, is_in_scope
@@ -35,8 +36,8 @@ class _Entry:
         return getattr(self.__wrapped__, name)
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        if not torch.compiler.is_compiling() and is_in_scope(self.strict):
-            return self.__wrapped__(*arguments, **options)
+        if not is_compiling() and self.inner is None and is_in_scope(self.strict):
+            return getattr(type(self.module), self.name)(self.module, *arguments, **options)
         return self._enter(*arguments, **options)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

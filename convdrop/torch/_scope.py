@@ -13,7 +13,11 @@ from convdrop._arguments import count, flag
 from convdrop.torch._audit import Audit, is_audited, refuse
 from convdrop.torch._route import PLAIN, follow
 from convdrop.torch._settings import Settings, routed
+from convdrop.torch._shortcuts import SHORTCUTS
 from convdrop.torch._table import ROUTES
+
+_stack_size, _stack_at = torch._C._len_torch_function_stack, torch._C._get_function_stack_at
+_is_outside_function = torch._C._is_fwd_grad_enabled
 
 
 def _calls_routes(function: Any) -> bool:
@@ -33,13 +37,16 @@ class _Routing(TorchFunctionMode):
         self, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         options = kwargs or {}
-        route = ROUTES.get(func)
+        shortcut = SHORTCUTS.get(func)
+        call = shortcut and shortcut(*args, **options)
+        native, arguments, keywords = (*call, {}) if call else (func, args, options)
+        route = ROUTES.get(native)
         if route is not None:
             routed.settings = self.settings
-            result = follow(func.__name__, route, args, options)
+            result = follow(native.__name__, route, arguments, keywords)
             if result is not NotImplemented:
                 return result
-        elif _calls_routes(func) and all(each in PLAIN for each in types):
+        if (call or route is None) and _calls_routes(func) and all(each in PLAIN for each in types):
             # PyTorch would run the body without this mode.
             with self:
                 return redispatch_function(func, types, args, options)  # type: ignore[no-untyped-call]
@@ -47,19 +54,20 @@ class _Routing(TorchFunctionMode):
 
 
 def _active_mode() -> _Routing | None:
-    for at in range(torch._C._len_torch_function_stack()):
-        mode = torch._C._get_function_stack_at(at)
+    for at in range(_stack_size()):
+        mode = _stack_at(at)
         if type(mode) is _Routing:
             return mode
     return None
 
 
 def is_in_scope(strict: bool) -> bool:
-    """Whether entering another `Scope` would change nothing."""
-    mode = _active_mode()
-    if mode is None:
+    """True only if entering another `Scope` would change nothing."""
+    mode = _stack_at(0) if _stack_size() else None
+    if type(mode) is not _Routing:
         return False
-    return mode.settings.strict >= strict and mode.settings.outside_function == torch._C._is_fwd_grad_enabled()
+    is_strict, _, outside_function = mode.settings
+    return is_strict >= strict and outside_function == _is_outside_function()
 
 
 class Scope:
@@ -81,7 +89,7 @@ class Scope:
         if self._strict and not strict and not is_audited():
             self._entered.append(Audit(refuse).__enter__())  # type: ignore[no-untyped-call]
         offset = offset if self._sample_offset is None else self._sample_offset
-        mode.settings = Settings(strict or self._strict, offset, torch._C._is_fwd_grad_enabled())
+        mode.settings = Settings(strict or self._strict, offset, _is_outside_function())
 
     def __exit__(self, *exception: object) -> None:
         self._mode.settings = self._before

@@ -14,6 +14,8 @@ from workers import KEEP_MEMORY, LIMIT_TO_AVX2, Worker, race
 from workloads import LAYOUTS, PASSES, Layer, load_layers, operand
 
 LAYERS = load_layers("conv_layers")
+# The first of each in the list: dense 3x3, 1x1, grouped, depthwise, 1-D and 3-D.
+KINDS = ["resnet-3x3-56", "resnet-1x1-expand", "resnext-grouped", "mobilenet-depthwise", "text-conv1d", "unet-conv3d"]
 CONVERTED = [
     ("ResNet-18 inference", 1),
     ("ResNet-18 inference", 4),
@@ -92,7 +94,7 @@ class Bench(ExitStack):
         peer: Worker,
         dtype: str = "float32",
         passes: tuple[str, ...] = PASSES,
-    ) -> None:
+    ) -> list[Cell]:
         heading(title, ["Layer", *passes])
         cells = []
         for layer in layers:
@@ -101,6 +103,7 @@ class Bench(ExitStack):
             row([layer.name, *(f"{ratio:.2f}x" for ratio in ratios)])
         print()
         summarise("default", cells)
+        return cells
 
     def layers(self) -> None:
         self.cells = self.table_of_layers("Against PyTorch", self.chosen(LAYERS))
@@ -121,7 +124,10 @@ class Bench(ExitStack):
         self.table_of_ratios("Against PyTorch, both limited to AVX2", self.chosen(LAYERS), *workers)
 
     def float64(self) -> None:
-        self.table_of_ratios("Against PyTorch in float64", self.chosen(LAYERS), self.ours, self.torch, "float64")
+        cells = self.table_of_ratios(
+            "Against PyTorch in float64", self.chosen(LAYERS), self.ours, self.torch, "float64"
+        )
+        summarise("one layer of each of six kinds", [cell for cell in cells if cell.layer in KINDS])
 
     def malloc(self) -> None:
         title = "convdrop with malloc's defaults, against itself with the settings"
