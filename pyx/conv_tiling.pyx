@@ -143,7 +143,9 @@ class GatherChoice:
             # Each call lists the masks afresh, so a box takes no more samples than make it worth a task.
             limit = min(limit, room // problem.taps * problem.vector // 2, max(problem.positions // samples, worthwhile))
         if self.in_place and dense:
-            limit = min(limit, max(least, room // (groups * problem.channels * size)) * (4 if lanes == GROUP_LANES else 1))
+            # What is fetched ahead takes the cache too.
+            touched = problem.channels + (0 if lanes == GROUP_LANES or is_cached(problem, budget) else outs)
+            limit = min(limit, max(least, room // (groups * touched * size)) * (4 if lanes == GROUP_LANES else 1))
         positions = largest(max(1, limit), lambda count: footprint(count, groups) <= room)
         box = problem.box_of(positions, 1 if dense else problem.vector)
         if lanes == POINT_LANES and self.direct:
@@ -218,8 +220,11 @@ class GatherChoice:
         slides = lanes == GROUP_LANES and problem.channels == self.width == 1 and abs(window_step) == row["step_bytes"]
         tile_steps = max(1, int(0.8 * self.steps / (boxes * group_blocks * out_blocks)))
         touched = groups * problem.itemsize * (problem.entries(box, True) * problem.channels + prod(box) * outs)
-        looks = not self.shallow and not is_cached(problem, budget, self.depth)
-        pieces, longest_run = look_ahead(budget, touched, tile_steps) if looks else NO_LOOKAHEAD
+        # Short runs have no time to spare. With many outputs, there is little to fetch but rows that the hardware follows.
+        hurried = not self.dense and problem.outs >= 32 and (self.depth < 32 or problem.channels * self.height * self.width < 64)
+        fetches_by_itself = self.shallow or slides and self.in_place
+        looks = not (fetches_by_itself or hurried or is_cached(problem, budget, self.depth))
+        pieces, longest_run = look_ahead(problem, budget, touched, tile_steps) if looks else NO_LOOKAHEAD
         connect(panels, window, results, window_step, sweep, depth, slides, self.height, longest_run)
         max_points = prod(steps[:3]) * ceil_div(steps[3], 1 if self.dense else problem.vector)
         return {

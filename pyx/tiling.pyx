@@ -20,7 +20,8 @@ class Budget:
 
     lanes = (CHANNEL_LANES, POINT_LANES, GROUP_LANES, MASKED_LANES)
     stencils = True
-    panels = 288 << 10 if ROOMY else 160 << 10  # a block of weights, or of their gradient
+    panels = 288 << 10 if ROOMY else 160 << 10  # a block of weights
+    sums = 160 << 10  # a block of their gradient
     window = 320 << 10 if ROOMY else 160 << 10
     weights_window = 480 << 10  # the most that it grows to share the passes over the weights
     largest_window = 1536 << 10
@@ -69,10 +70,10 @@ def is_cached(problem, budget, depth=0):
     return activations <= (budget.cached // 4 if depth >= 256 else budget.cached)
 
 
-def look_ahead(budget, size, steps):
+def look_ahead(problem, budget, size, steps):
     """For tasks that touch `size` bytes in `steps` steps of a tile: the room for their pieces, and the longest run."""
     pieces = ceil_div(min(size, budget.largest_window), kPieceBytes)
-    return 2 * pieces + 64, max(16, 2 * steps // pieces)
+    return 2 * pieces + 64, max(1024 // (problem.vector * problem.itemsize), 2 * steps // pieces)
 
 
 def choose_width(problem, lanes, columns, points, widest=None):

@@ -34,7 +34,9 @@ class WeightGradChoice:
         self.planar_gradient = problem.is_planar(problem.position_strides, problem.outs)
         worth_skipping = lanes == CHANNEL_LANES and 8 * problem.channels * problem.outs >= budget.skip_work
         self.skips = choose_skips(problem, budget, may_skip and worth_skipping)
-        dense_source = row.strides[0] == problem.itemsize and row.size >= 4 or problem.source_strides[5] == problem.itemsize
+        # With channels last, each step takes new cache lines. A tile of narrow vectors does too little with them.
+        wide = vector * problem.itemsize >= 64
+        dense_source = row.strides[0] == problem.itemsize and row.size >= 4 or wide and problem.source_strides[5] == problem.itemsize
         readable = lanes == CHANNEL_LANES and dense_source
         if readable and worth_skipping:
             self.skips = skip_all(problem, may_skip) or self.skips
@@ -74,7 +76,7 @@ class WeightGradChoice:
             lane_stride, lane_count = problem.position_strides[4], groups
         self.gradient_in_place = self.stencil or (
             lane_stride == problem.itemsize and row.strides[1] > 0 and lane_count % (self.out_lanes * self.group_lanes) == 0
-            and (lanes != GROUP_LANES or problem.outs == 1)
+            and (lanes != GROUP_LANES or problem.outs == 1) and (wide or lanes != CHANNEL_LANES or points <= 4 * self.height)
         )
         if not self.gradient_in_place:
             self.cycles += groups * problem.outs * problem.positions * copy_cycles(problem, self.planar_gradient, False, outputs)
@@ -83,14 +85,14 @@ class WeightGradChoice:
         problem, budget, lanes = self.problem, self.budget, self.lanes
         size, chunks = problem.itemsize, ceil_div(problem.positions, kWeightGradChunk)
         panel, point_lanes = self.width * self.out_lanes, problem.vector if lanes == POINT_LANES else 1
-        room = min(budget.panels, budget.trees // (4 * slots_needed(chunks, 2)))
+        room = min(budget.sums, budget.trees // (4 * slots_needed(chunks, 2)))
         if chunks < 4 * workers:
             # Too few chunks to share out evenly, so the blocks must be.
             room = min(room, ceil_div(problem.groups * problem.channels * problem.taps * problem.outs * size, workers))
         pairs = max(1, room // (size * self.group_lanes * problem.taps))
         if self.rings:
             # A box is only what is fetched ahead.
-            positions = budget.panels // (size * problem.vector * (1 + problem.axes[3].stride ** 2))
+            positions = budget.sums // (size * problem.vector * (1 + problem.axes[3].stride ** 2))
             return problem.box_of(max(1, positions)), problem.vector, 1, 1
         if self.stencil:
             return problem.box_of(problem.positions), even_block(problem.groups, min(pairs * problem.vector, 512), problem.vector), 1, 1
@@ -100,7 +102,7 @@ class WeightGradChoice:
         if self.in_place and not self.gradient_in_place:
             most = min(most, max(64, panel))
         elif self.planar_gradient:
-            most = min(most, budget.panels // (size * self.group_lanes * min(256, problem.positions)))
+            most = min(most, budget.sums // (size * self.group_lanes * min(256, problem.positions)))
         outs = even_block(problem.outs, most, panel)
         multiple = point_lanes if lanes == POINT_LANES else 8 if pairs >= 8 * outs else 1
         channels = even_block(problem.channels, pairs // outs, multiple)
@@ -171,7 +173,7 @@ class WeightGradChoice:
         touched = groups * problem.itemsize * (problem.entries(box, True) * channels + prod(box) * outs)
         # The channels-last stencil fetches ahead by itself.
         looks = not is_cached(problem, budget) and (self.rings or not self.stencil)
-        pieces, longest_run = look_ahead(budget, touched, tile_steps) if looks else NO_LOOKAHEAD
+        pieces, longest_run = look_ahead(problem, budget, touched, tile_steps) if looks else NO_LOOKAHEAD
         connect(panels, window, results, row["step_bytes"], sweep, kWeightGradChunk, slides, self.height, longest_run)
         return {
             "window": window, "panels": panels, "max_pieces": pieces, "steps": tile_steps,

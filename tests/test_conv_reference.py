@@ -41,7 +41,7 @@ def small_budget(rng, lanes):
     """Caches so small that a quick case has many boxes, blocks and tasks."""
     sizes = {
         name: pick(rng, [64, 1 << 10, 8 << 10, 128 << 10])
-        for name in ("panels", "window", "largest_window", "large_weights")
+        for name in ("panels", "sums", "window", "largest_window", "large_weights")
     }
     share = pick(rng, [0, 0, 2])
     return Budget(

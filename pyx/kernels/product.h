@@ -144,9 +144,22 @@ struct Tile {
         }
     }
 
+    // A sliding tile that works where its operands lie fetches what is new to the tile after the next.
+    CONVDROP_INLINE void fetch_along(const Product& job, const Point* points, int64_t repeat) {
+        const int64_t first = job.runs[0].window, last = job.runs[job.run_count - 1].window;
+        const int64_t window = (first > last ? first : last) + 2 * Points * (points[1].window - points[0].window);
+        const int64_t out = 2 * Points * (points[1].out - points[0].out);
+        UNROLLED_FOR (int p = 0; p < Points; ++p) {
+            prefetch_line(job.window, repeat * job.next_window + points[p].window + window);
+            prefetch_line(job.out, repeat * job.next_out + points[p].out + out);
+        }
+    }
+
     static void run(const Product& job, const Point* points, int64_t tiles) {
         for (; tiles > 0; --tiles, points += Points)
             for (int64_t repeat = 0; repeat < job.repeats; ++repeat) {
+                if constexpr (Slide > 1)
+                    if (job.repeats > 1 && job.run_count) fetch_along(job, points, repeat);
                 Tile tile;
                 tile.compute(job, points, repeat);
             }
