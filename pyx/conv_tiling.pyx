@@ -133,9 +133,10 @@ class GatherChoice:
             groups = even_block(problem.groups, min(most_groups, room // max(1, footprint(rows, groups)) * groups), self.group_lanes)
         blocks = ceil_div(problem.groups, groups) * ceil_div(problem.outs, outs)
         limit = min(max(least, ceil_div(problem.positions, ceil_div(tasks, blocks))), room // 16 * (1 if dense else problem.vector))
-        if out_bytes * problem.outs * units > budget.large_weights and blocks >= 2 * workers:
+        if dense and out_bytes * problem.outs * units > budget.large_weights and blocks >= 2 * workers:
             # In one box, each block of large weights is packed where it is used. The window then streams, but slowly.
-            if footprint(problem.positions, groups) <= budget.only_window:
+            source = problem.positions * max(16, groups * problem.channels * size)
+            if max(source, footprint(problem.positions, groups)) <= budget.only_window:
                 return problem.box_of(problem.positions), groups, outs
         if lanes == MASKED_LANES:
             samples = next((axis.size for axis in problem.axes[:3] if axis.size > 1 and axis.pointwise), 1)

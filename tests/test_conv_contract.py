@@ -97,6 +97,12 @@ def test_offsets_past_four_gigabytes(tmp_path):
     assert_same_bits(layer.weight_grad(spread, g), layer.weight_grad(x, g))
 
 
+@pytest.mark.parametrize("order", [range, lambda rank: (0, *range(2, rank), 1)], ids=["default", "channels_last"])
+def test_large_weights_do_not_put_a_large_batch_in_one_box(isa, order):
+    for layer in Layer.of(20_000, 512, 512, (7, 7), 3, padding=1), Layer.of(1, 1, 64, (700_000,), 50_000):
+        assert workspace(layer, "forward", order, 2) <= 2 * 16e6 + 2 * 4 * np.prod(layer.weight_shape)
+
+
 def workspace(layer, primitive, order, threads):
     arguments = layer.stride, layer.padding, layer.dilation, layer.groups
     geometry = _geometry.forward("test", len(layer.size), layer.input_shape, layer.weight_shape, *arguments)
