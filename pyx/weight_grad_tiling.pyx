@@ -171,8 +171,9 @@ class WeightGradChoice:
                 parts -= 1
         tile_steps = max(1, int(0.8 * self.steps / (blocks * problem.boxes(box))))
         touched = groups * problem.itemsize * (problem.entries(box, True) * channels + prod(box) * outs)
-        # The channels-last stencil fetches ahead by itself.
-        looks = not is_cached(problem, budget) and (self.rings or not self.stencil)
+        # The channels-last stencil fetches ahead by itself, and the narrowest tile has no time to.
+        hurried = lanes == CHANNEL_LANES and self.width == 1
+        looks = (self.rings or not self.stencil) and not (hurried or is_cached(problem, budget))
         pieces, longest_run = look_ahead(problem, budget, touched, tile_steps) if looks else NO_LOOKAHEAD
         connect(panels, window, results, row["step_bytes"], sweep, kWeightGradChunk, slides, self.height, longest_run)
         return {
