@@ -81,13 +81,15 @@ cdef void keep(Block block) noexcept:
 
 
 cdef char* map_pages(int64_t size) noexcept:
-    """Whole huge pages, if the system grants them: small ones fall unevenly on the sets of the second cache."""
-    cdef char* data = <char*>mmap(NULL, size + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+    cdef int64_t slack = kHugePage if size >= kHugePage else 0
+    cdef char* data = <char*>mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
     if data == MAP_FAILED:
         return NULL
+    if not slack:
+        return data
     cdef int64_t lead = -<size_t>data % kHugePage
     unmap(Block(data, lead))
-    unmap(Block(data + lead + size, kHugePage - lead))
+    unmap(Block(data + lead + size, slack - lead))
     prefer_huge_pages(data + lead, size)
     return data + lead
 
@@ -106,16 +108,15 @@ cdef Block obtain(int64_t size) noexcept:
             best = index
     if best >= 0:
         block = take(best)
-    else:
-        block.capacity = size + -<size_t>size % kHugePage
-        block.data = map_pages(block.capacity)
+        if block.capacity > size:
+            keep(Block(block.data + size, block.capacity - size))
+        return Block(block.data, size)
+    block = Block(map_pages(size), size)
     if block.data == NULL:
         while pool_count:
             unmap(take(0))
-        block.data = map_pages(block.capacity)
-    if block.data != NULL and block.capacity > size:
-        keep(Block(block.data + size, block.capacity - size))
-    return Block(block.data, size)
+        block.data = map_pages(size)
+    return block
 
 
 cdef class Buffer:
