@@ -33,6 +33,10 @@ class Geometry(NamedTuple):
     def output_shape(self) -> Shape:
         return (self.batch, self.out_channels, *self.output_size)
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.batch and self.in_channels and self.out_channels)
+
 
 def forward(
     call: str, rank: int, x: Shape, w: Shape, stride: Any, padding: Any, dilation: Any, groups: Any

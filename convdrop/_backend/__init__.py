@@ -5,11 +5,13 @@ from convdrop._backend.cuda import devices as cuda_devices
 from convdrop._backend.protocol import Backend, Device
 from convdrop._backend.settings import configure_from_environment
 from convdrop._native.memory import address_of
+from convdrop._native.repeats import Repeating
 from convdrop._native.runtime import HAS_OPENMP, StandardFloatMode, available_isas, get_isa, set_isa
 
 __all__ = [
     "HAS_OPENMP",
     "HOST",
+    "Repeating",
     "StandardFloatMode",
     "address_of",
     "available_isas",

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convdrop._backend.protocol import Device, Draw, Mask, Memory, Operand, PoolMode, Span
+from convdrop._backend.protocol import ConvPass, ConvRun, Device, Draw, Mask, Memory, Operand, PoolMode, Span
 from convdrop._dtypes import DType
 from convdrop._geometry import Geometry
 from convdrop._layout import Shape, Strides
-from convdrop._native import dropout, elementwise, indexing, memory, normalize, planner, pool, reduce, runtime
+from convdrop._native import dropout, elementwise, indexing, memory, normalize, planner, pool, reduce, repeats, runtime
 
 
 @lru_cache(maxsize=1024)
 def _plan(
-    primitive: str,
+    which: ConvPass,
     geometry: Geometry,
     strides: tuple[Strides, Strides, Strides],
     itemsize: int,
@@ -27,7 +27,7 @@ def _plan(
     budget: planner.Budget,
     may_skip: bool,
 ) -> "planner.Plan":
-    return planner.plan(primitive, geometry, *strides, itemsize, threads, budget, may_skip)
+    return planner.plan(which, geometry, *strides, itemsize, threads, budget, may_skip)
 
 
 def _as_numpy(row_major: Operand) -> NDArray[Any]:
@@ -38,7 +38,16 @@ def _as_numpy(row_major: Operand) -> NDArray[Any]:
 class CpuBackend:
     def __init__(self) -> None:
         self.device = Device("cpu")
-        self.budget = planner.Budget()
+        self._budget = planner.Budget()
+
+    @property
+    def budget(self) -> planner.Budget:
+        return self._budget
+
+    @budget.setter
+    def budget(self, budget: planner.Budget) -> None:
+        self._budget = budget
+        repeats.forget()
 
     def allocate(self, size: int) -> Memory:
         return memory.empty(size)
@@ -102,12 +111,16 @@ class CpuBackend:
     def conv_weight_grad(self, w: Operand, x: Operand, y: Operand, geometry: Geometry) -> None:
         self._convolve("weight_grad", geometry, x, w, y, (w.address, x.address, y.address))
 
-    def _convolve(self, primitive: str, geometry: Geometry, x: Operand, w: Operand, y: Operand, run: Shape) -> None:
+    def conv_run(
+        self, which: ConvPass, x: Operand, w: Operand, y: Operand, geometry: Geometry, may_skip: bool = True
+    ) -> ConvRun:
         strides, isa, threads = (x.strides, w.strides, y.strides), runtime.get_isa(), runtime.get_num_threads()
+        return _plan(which, geometry, strides, x.dtype.itemsize, isa, threads, self._budget, may_skip).run
+
+    def _convolve(self, which: ConvPass, geometry: Geometry, x: Operand, w: Operand, y: Operand, run: Shape) -> None:
         # A plan that skips padded taps gives up on an Inf or NaN, which the zeros must be multiplied by.
-        for may_skip in (True, False):
-            if _plan(primitive, geometry, strides, x.dtype.itemsize, isa, threads, self.budget, may_skip).run(*run):
-                return
+        if not self.conv_run(which, x, w, y, geometry)(*run):
+            self.conv_run(which, x, w, y, geometry, False)(*run)
 
     def dropout(self, out: Operand, x: Operand, mask: Mask) -> None:
         stream = (*mask.draw, mask.first, mask.threshold, mask.scale)

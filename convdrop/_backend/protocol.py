@@ -1,6 +1,6 @@
 """What a device must provide. Callers validate and allocate; a backend computes what docs/numerics.md says."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from convdrop._dtypes import DType
@@ -65,6 +65,9 @@ class Span(NamedTuple):
 
 
 PoolMode = Literal["sum", "max", "unmark"]
+ConvPass = Literal["forward", "input_grad", "weight_grad"]
+# Takes the addresses of the result and both operands, and perhaps a bias's address and stride. False if it gave up.
+ConvRun = Callable[..., bool]
 
 
 class Backend(Protocol):
@@ -139,6 +142,9 @@ class Backend(Protocol):
     def conv_input_grad(self, x: Operand, y: Operand, w: Operand, bias: Operand | None, geometry: Geometry) -> None: ...
 
     def conv_weight_grad(self, w: Operand, x: Operand, y: Operand, geometry: Geometry) -> None: ...
+
+    def conv_run(self, which: ConvPass, x: Operand, w: Operand, y: Operand, geometry: Geometry) -> ConvRun | None:
+        """One of those three for any host memory with these layouts, or None if this device has no such thing."""
 
     def dropout(self, out: Operand, x: Operand, mask: Mask) -> None: ...
 

@@ -11,7 +11,7 @@ from convdrop._ops.views import sum_axes
 def conv_forward(x: V, weight: V, bias: V | None, geometry: Geometry, like: V | None = None) -> V:
     """In all three, the result's axes lie in the order of `like`'s, or else of the first operand's."""
     out = (x if like is None else like)._array.empty_like(geometry.output_shape)
-    if _is_empty(geometry):
+    if geometry.is_empty:
         _fill_with_bias(out, bias)
     else:
         out.storage.backend.conv_forward(out, x._array, weight._array, None if bias is None else bias._array, geometry)
@@ -26,7 +26,7 @@ def conv_forward(x: V, weight: V, bias: V | None, geometry: Geometry, like: V | 
 
 def conv_input_grad(g: V, weight: V, bias: V | None, geometry: Geometry, like: V | None = None) -> V:
     out = (g if like is None else like)._array.empty_like(geometry.input_shape)
-    if _is_empty(geometry):
+    if geometry.is_empty:
         _fill_with_bias(out, bias)
     else:
         out.storage.backend.conv_input_grad(
@@ -43,7 +43,7 @@ def conv_input_grad(g: V, weight: V, bias: V | None, geometry: Geometry, like: V
 
 def conv_weight_grad(x: V, g: V, geometry: Geometry, like: V | None = None) -> V:
     out = (x if like is None else like)._array.empty_like(geometry.weight_shape)
-    if _is_empty(geometry):
+    if geometry.is_empty:
         out.fill(0)
     else:
         out.storage.backend.conv_weight_grad(out, x._array, g._array, geometry)
@@ -53,10 +53,6 @@ def conv_weight_grad(x: V, g: V, geometry: Geometry, like: V | None = None) -> V
         ("input", x, lambda c, x, g: conv_input_grad(g, c, None, geometry, like=x), x, g),
         ("grad_output", g, lambda c, x, g: conv_forward(x, c, None, geometry, like=g), x, g),
     )
-
-
-def _is_empty(geometry: Geometry) -> bool:
-    return not (geometry.batch and geometry.in_channels and geometry.out_channels)
 
 
 def _fill_with_bias(out: Array, bias: V | None) -> None:

@@ -12,6 +12,7 @@ from convdrop._ops.conv import conv_input_grad, conv_weight_grad
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.conv import PerAxis
 from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
+from convdrop.nn._functional.repeats import Convolution, repeating
 
 __all__ = ["conv1d_input", "conv1d_weight", "conv2d_input", "conv2d_weight", "conv3d_input", "conv3d_weight"]
 
@@ -35,22 +36,32 @@ def _batched(
     return geometry, g if g.ndim == rank + 2 else g.unsqueeze(0)
 
 
-def _input(rank: int, input_size: Sequence[int], weight: Operand, grad_output: Same, *arguments: Any) -> Same:
+@repeating
+def _input(
+    grad_output: Same, weight: Operand, rank: int, input_size: Sequence[int], *arguments: Any
+) -> tuple[Same, Convolution | None]:
     call = f"conv{rank}d_input"
     shape, g = _shape(call, "input_size", input_size), as_floats(call, "grad_output", grad_output)
     w = as_partner(call, "weight", weight, "grad_output", g)
     geometry, g = _batched(call, rank, shape, w.shape, g, arguments)
     result = conv_input_grad(g, w, None, geometry)
-    return returned(result if len(shape) == rank + 2 else result.squeeze(0), grad_output, weight)
+    if len(shape) < rank + 2:
+        return returned(result.squeeze(0), grad_output, weight), None
+    return returned(result, grad_output, weight), ("input_grad", result, w, g, geometry)
 
 
-def _weight(rank: int, input: Operand, weight_size: Sequence[int], grad_output: Same, *arguments: Any) -> Same:
+@repeating
+def _weight(
+    input: Operand, grad_output: Same, rank: int, weight_size: Sequence[int], *arguments: Any
+) -> tuple[Same, Convolution | None]:
     call = f"conv{rank}d_weight"
     shape, x = _shape(call, "weight_size", weight_size), as_floats(call, "input", input)
     geometry, g = _batched(
         call, rank, x.shape, shape, as_partner(call, "grad_output", grad_output, "input", x), arguments
     )
-    return returned(conv_weight_grad(x if x.ndim == rank + 2 else x.unsqueeze(0), g, geometry), grad_output, input)
+    x = x if x.ndim == rank + 2 else x.unsqueeze(0)
+    result = conv_weight_grad(x, g, geometry)
+    return returned(result, grad_output, input), ("weight_grad", x, result, g, geometry)
 
 
 def conv1d_input(
@@ -63,7 +74,7 @@ def conv1d_input(
     groups: int = 1,
 ) -> Same:
     """The gradient of `conv1d` with respect to its input."""
-    return _input(1, input_size, weight, grad_output, stride, padding, dilation, groups)
+    return _input(grad_output, weight, 1, input_size, stride, padding, dilation, groups)
 
 
 def conv1d_weight(
@@ -76,7 +87,7 @@ def conv1d_weight(
     groups: int = 1,
 ) -> Same:
     """The gradient of `conv1d` with respect to its weight."""
-    return _weight(1, input, weight_size, grad_output, stride, padding, dilation, groups)
+    return _weight(input, grad_output, 1, weight_size, stride, padding, dilation, groups)
 
 
 def conv2d_input(
@@ -89,7 +100,7 @@ def conv2d_input(
     groups: int = 1,
 ) -> Same:
     """The gradient of `conv2d` with respect to its input."""
-    return _input(2, input_size, weight, grad_output, stride, padding, dilation, groups)
+    return _input(grad_output, weight, 2, input_size, stride, padding, dilation, groups)
 
 
 def conv2d_weight(
@@ -102,7 +113,7 @@ def conv2d_weight(
     groups: int = 1,
 ) -> Same:
     """The gradient of `conv2d` with respect to its weight."""
-    return _weight(2, input, weight_size, grad_output, stride, padding, dilation, groups)
+    return _weight(input, grad_output, 2, weight_size, stride, padding, dilation, groups)
 
 
 def conv3d_input(
@@ -115,7 +126,7 @@ def conv3d_input(
     groups: int = 1,
 ) -> Same:
     """The gradient of `conv3d` with respect to its input."""
-    return _input(3, input_size, weight, grad_output, stride, padding, dilation, groups)
+    return _input(grad_output, weight, 3, input_size, stride, padding, dilation, groups)
 
 
 def conv3d_weight(
@@ -128,4 +139,4 @@ def conv3d_weight(
     groups: int = 1,
 ) -> Same:
     """The gradient of `conv3d` with respect to its weight."""
-    return _weight(3, input, weight_size, grad_output, stride, padding, dilation, groups)
+    return _weight(input, grad_output, 3, weight_size, stride, padding, dilation, groups)

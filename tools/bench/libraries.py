@@ -76,7 +76,7 @@ class Convdrop(Autograd):
             plans.append(make(*arguments))
             return plans[-1]
 
-        self.library._backend.cpu._plan.cache_clear()
+        self.library._backend.HOST.budget = planner.Budget()  # so that the plan is made afresh
         with mock.patch.object(planner, "plan", watched):
             self.convolution(layer, which, "default", "float32")()
         return max(plan.workspace for plan in plans)

@@ -4,35 +4,33 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from convdrop import _geometry
+from convdrop._backend.protocol import ConvPass
 from convdrop._functions.operands import as_floats
 from convdrop._geometry import Geometry
 from convdrop._ops.conv import conv_forward, conv_input_grad
-from convdrop._tensor import Tensor
 from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
+from convdrop.nn._functional.repeats import Convolution, repeating
 
 PerAxis = int | Sequence[int]
 
 
+@repeating
 def _convolve(
-    call: str,
-    rank: int,
-    primitive: Callable[[Tensor, Tensor, Tensor | None, Geometry], Tensor],
-    input: Same,
-    weight: Operand,
-    bias: Operand | None,
-    *arguments: Any,
-) -> Same:
+    input: Same, weight: Operand, bias: Operand | None, call: str, rank: int, which: ConvPass, *arguments: Any
+) -> tuple[Same, Convolution | None]:
     x = as_floats(call, "input", input)
     w = as_partner(call, "weight", weight, "input", x)
     b = None if bias is None else as_partner(call, "bias", bias, "input", x)
-    is_forward = primitive is conv_forward
+    is_forward = which == "forward"
     describe: Callable[..., Geometry] = _geometry.forward if is_forward else _geometry.transposed
     geometry = describe(call, rank, x._array.shape, w._array.shape, *arguments)
     if b is not None:
         _geometry.check_bias(call, b._array.shape, geometry.out_channels if is_forward else geometry.in_channels)
-    if len(x._array.shape) == rank + 2:
-        return returned(primitive(x, w, b, geometry), input, weight, bias)
-    return returned(primitive(x.unsqueeze(0), w, b, geometry).squeeze(0), input, weight, bias)
+    primitive = conv_forward if is_forward else conv_input_grad
+    if len(x._array.shape) < rank + 2:
+        return returned(primitive(x.unsqueeze(0), w, b, geometry).squeeze(0), input, weight, bias), None
+    y = primitive(x, w, b, geometry)
+    return returned(y, input, weight, bias), (which, x, w, y, geometry) if is_forward else (which, y, w, x, geometry)
 
 
 def conv1d(
@@ -48,7 +46,7 @@ def conv1d(
 
     `padding` may be "same" or "valid". The output's axes lie in memory in the order of the input's.
     """
-    return _convolve("conv1d", 1, conv_forward, input, weight, bias, stride, padding, dilation, groups)
+    return _convolve(input, weight, bias, "conv1d", 1, "forward", stride, padding, dilation, groups)
 
 
 def conv2d(
@@ -64,7 +62,7 @@ def conv2d(
 
     `padding` may be "same" or "valid". The output's axes lie in memory in the order of the input's.
     """
-    return _convolve("conv2d", 2, conv_forward, input, weight, bias, stride, padding, dilation, groups)
+    return _convolve(input, weight, bias, "conv2d", 2, "forward", stride, padding, dilation, groups)
 
 
 def conv3d(
@@ -80,7 +78,7 @@ def conv3d(
 
     `padding` may be "same" or "valid". The output's axes lie in memory in the order of the input's.
     """
-    return _convolve("conv3d", 3, conv_forward, input, weight, bias, stride, padding, dilation, groups)
+    return _convolve(input, weight, bias, "conv3d", 3, "forward", stride, padding, dilation, groups)
 
 
 def conv_transpose1d(
@@ -95,7 +93,7 @@ def conv_transpose1d(
 ) -> Same:
     """The adjoint of `conv1d`, with a weight of (C, out_channels / groups, L)."""
     arguments = stride, padding, output_padding, dilation, groups
-    return _convolve("conv_transpose1d", 1, conv_input_grad, input, weight, bias, *arguments)
+    return _convolve(input, weight, bias, "conv_transpose1d", 1, "input_grad", *arguments)
 
 
 def conv_transpose2d(
@@ -110,7 +108,7 @@ def conv_transpose2d(
 ) -> Same:
     """The adjoint of `conv2d`, with a weight of (C, out_channels / groups, H, W)."""
     arguments = stride, padding, output_padding, dilation, groups
-    return _convolve("conv_transpose2d", 2, conv_input_grad, input, weight, bias, *arguments)
+    return _convolve(input, weight, bias, "conv_transpose2d", 2, "input_grad", *arguments)
 
 
 def conv_transpose3d(
@@ -125,4 +123,4 @@ def conv_transpose3d(
 ) -> Same:
     """The adjoint of `conv3d`, with a weight of (C, out_channels / groups, D, H, W)."""
     arguments = stride, padding, output_padding, dilation, groups
-    return _convolve("conv_transpose3d", 3, conv_input_grad, input, weight, bias, *arguments)
+    return _convolve(input, weight, bias, "conv_transpose3d", 3, "input_grad", *arguments)

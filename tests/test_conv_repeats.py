@@ -1,0 +1,142 @@
+"""A convolution that is called again skips its Python, and nobody can tell."""
+
+import gc
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import convdrop as cd
+import convdrop.nn.functional as F
+import reference
+from cases import DTYPES, LAYOUTS, Layer, assert_same_bits, laid_out, pick, random_layer
+from convdrop._backend.cpu import CpuBackend
+from convdrop._native import runtime
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    """Gains an item for each call that goes the long way."""
+    calls, convolve = [], CpuBackend._convolve
+    monkeypatch.setattr(CpuBackend, "_convolve", lambda *arguments: calls.append(convolve(*arguments)))
+    return calls
+
+
+def four_calls(layer, x, w, g, biases):
+    return (
+        layer.forward(x, w, biases[0]),
+        layer.transposed(g, w, biases[1]),
+        layer.input_grad(g, w),
+        layer.weight_grad(x, g),
+    )
+
+
+def test_repeat_reads_the_new_operands_in_their_own_layouts(checked, seeds):
+    for seed in seeds(40):
+        rng = np.random.default_rng(seed)
+        layer = random_layer(rng, 100_000)
+        for _ in range(3):
+            dtype, layouts, gap = pick(rng, DTYPES), [pick(rng, LAYOUTS) for _ in range(3)], pick(rng, [1, 2, -1])
+            for turn in range(2):
+                same = np.random.default_rng(seed)
+                arrays = [laid_out(*pair, same) for pair in zip(layer.operands(rng, dtype), layouts, strict=True)]
+                sizes = layer.output_shape[1], layer.input_shape[1]
+                biases = [rng.standard_normal(size * abs(gap)).astype(dtype)[::gap] for size in sizes]
+                expected = four_calls(layer, *arrays, biases)
+                checked.clear()
+                found = four_calls(layer, *map(cd.from_numpy, arrays), list(map(cd.from_numpy, biases)))
+                assert not (turn and checked)
+                for tensor, array in zip(found, expected, strict=True):
+                    assert_same_bits(tensor, array, f"seed {seed}")
+                    assert tensor.numpy().strides == array.strides
+
+
+def test_arguments_that_only_equal_a_known_one_are_still_refused():
+    x, w = cd.ones(1, 2, 5, 5), cd.ones(2, 2, 3, 3)
+    F.conv2d(x, w, stride=1), F.conv2d(x, w, stride=(1, 1))
+    for stride in (1.0, True, (1, 1.0), (True, 1), "1", None):
+        with pytest.raises(TypeError, match=r"conv2d.*stride"):
+            F.conv2d(x, w, stride=stride)
+    F.conv2d(x, w, padding=0)
+    with pytest.raises(ValueError, match="conv2d"):
+        F.conv2d(x, w, padding=1 << 64)
+    with pytest.raises(TypeError, match="conv2d"):
+        F.conv2d(x, w.double())
+
+
+def test_operand_on_another_device_is_still_refused(on_other_device):
+    x, w = cd.ones(1, 2, 5), cd.ones(2, 2, 3)
+    F.conv1d(x, w)
+    with pytest.raises((RuntimeError, ValueError), match="other:1"):
+        F.conv1d(x, on_other_device(w))
+
+
+def test_changed_list_and_new_string_are_read_again():
+    x, w, padding = cd.ones(1, 1, 5, 5), cd.ones(1, 1, 3, 3), [0, 0]
+    for side in (0, 1, 2, 0):
+        padding[1] = side
+        assert F.conv2d(x, w, padding=padding).shape == (1, 1, 3, 3 + 2 * side)
+    for word, side in [("SAME", 5), ("VALID", 3)] * 3:
+        assert F.conv2d(x, w, padding=word.lower()).shape == (1, 1, side, side)
+
+
+def test_layer_records_its_graph_after_inference(checked):
+    layer, x = cd.nn.Conv1d(2, 3, 3), cd.ones(1, 2, 5)
+    with cd.no_grad():
+        assert [layer(x).requires_grad for _ in range(3)] == [False] * 3
+    assert len(checked) == 1
+    layer(x).sum().backward()
+    assert layer.weight.grad.tolist() == [[[3.0] * 3] * 2] * 3
+
+
+def test_results_share_nothing():
+    x, w = cd.ones(1, 1, 4), cd.ones(1, 1, 2)
+    first = F.conv1d(x, w).mul_(5).requires_grad_()
+    second, third = F.conv1d(x, w), F.conv1d(x, w)
+    scale = cd.ones(3, requires_grad=True)
+    product = (third * scale).sum()
+    second[0].add_(1)
+    product.backward()
+    assert [each.tolist() for each in (first, second, third)] == [[[[value] * 3]] for value in (10, 3, 2)]
+    assert not second.requires_grad
+    assert scale.grad.tolist() == [2] * 3
+
+
+def test_infinite_weight_meets_the_padding_in_a_repeat(isa):
+    layer = Layer.of(1, 32, 32, (4, 4), 3, padding=1)
+    x, w, _ = layer.operands(np.random.default_rng(0), np.float32)
+    layer.forward(cd.from_numpy(x), cd.from_numpy(w))
+    w[0, 0, 0, 0] = np.inf
+    assert_same_bits(layer.forward(cd.from_numpy(x), cd.from_numpy(w)), reference.conv_forward(layer, x, w))
+
+
+def test_new_setting_gets_a_new_plan(checked):
+    x, w = cd.ones(1, 1, 4), cd.ones(1, 1, 2)
+    settings = [(isa, count) for isa in runtime.available_isas() for count in ((1, 2) if runtime.HAS_OPENMP else (1,))]
+    for isa, count in settings * 2:
+        runtime.set_isa(isa), cd.set_num_threads(count)
+        F.conv1d(x, w)
+    assert len(checked) == len(settings)
+
+
+def test_repeats_hold_on_to_nothing():
+    x, w = cd.ones(1, 1, 4), cd.ones(1, 1, 2)
+    held = x, x._array, x._array.storage
+    counts = list(map(sys.getrefcount, held))
+    F.conv1d(x, w), gc.collect()
+    blocks = sys.getallocatedblocks()
+    for _ in range(2000):
+        F.conv1d(x, w)
+    assert sys.getallocatedblocks() - blocks < 200
+    assert list(map(sys.getrefcount, held)) == counts
+
+
+def test_threads_repeat_while_the_recipes_overflow():
+    def totals(value):
+        w = cd.full((1, 1, 1), value)
+        return [F.conv1d(cd.ones(1, 1, size), w).sum().item() for size in range(1, 1200) for _ in range(2)]
+
+    with ThreadPoolExecutor(3) as pool:
+        for value, found in zip((1.0, 2.0, 3.0), pool.map(totals, (1.0, 2.0, 3.0)), strict=True):
+            assert found == [size * value for size in range(1, 1200) for _ in range(2)]
