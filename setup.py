@@ -19,7 +19,10 @@ HEADERS = sorted(str(path) for folder in INCLUDE_DIRS for path in Path(folder).g
 # None of these may change a value. They follow the user's CXXFLAGS, and undo any that would.
 FLAGS = ["-std=c++17", "-g0", "-fno-fast-math", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
 
-X86 = {"avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx2", "-mfma"], "avx2": ["-mavx2", "-mfma"]}
+X86 = {
+    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx2", "-mfma"],
+    "avx2": ["-mavx2", "-mfma"],
+}
 ARM: dict[str, list[str]] = {"neon": []}
 ISAS = {
     **{"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(sysconfig.get_platform().rpartition("-")[2], {}),

@@ -75,9 +75,9 @@ class GatherChoice:
             self.width = min(columns, 2 if self.dense else 1)
             self.cycles = units * points * columns * (self.depth * 0.55 + 1)
         elif lanes == MASKED_LANES:
-            # Unpacked rows stay in the cache less well from one panel to the next: above all if they are many, or
-            # fall on a few cache sets. Each tap also loads new masks.
-            crowded = problem.taps > 1 or problem.channels > 256 or problem.source_strides[5] % 1024 == 0 and problem.channels > 32
+            # Unpacked rows stay in the cache less well from one panel to the next: above all if they are many.
+            # Each tap also loads new masks.
+            crowded = problem.taps > 1 or problem.channels > 256
             self.cycles *= (1 if columns <= self.width else 1.15 if crowded else 1.02) + 2 / (problem.channels * self.width)
         self.height = tile_height(problem, lanes, self.width, points)
         self.steps = units * points / self.height * ceil_div(columns, self.width) * self.depth * useful
@@ -147,6 +147,8 @@ class GatherChoice:
             # What is fetched ahead takes the cache too.
             touched = problem.channels + (0 if lanes == GROUP_LANES or is_cached(problem, budget) else outs)
             limit = min(limit, max(least, room // (groups * touched * size)) * (4 if lanes == GROUP_LANES else 1))
+        if not dense and self.depth >= 48 and problem.outs >= 32 and not is_cached(problem, budget, self.depth):
+            limit = min(limit, max(8 * problem.vector, budget.window * 3 // 4 // (groups * (problem.channels + outs) * size)))
         positions = largest(max(1, limit), lambda count: footprint(count, groups) <= room)
         box = problem.box_of(positions, 1 if dense else problem.vector)
         if lanes == POINT_LANES and self.direct:

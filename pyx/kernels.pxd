@@ -12,6 +12,7 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
     enum:
         kMaxTileWidth
         kMaxOperands
+        kMaxRollingOuts
         kOperatorCount
         kPieceBytes
         kPieceCredit
@@ -47,6 +48,15 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         int stride, top, left
         bint transposed, pads_right
 
+    struct Band:
+        const char* source
+        const char* weight
+        const char* bias
+        char* out
+        int64_t source_row, source_channel, out_row, out_channel, weight_channel, weight_out, bias_out, next_source, next_out
+        int64_t channels, source_rows, source_width, out_width, first_row, end_row, top, first_tap, tap_step
+        int taps, outs
+
     struct PixelRow:
         const char* source[3]
         const char* gradient
@@ -63,7 +73,7 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         const Mask* masks
         Lookahead* ahead
         int64_t point_count, run_count, sliding_row
-        int64_t window_step, panel_step, out_step
+        int64_t window_step, panel_step, out_step, plane_stride
         int64_t repeats, next_window, next_panel, next_out
         int lanes, width, height
         bint resume, biased
@@ -127,6 +137,7 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         bint (*all_finite)(const char*, int64_t) noexcept nogil
         void (*stencil)(const Plane*) noexcept nogil
         void (*narrow_stencil)(const Plane*) noexcept nogil
+        void (*rolling)(const Band*) noexcept nogil
         void (*stencil_weight_grad)(const PixelRow*, int64_t, int64_t) noexcept nogil
         void (*planar_weight_grad)(Planes*, int64_t, int64_t) noexcept nogil
         Elementwise pack, copy, gather, scatter, scatter_add

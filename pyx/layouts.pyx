@@ -247,16 +247,16 @@ def panel_layout(problem, lanes, width, sizes, groups, outs, source_strides, bia
     return {
         "lanes": lanes, "width": width, "group_lanes": group_lanes, "out_lanes": out_lanes,
         "source_strides": source_strides, "layout": layout, "header": row * biased,
-        "bytes": unit * ceil_div(groups, group_lanes), "panel_unit": unit,
+        "bytes": unit * ceil_div(groups, group_lanes), "panel_unit": unit, "plane_stride": 0,
         "has_gaps": problem.outs % out_lanes or problem.groups % group_lanes,
     }
 
 
-def panels_in_place(panels):
+def panels_in_place(panels, as_planes):
     """Turns a Panels struct into one that reads its operand where it lies."""
     *positions, group, out = panels["source_strides"]
     layout = [blocked(stride) for stride in (*positions, group, out * panels["width"] * panels["out_lanes"])]
-    panels.update(layout=layout, bytes=0, panel_unit=group * panels["group_lanes"])
+    panels.update(layout=layout, bytes=0, panel_unit=group * panels["group_lanes"], plane_stride=out * as_planes)
 
 
 def lane_counts(problem, lanes):

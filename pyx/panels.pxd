@@ -11,6 +11,7 @@ cdef struct Panels:
     int64_t source_strides[kAxes]
     Blocked layout[kAxes]
     int64_t header, bytes  # the header is the bias row; no bytes if the operand is read where it lies
+    int64_t plane_stride  # between its lanes, if it is read as planes
     # A unit is one group, or one vector of groups.
     int64_t window_unit, panel_unit, out_unit, out_column, window_step
     int64_t sweep  # panels that a tile of points visits before the next tile starts

@@ -77,7 +77,7 @@ cdef void multiply_panels(
     cdef int64_t depth, first = 0, end = 0
     job.lanes, job.window, job.panel, job.out, job.resume = panels.lanes, window, packed, out, resume
     job.points, job.point_count = tables.points, tables.point_count
-    job.masks, job.height = tables.masks, panels.height
+    job.masks, job.height, job.plane_stride = tables.masks, panels.height, panels.plane_stride
     job.ahead = &tables.ahead if tables.ahead.next != tables.ahead.end else NULL
     job.sliding_row = tables.sliding_row if panels.slides else 0
     job.window_step, job.panel_step, job.out_step = panels.window_step, panels.layout[3].outer, panels.out_column

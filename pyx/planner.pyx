@@ -1,6 +1,6 @@
 """From a geometry and its operands' strides to a plan that can be run many times."""
 
-from convdrop._native import conv, depthwise, weight_grad
+from convdrop._native import conv, depthwise, rolling, weight_grad
 from convdrop._native.conv_tiling import GatherChoice
 from convdrop._native.layouts import Axis, Problem
 from convdrop._native.tiling import Budget, choose
@@ -23,6 +23,8 @@ def plan(primitive, geometry, x, w, y, itemsize, threads, budget, may_skip):
         return Swapped(problem, reduce) if Swapped.fits(problem) else reduce(problem)
     if budget.stencils and depthwise.fits(problem):
         return depthwise.Plan(problem)
+    if budget.stencils and may_skip and rolling.fits(problem, budget):
+        return rolling.Plan(problem, budget)
     return PhasesAsChannels(problem, gather) if PhasesAsChannels.fits(problem) else gather(problem)
 
 

@@ -31,6 +31,7 @@ class Budget:
     trees = 8 << 20  # for each worker
     cycles_per_worker = 10_000
     cycles_per_task = 100_000
+    turning_points = 16  # the most of a weight gradient that kernels/turning.h takes
     skip_share = 0.025  # of an axis's taps
     skip_work = 4096  # multiply-adds at each position
 
@@ -106,7 +107,7 @@ def copy_cycles(problem, planar_from, planar_to, channels, gap=1):
     if planar_from and planar_to and gap > 1:
         return 0.6 if gap == 2 and row >= 8 else 1.2
     if planar_from and planar_to or channels == 1:
-        return 0.05 * problem.itemsize if row >= 8 else 1.0
+        return (0.05 if row >= 2 * problem.vector else 0.08) * problem.itemsize if row >= 8 else 1.0
     if not planar_from and not planar_to:
         return 0.05 * problem.itemsize if channels >= 8 else 0.5 if channels >= 4 else 1.0
     if min(row, channels) >= 8:

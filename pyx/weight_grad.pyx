@@ -36,6 +36,7 @@ cdef struct Tiling:
 
 cdef struct Worker:
     Filling filling
+    int64_t listed_channels  # of the points in the tables
     bint has_packed, met_nonfinite
     char* window
     char* panels
@@ -121,35 +122,33 @@ cdef void list_points(const Job* job, const Taps* taps, int64_t channels, Tables
 cdef void list_runs(Tiling* tiling, const Box* box, const Taps* taps, int64_t first, int64_t count, Tables* tables) noexcept nogil:
     """The reduction over `count` positions of the box from `first`, less those that these taps read as padding."""
     cdef const Axis* axes = tiling.window.axes
-    cdef int64_t at[4]
+    cdef const Blocked* layout = tiling.panels.layout
     cdef int64_t low[4]
     cdef int64_t high[4]
-    cdef int64_t start, end, window, panel
+    cdef int64_t width = box.size[3], area = box.size[2] * width, end = first + count, plane = first // area
+    cdef int64_t n = plane // box.size[1], d = plane % box.size[1], h = first % area // width, position, start, stop, window, panel
     cdef int level
-    cdef bint inside
-    for level in range(3, -1, -1):
-        at[level], first = first % box.size[level], first // box.size[level]
+    for level in range(1, 4):
         low[level], high[level] = 0, box.size[level]
         if axes[level].skips:
-            low[level] = first_step_from(&axes[level], taps.first[level], 0) - box.start[level]
-            high[level] = first_step_from(&axes[level], taps.first[level], axes[level].source_size) - box.start[level]
+            low[level] = min(high[level], max(0, first_step_from(&axes[level], taps.first[level], 0) - box.start[level]))
+            high[level] = min(high[level], first_step_from(&axes[level], taps.first[level], axes[level].source_size) - box.start[level])
     tables.run_count = 0
-    while count > 0:
-        start, end = max(at[3], low[3]), min(at[3] + count, box.size[3], high[3])
-        inside, window, panel = start < end, start * axes[3].step_bytes, start * tiling.panels.layout[3].outer
-        for level in range(3):
-            inside = inside and low[level] <= at[level] < high[level]
-            window += at[level] * axes[level].step_bytes
-            panel += at[level] * tiling.panels.layout[level].outer
-        if inside:
-            add_run(&tiling.panels, tables, window, panel, end - start, 0)
-        count -= box.size[3] - at[3]
-        at[3] = 0
-        for level in range(2, -1, -1):
-            at[level] += 1
-            if at[level] < box.size[level]:
-                break
-            at[level] = 0
+    while plane * area < end:
+        h = max(h, low[2])
+        position = plane * area + h * width
+        stop = min(end, plane * area + high[2] * width) if low[1] <= d < high[1] else position
+        window = n * axes[0].step_bytes + d * axes[1].step_bytes + h * axes[2].step_bytes
+        panel = n * layout[0].outer + d * layout[1].outer + h * layout[2].outer
+        while position < stop:
+            start = max(low[3], first - position)
+            count = min(high[3], end - position) - start
+            if count > 0:
+                add_run(&tiling.panels, tables, window + start * axes[3].step_bytes, panel + start * layout[3].outer, count, 0)
+            position, window, panel = position + width, window + axes[2].step_bytes, panel + layout[2].outer
+        plane, d, h = plane + 1, d + 1, 0
+        if d == box.size[1]:
+            n, d = n + 1, 0
 
 
 cdef bint next_class(const Axis* axes, Taps* taps) noexcept nogil:
@@ -239,7 +238,9 @@ cdef void multiply_classes(
     for level in range(4):
         taps.first[level], taps.end[level] = 0, 1 if tiling.window.axes[level].skips else tiling.window.axes[level].taps
     while True:
-        list_points(job, &taps, block.sizes[3], &worker.tables)
+        if tiling.skips or worker.listed_channels != block.sizes[3]:
+            list_points(job, &taps, block.sizes[3], &worker.tables)
+            worker.listed_channels = block.sizes[3]
         list_runs(tiling, box, &taps, first, count, &worker.tables)
         multiply_panels(
             job.kernels, &tiling.panels, &worker.tables, window, panels, sums, block.sizes[kGroup], block.sizes[kChannel], resume
@@ -345,7 +346,7 @@ cdef class Plan:
         with nogil:
             for index in range(tiling.workers):
                 worker = worker_of(&job, index)
-                worker.filling.box, worker.has_packed, worker.met_nonfinite = -1, False, False
+                worker.filling.box, worker.listed_channels, worker.has_packed, worker.met_nonfinite = -1, 0, False, False
                 worker.window = <char*>worker + whole_lines(sizeof(Worker))
                 worker.panels = worker.window + whole_lines(self.window_bytes)
                 worker.tables.points = <Point*>(worker.panels + whole_lines(tiling.panels.bytes))

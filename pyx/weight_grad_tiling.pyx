@@ -47,7 +47,12 @@ class WeightGradChoice:
             joined = row.taps if self.dense_row else 1
             points = problem.taps // joined * ceil_div(joined * problem.channels, vector)
         columns, units = ceil_div(problem.outs, self.out_lanes), ceil_div(problem.groups, self.group_lanes)
-        self.width, step = choose_width(problem, lanes, columns, points)
+        self.turns = (
+            lanes == CHANNEL_LANES and vector > 1 and problem.outs % vector == 0 and points <= budget.turning_points
+            and row.strides[1] == problem.itemsize and row.size >= vector // 2
+            and problem.position_strides[5] % 2048 != 0  # or else the planes would evict each other
+        )
+        self.width, step = choose_width(problem, lanes, columns, points, 1 if self.turns else None)
         useful = prod([1 - axis.padded_share() for axis, skip in zip(axes, self.skips) if skip])
         self.cycles = units * (step * problem.positions * useful + 6 * points * columns)
         self.height = tile_height(problem, lanes, self.width, points)
@@ -74,7 +79,7 @@ class WeightGradChoice:
         lane_stride, lane_count = problem.position_strides[5], problem.outs
         if lanes == GROUP_LANES:
             lane_stride, lane_count = problem.position_strides[4], groups
-        self.gradient_in_place = self.stencil or (
+        self.gradient_in_place = self.stencil or self.turns or (
             lane_stride == problem.itemsize and row.strides[1] > 0 and lane_count % (self.out_lanes * self.group_lanes) == 0
             and (lanes != GROUP_LANES or problem.outs == 1) and (wide or lanes != CHANNEL_LANES or points <= 4 * self.height)
         )
@@ -158,7 +163,7 @@ class WeightGradChoice:
         results = [blocked(stride) for stride in strides]
         panels = panel_layout(problem, lanes, self.width, box, groups, outs, problem.position_strides, False)
         if self.gradient_in_place:
-            panels_in_place(panels)
+            panels_in_place(panels, self.turns)
         sweep = 1 if order == UNITS or outs <= self.width * self.out_lanes else outs
         counts = [ceil_div(problem.groups, groups), ceil_div(problem.channels, channels), ceil_div(problem.outs, outs)]
         blocks, parts, row = prod(counts), 1, window["axes"][3]
@@ -173,7 +178,7 @@ class WeightGradChoice:
         touched = groups * problem.itemsize * (problem.entries(box, True) * channels + prod(box) * outs)
         # The channels-last stencil fetches ahead by itself, and the narrowest tile has no time to.
         hurried = lanes == CHANNEL_LANES and self.width == 1
-        looks = (self.rings or not self.stencil) and not (hurried or is_cached(problem, budget))
+        looks = (self.rings or not self.stencil) and not (hurried or is_cached(problem, budget, problem.taps * problem.channels))
         pieces, longest_run = look_ahead(problem, budget, touched, tile_steps) if looks else NO_LOOKAHEAD
         connect(panels, window, results, row["step_bytes"], sweep, kWeightGradChunk, slides, self.height, longest_run)
         return {

@@ -74,6 +74,32 @@ def shallow_layer(rng):
     return Layer.of(pick(rng, [1, 3]), *channels, size, kernel, pick(rng, [1, 1, 2]), padding, groups=pick(rng, [1, 2]))
 
 
+def rolling_layer(rng):
+    """A square kernel at stride 1, with few outputs in each group: forward, in the input gradient, or in both."""
+    kernel, few, many = pick(rng, [3, 3, 5, 7]), int(rng.integers(1, 5)), pick(rng, [1, 1, 2, 4, 9])
+    padding = [pick(rng, [kernel // 2, int(rng.integers(kernel))]) for _ in range(2)]
+    size = [pick(rng, [1, 2, 9, 60]), int(rng.integers(1, pick(rng, [20, 70])))]
+    size = tuple(max(length, kernel - 2 * side) for length, side in zip(size, padding, strict=True))
+    channels = pick(rng, [(few, many), (many, few), (1, 1)])
+    return Layer.of(pick(rng, [1, 2]), *channels, size, kernel, 1, tuple(padding), groups=pick(rng, [1, 1, 3]))
+
+
+def turning_layer(rng):
+    """Whole vectors of outputs, each with up to 16 weights."""
+    kernel = pick(rng, [(1, 1), (1, 1), (1, 2), (3, 1), (2, 2), (1, 5), (3, 3), (1, 11), (4, 4)])
+    channels, outs = int(rng.integers(1, 16 // (kernel[0] * kernel[1]) + 1)), pick(rng, [16, 16, 32, 80])
+    size, padding = (int(rng.integers(4, 20)), int(rng.integers(11, 50))), (pick(rng, [0, 1]), pick(rng, [0, 1, 2]))
+    return Layer.of(
+        pick(rng, [1, 3]), channels, outs, size, kernel, pick(rng, [1, 1, 2]), padding, groups=pick(rng, [1, 2])
+    )
+
+
+def sparse_layer(rng):
+    """A 1x1 kernel that reads every second column, of which the last may end its row."""
+    size = pick(rng, [1, 3]), int(rng.integers(3, 40))
+    return Layer.of(pick(rng, [1, 2]), pick(rng, [4, 9, 16, 35]), pick(rng, [16, 40]), size, 1, 2)
+
+
 def test_random_layers_match_the_reference(device, threads, seeds):
     for seed in seeds(60):
         rng = np.random.default_rng([seed, threads])
@@ -122,6 +148,21 @@ def test_short_reductions_match_the_reference(isa, seeds):
         layer = shallow_layer(rng)
         HOST.budget = pick(rng, [Budget(), Budget(), small_budget(rng, pick(rng, list(LANES.values())))])
         assert_primitives_match_reference(layer, *random_operands(layer, rng), rng, f"seed {seed}")
+
+
+@pytest.mark.parametrize("kind", [rolling_layer, turning_layer, sparse_layer], ids=["rolling", "turning", "sparse"])
+def test_kernels_for_planes_match_the_reference(isa, kind, seeds):
+    for seed in seeds(150):
+        rng = np.random.default_rng([seed, 1000])
+        layer, layout = kind(rng), pick(rng, ["default", "default", "misaligned", "broadcast"])
+        cd.set_num_threads(pick(rng, [1, 2, 7]))
+        HOST.budget = pick(rng, [Budget(), Budget(window=16 << 10), small_budget(rng, layouts.CHANNEL_LANES)])
+        x, w, g = layer.operands(rng, pick(rng, DTYPES))
+        if rng.random() < 0.2:
+            spoiled = pick(rng, [x, w, g])
+            spoiled.flat[pick(rng, [0, -1])] = np.inf
+        x, w, g = laid_out(x, layout, rng), laid_out(w, "default", rng), laid_out(g, layout, rng)
+        assert_primitives_match_reference(layer, x, w, g, rng, f"seed {seed}")
 
 
 @pytest.mark.parametrize("layout", ["default", "channels_last"])

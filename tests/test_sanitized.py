@@ -9,7 +9,16 @@ from cases import DTYPES, LAYOUTS, assert_primitives_match_reference, assert_sam
 from convdrop._backend import HOST
 from convdrop._native import runtime
 from operations import OPERATIONS, evaluate
-from test_conv_reference import LANES, random_operands, shallow_layer, small_budget, stencil_layer
+from test_conv_reference import (
+    LANES,
+    random_operands,
+    rolling_layer,
+    shallow_layer,
+    small_budget,
+    sparse_layer,
+    stencil_layer,
+    turning_layer,
+)
 
 
 def test_random_geometries_match_the_reference(isa, seeds):
@@ -25,9 +34,10 @@ def test_random_geometries_match_the_reference(isa, seeds):
 
 
 def test_kernels_for_special_shapes_match_the_reference(isa, seeds):
-    for seed in seeds(60):
+    for seed in seeds(120):
         rng = np.random.default_rng([seed, len(isa), 900])
-        layer, layout = pick(rng, [stencil_layer, shallow_layer])(rng), pick(rng, ["default", "channels_last"])
+        layer = pick(rng, [stencil_layer, shallow_layer, rolling_layer, turning_layer, sparse_layer])(rng)
+        layout = pick(rng, ["default", "default", "channels_last"])
         operands = [laid_out(array, layout, rng) for array in layer.operands(rng, pick(rng, DTYPES))]
         assert_primitives_match_reference(layer, *operands, rng, f"seed {seed}")
 

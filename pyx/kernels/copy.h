@@ -61,60 +61,68 @@ struct Copier {
         }
     }
 
-    // Transposes kCount source rows of kColumns. Loading by halves does one round of shuffles for nothing.
-    CONVDROP_INLINE void transpose_block(char* to, int64_t to_row, const char* from, int64_t from_row) {
-        V v[kColumns];
+    // kCount source rows of kColumns, as kColumns vectors. Loading by halves does one round of shuffles for nothing.
+    CONVDROP_INLINE void load_turned(V (&v)[kColumns], const char* from, int64_t from_row) {
         UNROLLED_FOR (int i = 0; i < kColumns; ++i) {
-            const char* row = from + (i + i / kPart * kPart) * from_row;
-            if constexpr (Bytes == 16) v[i] = load<V>(row);
-            else v[i] = load_halves<V>(row, row + kPart * from_row);
+            if (i) from += from_row * (i % kPart ? 1 : kPart + 1);
+            keep_as_is(from);
+            if constexpr (Bytes == 16) v[i] = load<V>(from);
+            else v[i] = load_halves<V>(from, from + kPart * from_row);
         }
         UNROLLED_FOR (int i = 0; i < kColumns; i += kPart) transpose_parts(v + i);
-        UNROLLED_FOR (int i = 0; i < kColumns; ++i) {
-            if constexpr (Bytes < 64) store(to + i * to_row, v[i]);
-            else if (i < kPart) store(to + i * to_row, shuffle<Alternate16<0>>(v[i], v[i + kPart]));
-            else store(to + i * to_row, shuffle<Alternate16<1>>(v[i - kPart], v[i]));
+        if constexpr (Bytes == 64) {
+            UNROLLED_FOR (int i = 0; i < kPart; ++i) {
+                const V low = v[i], high = v[i + kPart];
+                v[i] = shuffle<Alternate16<0>>(low, high), v[i + kPart] = shuffle<Alternate16<1>>(low, high);
+            }
         }
     }
 
-    // Calls visit(start) for pieces of Piece elements that cover [first, first + kLine), as far as `size` goes.
-    template <int Piece, class Visit>
-    CONVDROP_INLINE void pieces_of_line(int64_t first, int64_t size, Visit visit) {
-        UNROLLED_FOR (int offset = 0; offset < kLine; offset += Piece) {
-            if (first + offset >= size) break;
-            visit(smaller(first + offset, size - Piece));
+    // Only every Gap-th column is kept, from First.
+    template <int Gap = 1, int First = 0>
+    CONVDROP_INLINE void transpose_block(char* to, int64_t to_row, const char* from, int64_t from_row) {
+        V v[kColumns];
+        load_turned(v, from, from_row);
+        UNROLLED_FOR (int i = First; i < kColumns; i += Gap) {
+            if (i > First) to += to_row;
+            keep_as_is(to);
+            store(to, v[i]);
         }
     }
 
-    // Loop 0 is dense in the destination and loop 1 in the source. Both move by whole cache lines,
-    // and the side that lies in main memory is walked along its rows, for the prefetcher's sake.
-    template <bool AlongSource>
+    // Loop 0 is dense in the destination, and loop 1 takes every Gap-th element of the source. The side that lies in main
+    // memory is walked along its rows, for the prefetcher's sake, in bands that take whole cache lines of the other side.
+    template <bool AlongSource, int Gap = 1>
     static void transpose(char* to, const char* from, const Loop* loops) {
-        const Loop outer = loops[2];
-        const int64_t rows = loops[0].size, columns = loops[1].size, from_row = loops[0].stride[1], to_row = loops[1].stride[0];
-        const int64_t far_row = AlongSource ? from_row : to_row, reach = (AlongSource ? columns : rows) * kSize;
+        constexpr int kFar = AlongSource, kStep = AlongSource ? kColumns / Gap : kCount, kPiece = AlongSource ? kCount : kColumns;
+        const Loop across = loops[!AlongSource], along = loops[AlongSource], outer = loops[2];
+        const int64_t from_row = loops[0].stride[1], to_row = loops[1].stride[0], far_row = across.stride[kFar];
+        const int64_t reach = along.size * Gap * kSize, last = along.size - kStep;
         // The rows of a band may lie end to end, as the taps of a weight do. Then the outer loop is what scatters.
-        const int64_t bunched = AlongSource && far_row == reach ? lead_over(smaller(rows, kLine) * reach, outer) : 0;
+        const int64_t bunched = AlongSource && far_row == reach ? lead_over(smaller(across.size, kLine) * reach, outer) : 0;
         const int64_t lead = bunched ? bunched : far_row > reach && reach * outer.size <= 4096 ? kLine * far_row : 0;
-        for (int64_t band = 0; band < (AlongSource ? rows : columns); band += kLine)
+        for (int64_t band = 0; band < across.size; band += kLine)
             for (int64_t k = 0; k < outer.size; ++k) {
-                auto block = [=, to = to + k * outer.stride[0], from = from + k * outer.stride[1]](int64_t i, int64_t j) ALWAYS_INLINE {
-                    transpose_block(to + j * to_row + i * kSize, to_row, from + i * from_row + j * kSize, from_row);
-                };
-                for (int64_t along = 0; along < (AlongSource ? columns : rows); along += kLine) {
-                    if (lead) {
-                        const char* line = AlongSource ? from + k * outer.stride[1] : to + k * outer.stride[0];
-                        UNROLLED_FOR (int row = 0; row < kLine; ++row)
-                            prefetch_line(line, (band + row) * far_row + along * kSize + lead);
+                char* to_band = to + k * outer.stride[0];
+                const char* from_band = from + k * outer.stride[1];
+                for (int64_t next = 0; next < along.size; next += kStep) {
+                    const int64_t at = smaller(next, last);
+                    if (lead && next * Gap % kLine == 0) {
+                        int64_t ahead = band * far_row + next * Gap * kSize + lead;
+                        UNROLLED_FOR (int row = 0; row < kLine; ++row, ahead += far_row) {
+                            keep_as_is(ahead);
+                            prefetch_line(AlongSource ? from_band : to_band, ahead);
+                        }
                     }
-                    if constexpr (AlongSource) {
-                        pieces_of_line<kCount>(band, rows, [&](int64_t i) ALWAYS_INLINE {
-                            pieces_of_line<kColumns>(along, columns, [&](int64_t j) ALWAYS_INLINE { block(i, j); });
-                        });
-                    } else {
-                        pieces_of_line<kColumns>(band, columns, [&](int64_t j) ALWAYS_INLINE {
-                            pieces_of_line<kCount>(along, rows, [&](int64_t i) ALWAYS_INLINE { block(i, j); });
-                        });
+                    UNROLLED_FOR (int offset = 0; offset < kLine; offset += kPiece) {
+                        if (offset && band + offset >= across.size) break;
+                        const int64_t piece = smaller(band + offset, across.size - kPiece);
+                        const int64_t i = AlongSource ? piece : at, j = AlongSource ? at : piece;
+                        char* block = to_band + j * to_row + i * kSize;
+                        const char* source = from_band + i * from_row + j * Gap * kSize;
+                        // The gap after a row's last element may not be there to read.
+                        if (Gap > 1 && j) transpose_block<Gap, Gap - 1>(block, to_row, source - (Gap - 1) * kSize, from_row);
+                        else transpose_block<Gap>(block, to_row, source, from_row);
                     }
                 }
             }
@@ -136,6 +144,8 @@ struct Copier {
             interleave(to, from, loops);
         } else if (dense_columns && whole_vector && middle.size >= kColumns) {
             transpose<AlongSource>(to, from, loops);
+        } else if (AlongSource && middle.stride[1] == 2 * kSize && whole_vector && middle.size > kColumns / 2) {
+            transpose<true, 2>(to, from, loops);
         } else {
             return false;
         }

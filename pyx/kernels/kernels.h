@@ -52,6 +52,7 @@ struct Product {
     // If above 1: the points come in rows of this many, each |window_step| on from the last.
     int64_t sliding_row;
     int64_t window_step, panel_step, out_step;
+    int64_t plane_stride;  // between the lanes of a panel that is not packed, or 0 if they are dense
     int64_t repeats, next_window, next_panel, next_out;
     int lanes, width, height;  // a tile has at most `height` points
     bool resume;               // continue the chains in `out`
@@ -71,6 +72,20 @@ struct Plane {
     int stride;
     int top, left;  // the padding: 1 if transposed, or else 0 or 1
     bool transposed, pads_right;
+};
+
+constexpr int kMaxRollingOuts = 4;
+
+// Some rows of one group of one sample, for rolling.h. Output (y, x) meets tap (h, w) at the source's
+// row y + h - top and column x + first_tap + w * tap_step. Rows are dense, and so are the taps of each weight.
+struct Band {
+    const char *source, *weight, *bias;
+    char* out;
+    int64_t source_row, source_channel, out_row, out_channel, weight_channel, weight_out, bias_out;
+    int64_t next_source, next_out;  // how far ahead to prefetch
+    int64_t channels, source_rows, source_width, out_width, first_row, end_row;
+    int64_t top, first_tap, tap_step;
+    int taps, outs;
 };
 
 // One row of outputs in the weight gradient of the same convolution, with channels last.
@@ -150,6 +165,7 @@ struct Kernels {
     bool (*all_finite)(const char* values, int64_t bytes);
     void (*stencil)(const Plane* plane);
     void (*narrow_stencil)(const Plane* plane);  // only with mask registers
+    void (*rolling)(const Band* band);           // likewise
     void (*stencil_weight_grad)(const PixelRow* row, int64_t first, int64_t end);
     void (*planar_weight_grad)(Planes* planes, int64_t first, int64_t end);
     Elementwise pack, copy;                    // the same, but a transpose streams through its source, or its destination

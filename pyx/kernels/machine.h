@@ -11,7 +11,8 @@ namespace convdrop {
 static inline const Kernels* find_kernels(const char* name) {
 #if defined(__x86_64__)
     bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+    bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                  __builtin_cpu_supports("avx512vl");
     if (!strcmp(name, "avx512") && avx2 && avx512) return kAvx512Kernels;
     if (!strcmp(name, "avx2") && avx2) return kAvx2Kernels;
 #elif defined(__aarch64__)

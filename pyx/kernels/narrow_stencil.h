@@ -29,7 +29,7 @@ struct NarrowStencil {
         V loaded[kAdvance * Vectors];
         UNROLLED_FOR (int v = 0; v < kAdvance * Vectors; ++v) {
             prefetch_line(at, 2048 + v * sizeof(V));
-            loaded[v] = load_masked(reinterpret_cast<const T*>(at + v * sizeof(V)), source_mask[v]);
+            loaded[v] = load_masked<V>(at + v * sizeof(V), source_mask[v]);
         }
         Row row;
         UNROLLED_FOR (int v = 0; v < Vectors; ++v) {

@@ -34,7 +34,7 @@ struct Tile {
 
     // A masked tile's points are consecutive vectors, so they share one pointer.
     ALWAYS_INLINE V from_window(const char* const (&window)[kRows], int p, int64_t at) const {
-        if constexpr (kMasked) return load_masked(reinterpret_cast<const T*>(window[0] + at + p * sizeof(V)), mask[p]);
+        if constexpr (kMasked) return load_masked<V>(window[0] + at + p * sizeof(V), mask[p]);
         else return fetch<T, Kind == kChannelLanes>(window[p] + at);
     }
     CONVDROP_INLINE V from_panel(const char* row, int j) { return fetch<T, kBroadcastsPanel>(row + j * kColumnBytes); }

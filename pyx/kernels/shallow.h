@@ -68,8 +68,8 @@ struct Shallow {
                 const int64_t point = smaller(first + j, job.point_count - 1);
                 out[j] = job.points[point].out, mask[j] = Masked ? job.masks[point] : 0xFFFF;
                 UNROLLED_FOR (int step = 0; step < Depth; ++step) {
-                    const T* at = reinterpret_cast<const T*>(job.window + (job.points[point].window + steps.window[step]));
-                    self.held[step][j] = Masked ? load_masked(at, job.masks[steps.masks[step] + point]) : load<V>(at);
+                    const char* at = job.window + (job.points[point].window + steps.window[step]);
+                    self.held[step][j] = Masked ? load_masked<V>(at, job.masks[steps.masks[step] + point]) : load<V>(at);
                 }
             }
             for (int64_t repeat = 0; repeat < job.repeats; repeat += 2) {
@@ -112,13 +112,6 @@ bool multiply_if_shallow(const Product& job, std::integer_sequence<int, Index...
     static constexpr void (*kByDepth[])(const Product&, const Steps&) = {nullptr, Shallow<T, Index + 1>::run...};
     if (depth) kByDepth[depth](job, steps);
     return depth;
-}
-
-template <class T>
-void multiply(const Product* job) {
-    if constexpr (kShallowDepth > 0)
-        if (multiply_if_shallow<T>(*job, std::make_integer_sequence<int, kShallowDepth>{})) return;
-    multiply_in_tiles<T>(*job);
 }
 
 }  // namespace

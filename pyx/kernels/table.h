@@ -7,13 +7,24 @@
 #include "operators.h"
 #include "pool.h"
 #include "random.h"
+#include "rolling.h"
 #include "shallow.h"
 #include "stencil.h"
 #include "stencil_sums.h"
 #include "terms.h"
+#include "turning.h"
 
 namespace convdrop {
 namespace {
+
+template <class T>
+void multiply(const Product* job) {
+    if constexpr (kLanes<T> > 1)
+        if (job->plane_stride) return multiply_turning<T>(*job, std::make_integer_sequence<int, kMaxTilePoints>{});
+    if constexpr (kShallowDepth > 0)
+        if (multiply_if_shallow<T>(*job, std::make_integer_sequence<int, kShallowDepth>{})) return;
+    multiply_in_tiles<T>(*job);
+}
 
 // Constant-initialised, so loading the library runs no instruction that the processor may lack.
 template <class T>
@@ -44,6 +55,7 @@ constexpr Kernels kernel_table() {
         table.all_finite = all_finite<T>;
         table.stencil = stencil<T>;
         table.narrow_stencil = narrow_stencil<T>;
+        table.rolling = rolling<T>;
         table.stencil_weight_grad = stencil_weight_grad<T>;
         table.planar_weight_grad = planar_weight_grad<T>;
         table.random_words = random_words;

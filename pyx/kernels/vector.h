@@ -2,7 +2,8 @@
 // before it includes table.h:
 //   kVectorBytes (0 for scalars), kRegisters, kMaskRegisters, kPhiloxStreams,
 //   fma(a, b, c) for both types, and multiply_low(a, b) of the low halves of 64-bit lanes.
-// With mask registers, it also defines load_masked, which gives +0 in the other lanes, and store_masked.
+// With mask registers, it also defines load_masked, which gives +0 in the other lanes, and store_masked;
+// and those two and fma take half vectors too.
 #pragma once
 #include <type_traits>
 #include <utility>
@@ -32,6 +33,9 @@ constexpr int kLanes = sizeof(Vector<T>) / sizeof(T);
 
 template <class T>
 using Bits = std::conditional_t<sizeof(T) == 1, uint8_t, std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
+
+template <class V>
+CONVDROP_INLINE V load_masked(const void* from, Mask mask);
 
 template <class V>
 CONVDROP_INLINE V load(const void* from) {
@@ -148,7 +152,7 @@ CONVDROP_INLINE void prefetch_line(const char* base, int64_t offset) {
     __builtin_prefetch(reinterpret_cast<const char*>(uintptr_t(base) + offset), 0, Locality);
 }
 
-CONVDROP_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+CONVDROP_INLINE constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 
 }  // namespace
 }  // namespace convdrop

@@ -12,11 +12,12 @@ static inline Whole by_halves(Whole a, Whole b, Whole c, Operation operation) {
     return z.whole;
 }
 
-template <class Whole, class T>
-static inline Whole load_lanes(unsigned mask, const T* from) {
+template <class Whole>
+static inline Whole load_lanes(unsigned mask, const void* from) {
     Whole whole = {};
-    for (unsigned i = 0; i < sizeof whole / sizeof(T); ++i)
-        if (mask >> i & 1) __builtin_memcpy((char*)&whole + i * sizeof(T), (const char*)from + i * sizeof(T), sizeof(T));
+    const unsigned size = sizeof whole[0];
+    for (unsigned i = 0; i < sizeof whole / size; ++i)
+        if (mask >> i & 1) __builtin_memcpy((char*)&whole + i * size, (const char*)from + i * size, size);
     return whole;
 }
 
@@ -29,6 +30,10 @@ static inline void store_lanes(void* to, unsigned mask, Whole whole) {
 
 #define _mm512_maskz_loadu_ps load_lanes<__m512>
 #define _mm512_maskz_loadu_pd load_lanes<__m512d>
+#define _mm256_maskz_loadu_ps load_lanes<__m256>
+#define _mm256_maskz_loadu_pd load_lanes<__m256d>
+#define _mm256_mask_storeu_ps store_lanes
+#define _mm256_mask_storeu_pd store_lanes
 #define _mm512_mask_storeu_ps store_lanes
 #define _mm512_mask_storeu_pd store_lanes
 #define _mm512_fmadd_ps(a, b, c) by_halves<__m256>(a, b, c, [](auto x, auto y, auto z) { return _mm256_fmadd_ps(x, y, z); })
