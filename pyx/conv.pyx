@@ -8,7 +8,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcmp, memcpy, memset
 
 from convdrop._native.kernels cimport Kernels, Mask, Point, Run, kMaskedLanes, kPointLanes
-from convdrop._native.lookahead cimport Pieces, look_at, start_looking
+from convdrop._native.lookahead cimport look_at, start_looking
 from convdrop._native.memory cimport Buffer, allocate, whole_lines
 from convdrop._native.panels cimport Panels, Tables, add_points, add_run, add_vectors, multiply_panels, pack_panels
 from convdrop._native.runtime cimport kernels_for, run_tasks
@@ -39,7 +39,6 @@ cdef struct Worker:
     char* staging
     Span listed[4]  # the class that the tables describe
     Tables tables
-    Pieces pieces
 
 
 cdef struct Job:
@@ -153,17 +152,17 @@ cdef void look_past(const Job* job, Worker* worker, int64_t index, const Task* t
     cdef Task coming
     cdef int64_t sizes[kAxes]
     cdef const char* source
-    start_looking(&worker.tables.ahead, worker.pieces)
+    start_looking(&worker.tables.ahead)
     if not tiling.max_pieces or index + 1 == tiling.boxes * tiling.group_blocks * tiling.out_blocks:
         return
     locate_task(job, index + 1, &coming)
     if coming.box_index != task.box_index or coming.group_block != task.group_block:
         source = locate_source(&tiling.window, &coming.box, coming.source, sizes)
         sizes[kGroup], sizes[kChannel] = coming.sizes[kGroup], tiling.channels
-        look_at(&worker.tables.ahead, worker.pieces, source, tiling.window.source_strides, sizes, tiling.steps)
+        look_at(&worker.tables.ahead, tiling.max_pieces, source, tiling.window.source_strides, sizes, tiling.steps)
     if not tiling.staging_bytes:
         task = &coming
-    look_at(&worker.tables.ahead, worker.pieces, task.out, tiling.out_strides, task.sizes, tiling.steps)
+    look_at(&worker.tables.ahead, tiling.max_pieces, task.out, tiling.out_strides, task.sizes, tiling.steps)
 
 
 cdef void convolve_box(void* shared, int64_t index, int worker_index) noexcept nogil:
@@ -222,8 +221,7 @@ cdef class Plan:
         self.room_bytes = (
             whole_lines(sizeof(Worker)) + whole_lines(sizes.window.bytes) + whole_lines(sizes.staging_bytes)
             + whole_lines((not sizes.shares_panels) * sizes.panels.bytes)
-            + whole_lines(sizes.max_points * sizeof(Point) + sizes.max_runs * sizeof(Run))
-            + whole_lines(sizes.max_pieces * sizeof(char*) + sizes.max_masks * sizeof(Mask))
+            + whole_lines(sizes.max_points * sizeof(Point) + sizes.max_runs * sizeof(Run) + sizes.max_masks * sizeof(Mask))
         )
         self.workspace = self.shared_bytes + sizes.workers * self.room_bytes
 
@@ -249,8 +247,7 @@ cdef class Plan:
                 worker.panels = worker.staging + whole_lines(tiling.staging_bytes)
                 worker.tables.points = <Point*>(worker.panels + whole_lines((not tiling.shares_panels) * tiling.panels.bytes))
                 worker.tables.runs = <Run*>(worker.tables.points + tiling.max_points)
-                worker.pieces = Pieces(<const char**>(worker.tables.runs + tiling.max_runs), tiling.max_pieces)
-                worker.tables.masks = <Mask*>(worker.pieces.first + tiling.max_pieces)
+                worker.tables.masks = <Mask*>(worker.tables.runs + tiling.max_runs)
             if tiling.shares_panels:
                 run_tasks(pack_shared_block, &job, tiling.group_blocks * tiling.out_blocks, tiling.workers)
             run_tasks(convolve_box, &job, tiling.boxes * tiling.group_blocks * tiling.out_blocks, tiling.workers)

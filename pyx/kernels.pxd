@@ -13,6 +13,7 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         kMaxTileWidth
         kMaxOperands
         kMaxRollingOuts
+        kMaxStripes
         kOperatorCount
         kPieceBytes
         kPieceCredit
@@ -31,10 +32,15 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
 
     ctypedef uint16_t Mask
 
+    struct Stripe:
+        const char* row
+        int64_t at, last, rows, stride
+
     struct Lookahead:
-        const char** next
-        const char** end
-        int64_t rate, credit
+        Stripe* next
+        Stripe* end
+        int64_t pieces, rate, credit
+        Stripe stripes[kMaxStripes]
 
     struct Plane:
         const char* source

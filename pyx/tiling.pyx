@@ -72,7 +72,7 @@ def is_cached(problem, budget, depth=0):
 
 
 def look_ahead(problem, budget, size, steps):
-    """For tasks that touch `size` bytes in `steps` steps of a tile: the room for their pieces, and the longest run."""
+    """For tasks that touch `size` bytes in `steps` steps of a tile: the most pieces to fetch, and the longest run."""
     pieces = ceil_div(min(size, budget.largest_window), kPieceBytes)
     return 2 * pieces + 64, max(1024 // (problem.vector * problem.itemsize), 2 * steps // pieces)
 

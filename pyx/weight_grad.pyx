@@ -8,7 +8,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from convdrop._native.kernels cimport Kernels, Point, Run, ceil_div, kPointLanes, kWeightGradChunk
-from convdrop._native.lookahead cimport Pieces, look_at, start_looking
+from convdrop._native.lookahead cimport look_at, start_looking
 from convdrop._native.memory cimport Buffer, allocate, whole_lines
 from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, plant, push_chunk, slots_needed
 from convdrop._native.panels cimport Panels, Tables, add_points, add_run, add_vectors, multiply_panels, pack_panels
@@ -41,7 +41,6 @@ cdef struct Worker:
     char* window
     char* panels
     Tables tables
-    Pieces pieces
 
 
 cdef struct Job:
@@ -188,9 +187,9 @@ cdef void look_at_box(Tiling* tiling, Worker* worker, const Block* block, int64_
     cdef Box box
     locate_box(&tiling.window, index, &box)
     cdef const char* start = locate_gradient(&tiling.panels, block, &box, sizes)
-    look_at(&worker.tables.ahead, worker.pieces, start, tiling.panels.source_strides, sizes, tiling.steps)
+    look_at(&worker.tables.ahead, tiling.max_pieces, start, tiling.panels.source_strides, sizes, tiling.steps)
     start, sizes[kChannel] = locate_source(&tiling.window, &box, block.source, sizes), block.sizes[3]
-    look_at(&worker.tables.ahead, worker.pieces, start, tiling.window.source_strides, sizes, tiling.steps)
+    look_at(&worker.tables.ahead, tiling.max_pieces, start, tiling.window.source_strides, sizes, tiling.steps)
 
 
 cdef inline Worker* worker_of(const Job* job, int index) noexcept nogil:
@@ -277,7 +276,7 @@ cdef void sum_boxes(const Job* job, Worker* worker, const Block* block, Tree* tr
             &box, box_index, block.index // tiling.out_blocks, block.sizes[kGroup], block.sizes[3],
         )
         panels = pack_gradient(job, worker, block, &box)
-        start_looking(&worker.tables.ahead, worker.pieces)
+        start_looking(&worker.tables.ahead)
         if tiling.max_pieces and box_end < end:
             look_at_box(tiling, worker, block, box_index + 1)
         while position < box_end:
@@ -327,7 +326,7 @@ cdef class Plan:
         self.tree_bytes = slots_needed(ceil_div(sizes.positions, kWeightGradChunk), sizes.parts) * sizes.result_bytes
         self.room_bytes = (
             whole_lines(sizeof(Worker)) + whole_lines(self.window_bytes) + whole_lines(sizes.panels.bytes)
-            + whole_lines(sizes.max_points * sizeof(Point) + sizes.max_runs * sizeof(Run) + sizes.max_pieces * sizeof(char*))
+            + whole_lines(sizes.max_points * sizeof(Point) + sizes.max_runs * sizeof(Run))
         )
         self.workspace = sizes.workers * self.room_bytes + self.owners * (self.tree_bytes + sizeof(Tree))
 
@@ -351,7 +350,6 @@ cdef class Plan:
                 worker.panels = worker.window + whole_lines(self.window_bytes)
                 worker.tables.points = <Point*>(worker.panels + whole_lines(tiling.panels.bytes))
                 worker.tables.runs = <Run*>(worker.tables.points + tiling.max_points)
-                worker.pieces = Pieces(<const char**>(worker.tables.runs + tiling.max_runs), tiling.max_pieces)
             run_tasks(sum_part, &job, self.blocks * tiling.parts, tiling.workers)
             if tiling.parts > 1:
                 run_tasks(write_block, &job, self.blocks, tiling.workers)

@@ -33,10 +33,17 @@ struct Run {
 typedef uint16_t Mask;
 
 // Memory that the next task will touch. The arithmetic fetches it a piece at a time: a burst would stall.
-constexpr int kPieceBytes = 256, kPieceCredit = 1 << 16;
+constexpr int kPieceBytes = 256, kPieceCredit = 1 << 16, kMaxStripes = 32;
+struct Stripe {
+    const char* row;
+    int64_t at, last;  // the next piece in the row, and its last
+    int64_t rows, stride;
+};
 struct Lookahead {
-    const char **next, **end;
+    Stripe *next, *end;
+    int64_t pieces;
     int64_t rate, credit;  // what each step of a tile earns, and what is not yet spent
+    Stripe stripes[kMaxStripes];
 };
 
 // out[point, j] = the chain of window[point, k] * panel[k, j] over the runs, for j < width.

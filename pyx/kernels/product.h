@@ -15,8 +15,11 @@ constexpr int tile_points(int width) {
 CONVDROP_INLINE void look_ahead(Lookahead& ahead, int64_t steps) {
     int64_t credit = ahead.credit + steps * ahead.rate;
     for (; credit >= kPieceCredit && ahead.next != ahead.end; credit -= kPieceCredit) {
-        const char* piece = *ahead.next++;
-        UNROLLED_FOR (int at = 0; at < kPieceBytes; at += 64) prefetch_line<2>(piece, at);
+        Stripe& stripe = *ahead.next;
+        UNROLLED_FOR (int line = 0; line < kPieceBytes; line += 64) prefetch_line<2>(stripe.row, stripe.at + line);
+        if (stripe.at < stripe.last) stripe.at = smaller(stripe.at + kPieceBytes, stripe.last);
+        else if (--stripe.rows) stripe.at = 0, stripe.row += stripe.stride;
+        else ++ahead.next;
     }
     ahead.credit = credit;
 }
