@@ -7,7 +7,7 @@ one class at a time: see spans.pyx.
 from libc.stdint cimport int64_t
 from libc.string cimport memcmp, memcpy, memset
 
-from convdrop._native.kernels cimport Kernels, Mask, Point, Run, kMaskedLanes, kPointLanes
+from convdrop._native.kernels cimport Kernels, Mask, Point, Run, bias_at, kMaskedLanes, kPointLanes
 from convdrop._native.lookahead cimport look_at, start_looking
 from convdrop._native.memory cimport Buffer, allocate, whole_lines
 from convdrop._native.panels cimport Panels, Tables, add_points, add_run, add_vectors, multiply_panels, pack_panels
@@ -203,9 +203,6 @@ cdef void convolve_box(void* shared, int64_t index, int worker_index) noexcept n
         unpack(job.kernels, worker.staging, tiling.results, task.out, tiling.out_strides, task.sizes)
 
 
-cdef double NO_BIAS = 0
-
-
 cdef class Plan:
     """One tiled forward convolution or input gradient, for fixed shapes and strides."""
 
@@ -231,7 +228,7 @@ cdef class Plan:
         cdef Buffer scratch = allocate(self.workspace)
         cdef Job job = Job(
             self.kernels, tiling, <const char*>source, <const char*>weight,
-            <const char*>(bias or <size_t>&NO_BIAS), bias_stride * self.kernels.itemsize,
+            bias_at(bias), bias_stride * self.kernels.itemsize,
             <char*>out, scratch.data, scratch.data + self.shared_bytes, self.room_bytes,
         )
         cdef Worker* worker

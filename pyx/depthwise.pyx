@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from convdrop._native.kernels cimport Kernels, Plane, ceil_div
+from convdrop._native.kernels cimport Kernels, Plane, bias_at, ceil_div
 from convdrop._native.memory cimport Buffer, allocate, whole_lines
 from convdrop._native.runtime cimport kernels_for, run_tasks, workers_for
 from convdrop._native.strided cimport Nest, add_loop, copy_nest
@@ -115,7 +115,7 @@ cdef class Plan:
         cdef Buffer scratch = allocate(self.workspace)
         job.plane.out, job.plane.source, job.plane.weight = <char*>out, <const char*>source, <const char*>weight
         job.plane.zeros, job.plane.spare = scratch.data, scratch.data + job.row_bytes
-        job.plane.bias, job.bias_group = <const char*>(bias or <size_t>scratch.data), bias_stride * job.kernels.itemsize
+        job.plane.bias, job.bias_group = bias_at(bias), bias_stride * job.kernels.itemsize
         with nogil:
             memset(scratch.data, 0, job.row_bytes)
             if job.plane.channels:

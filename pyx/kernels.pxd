@@ -12,6 +12,7 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
     enum:
         kMaxTileWidth
         kMaxOperands
+        kMaxPixelGroup
         kMaxRollingOuts
         kMaxStripes
         kOperatorCount
@@ -64,11 +65,11 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         int taps, outs
 
     struct PixelRow:
-        const char* source[3]
-        const char* gradient
-        char* sums
-        int64_t source_pixel, gradient_pixel, tap, source_width, channels
-        int stride, padding
+        const char* source
+        const char* factors
+        char* out
+        int64_t source_row, source_pixel, pixel, tap, channels, source_width, rows, first_row, end_row, first_tap, tap_step
+        int taps, group, stride
 
     struct Product:
         const char* window
@@ -144,7 +145,8 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         void (*stencil)(const Plane*) noexcept nogil
         void (*narrow_stencil)(const Plane*) noexcept nogil
         void (*rolling)(const Band*) noexcept nogil
-        void (*stencil_weight_grad)(const PixelRow*, int64_t, int64_t) noexcept nogil
+        void (*pixels)(const PixelRow*, int64_t, int64_t) noexcept nogil
+        void (*pixel_sums)(const PixelRow*, int64_t, int64_t) noexcept nogil
         void (*planar_weight_grad)(Planes*, int64_t, int64_t) noexcept nogil
         Elementwise pack, copy, gather, scatter, scatter_add
         Operator* operators
@@ -162,6 +164,7 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         pass
 
     const Kernels* kIntegerKernels
+    const double kNoBias
 
     Range range_of(const Span& span, int64_t target, int64_t size)
     const Kernels* find_kernels(const char* name)
@@ -173,3 +176,17 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
 cdef inline int64_t ceil_div(int64_t a, int64_t b) noexcept nogil:
     """For a >= 0 and b > 0."""
     return a if b == 1 else (a + b - 1) // b
+
+
+cdef inline void choose_kernel_rows(PixelRow* row, int64_t top, int64_t step, int64_t height) noexcept nogil:
+    """Kernel row h meets the source's row top + h * step."""
+    row.first_row, row.end_row = 0, row.rows
+    while row.first_row < row.end_row and not 0 <= top + row.first_row * step < height:
+        row.first_row += 1
+    while row.first_row < row.end_row and not 0 <= top + (row.end_row - 1) * step < height:
+        row.end_row -= 1
+
+
+cdef inline const char* bias_at(size_t address) noexcept nogil:
+    """A call without a bias gives address 0 and stride 0."""
+    return <const char*>(address or <size_t>&kNoBias)

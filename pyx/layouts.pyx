@@ -5,7 +5,7 @@ This runs once for each plan. The dictionaries that it returns become the struct
 
 from math import gcd, prod
 
-from convdrop._native.kernels cimport kChannelLanes, kGroupLanes, kMaskedLanes, kPointLanes
+from convdrop._native.kernels cimport kChannelLanes, kGroupLanes, kMaskedLanes, kMaxPixelGroup, kPointLanes
 from convdrop._native.runtime import register_file
 
 CHANNEL_LANES, POINT_LANES, GROUP_LANES, MASKED_LANES = <int>kChannelLanes, <int>kPointLanes, <int>kGroupLanes, <int>kMaskedLanes
@@ -134,6 +134,19 @@ class Problem:
             and max(height.padding, width.padding) <= 1
             and min(width.strides[:2]) > 0
             and self.row_bytes() <= 2 << 20
+        )
+
+    def has_pixel_kernel(self):
+        """Whether this is of a shape and layout that kernels/pixels.h and kernels/pixel_sums.h have in common."""
+        outer, batch, _, width = self.axes
+        group, size = self.channels, self.itemsize
+        first, last = sorted((width.offset(0), width.offset(width.taps - 1)))
+        return (
+            self.outs == group <= min(self.vector, kMaxPixelGroup) and group & (group - 1) == 0
+            and 1 < self.vector <= self.groups * group and outer.size == outer.taps == 1 and batch.pointwise
+            and (width.taps == 3 or group == 1 and width.taps in (5, 7)) and width.dilation == 1
+            and last >= 0 and (width.size - 1) * width.stride + first < width.source_size
+            and all([strides[0] == group * size and (group == 1 or strides[1] == size) for strides in self.arrays[:2]])
         )
 
     def has_dense_groups(self):

@@ -1,8 +1,8 @@
 """From a geometry and its operands' strides to a plan that can be run many times."""
 
-from convdrop._native import conv, depthwise, rolling, weight_grad
+from convdrop._native import conv, depthwise, pixels, rolling, weight_grad
 from convdrop._native.conv_tiling import GatherChoice
-from convdrop._native.layouts import Axis, Problem
+from convdrop._native.layouts import GROUP_LANES, Axis, Problem
 from convdrop._native.tiling import Budget, choose
 from convdrop._native.weight_grad_tiling import WeightGradChoice
 
@@ -17,12 +17,16 @@ def plan(primitive, geometry, x, w, y, itemsize, threads, budget, may_skip):
         return conv.Plan(choose(GatherChoice, problem, threads, budget, may_skip), itemsize)
 
     def reduce(problem):
+        if budget.stencils and (flat := outs_as_groups(problem)):
+            return weight_grad.Plan(WeightGradChoice(flat, GROUP_LANES, budget, False, True).tiling(threads), itemsize)
         return weight_grad.Plan(choose(WeightGradChoice, problem, threads, budget, may_skip), itemsize)
 
     if primitive == "weight_grad":
         return Swapped(problem, reduce) if Swapped.fits(problem) else reduce(problem)
     if budget.stencils and depthwise.fits(problem):
         return depthwise.Plan(problem)
+    if budget.stencils and may_skip and pixels.fits(problem):
+        return pixels.Plan(problem)
     if budget.stencils and may_skip and rolling.fits(problem, budget):
         return rolling.Plan(problem, budget)
     return PhasesAsChannels(problem, gather) if PhasesAsChannels.fits(problem) else gather(problem)
@@ -45,6 +49,14 @@ def describe(geometry, transposed, x, w, y, itemsize):
         else:
             axes.append(Axis(size, source_size, taps, stride, dilation if taps > 1 else 1, padding, transposed, strides))
     return Problem(axes, groups, channels, outs, ((channels * x[1], x[1]), (outs * y[1], y[1]), weight), itemsize)
+
+
+def outs_as_groups(problem):
+    """A weight gradient as kernels/pixel_sums.h sees it, or None if that does not take it."""
+    size, outs, stride = problem.itemsize, problem.groups * problem.outs, problem.axes[3].stride
+    weight_group, weight_out, weight_channel = problem.arrays[2]
+    if problem.has_pixel_kernel() and stride <= 2 and outs % problem.vector == 0 and weight_group == problem.outs * weight_out:
+        return Problem(problem.axes, outs, problem.channels, 1, ((size, 0), (size, 0), (weight_out, 0, weight_channel)), size)
 
 
 class Swapped:

@@ -5,7 +5,8 @@ from convdrop._native.window cimport Window
 
 
 cdef struct Stencil:
-    int64_t zero_row  # in bytes, or 0 if the stencil kernels are not used
+    int group  # input channels in a group, or 0 if these kernels are not used
+    int64_t zero_row  # in bytes; for planes
     int64_t strips[2]  # of the source's and the gradient's Ring, or 0 with channels last
     int64_t tap  # bytes between the rows of sums
 

@@ -1,9 +1,9 @@
-"""The weight gradient of a 3x3 depthwise convolution, within one chunk. See kernels/stencil_sums.h."""
+"""The weight gradients that have kernels of their own, within one chunk. See kernels/stencil_sums.h and kernels/pixel_sums.h."""
 
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from convdrop._native.kernels cimport Lookahead, PixelRow, Planes, Ring
+from convdrop._native.kernels cimport Lookahead, PixelRow, Planes, Ring, choose_kernel_rows
 from convdrop._native.strided cimport kGroup
 from convdrop._native.window cimport Axis
 
@@ -47,20 +47,22 @@ cdef void add_planes(StencilSums* job, char* sums, int64_t position, int64_t cou
 cdef void add_pixel_rows(const StencilSums* job, char* sums, int64_t position, int64_t count) noexcept nogil:
     cdef const Axis* axes = job.window.axes
     cdef const int64_t* source_strides = job.window.source_strides
-    cdef int64_t sample, y, x, part, h, source_y
+    cdef int64_t part, top, x = position % axes[3].size, y = position // axes[3].size % axes[2].size
+    cdef int64_t sample = position // axes[3].size // axes[2].size
     cdef PixelRow row
-    row.source_pixel, row.gradient_pixel, row.sums, row.tap = source_strides[3], job.gradient_strides[3], sums, job.stencil.tap
-    row.source_width, row.channels, row.stride, row.padding = axes[3].source_size, job.channels, job.planes.stride, job.planes.left
+    row.source_row, row.source_pixel, row.source_width = axes[2].dilation * source_strides[2], source_strides[3], axes[3].source_size
+    row.out, row.pixel, row.tap, row.channels = sums, job.gradient_strides[3], job.stencil.tap, job.channels
+    row.rows, row.taps, row.group = axes[2].taps, <int>axes[3].taps, job.stencil.group
+    row.stride, row.first_tap, row.tap_step = <int>axes[3].stride, -axes[3].padding, 1
     while count:
-        sample, y, x = position // axes[3].size // axes[2].size, position // axes[3].size % axes[2].size, position % axes[3].size
-        part = min(count, axes[3].size - x)
-        for h in range(3):
-            source_y, row.source[h] = y * row.stride + h - axes[2].padding, job.planes.zeros
-            if 0 <= source_y < axes[2].source_size:
-                row.source[h] = job.source + sample * source_strides[1] + source_y * source_strides[2]
-        row.gradient = job.gradient + sample * job.gradient_strides[1] + y * job.gradient_strides[2]
-        job.kernels.stencil_weight_grad(&row, x, x + part)
-        position, count = position + part, count - part
+        part, top = min(count, axes[3].size - x), y * axes[2].stride - axes[2].padding
+        choose_kernel_rows(&row, top, axes[2].dilation, axes[2].source_size)
+        row.source = job.source + (sample * source_strides[1] + top * source_strides[2])
+        row.factors = job.gradient + sample * job.gradient_strides[1] + y * job.gradient_strides[2]
+        job.kernels.pixel_sums(&row, x, x + part)
+        x, y, count = 0, y + 1, count - part
+        if y == axes[2].size:
+            sample, y = sample + 1, 0
 
 
 cdef void add_stencil_sums(StencilSums* job, char* sums, int64_t position, int64_t count) noexcept nogil:

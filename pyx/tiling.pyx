@@ -32,6 +32,7 @@ class Budget:
     cycles_per_worker = 10_000
     cycles_per_task = 100_000
     turning_points = 16  # the most of a weight gradient that kernels/turning.h takes
+    rolling_share = 0.8  # of the lanes, which a narrow plane must fill for kernels/rolling.h
     skip_share = 0.025  # of an axis's taps
     skip_work = 4096  # multiply-adds at each position
 

@@ -263,7 +263,7 @@ cdef void sum_boxes(const Job* job, Worker* worker, const Block* block, Tree* tr
     cdef bint resume
     cdef Box box
     cdef StencilSums stencil = stencil_job(job.kernels, tiling)
-    if tiling.stencil.zero_row:
+    if tiling.stencil.group:
         stencil.source, stencil.gradient, stencil.channels = block.source, block.gradient, block.sizes[kGroup]
         start_stencil_sums(&stencil, worker.window, &worker.tables.ahead if tiling.max_pieces else NULL)
 
@@ -281,7 +281,7 @@ cdef void sum_boxes(const Job* job, Worker* worker, const Block* block, Tree* tr
             look_at_box(tiling, worker, block, box_index + 1)
         while position < box_end:
             count, resume = min(box_end - position, kWeightGradChunk - position % kWeightGradChunk), position % kWeightGradChunk != 0
-            if tiling.stencil.zero_row:
+            if tiling.stencil.group:
                 if not resume:
                     memset(next_slot(tree), 0, tiling.result_bytes)
                 add_stencil_sums(&stencil, next_slot(tree), position, count)

@@ -25,7 +25,8 @@ class WeightGradChoice:
     def can_mask(problem):
         return False
 
-    def __init__(self, problem, lanes, budget, may_skip):
+    def __init__(self, problem, lanes, budget, may_skip, pixels=False):
+        """With `pixels`, the problem is one for kernels/pixel_sums.h, and each of its output channels counts as a group."""
         may_skip = may_skip and all([axis.always_meets_the_source() for axis in problem.axes])
         self.problem, self.lanes, self.budget = problem, lanes, budget
         vector, axes, row = problem.vector, problem.axes, problem.axes[3]
@@ -64,10 +65,11 @@ class WeightGradChoice:
             outputs = groups if self.planar_gradient or problem.outs == 1 else min(groups, problem.outs)
         else:
             inputs, outputs = problem.channels, min(problem.outs, self.width * self.out_lanes)
-        self.stencil = budget.stencils and lanes == GROUP_LANES and groups % vector == 0
-        self.stencil = self.stencil and problem.is_stencil()
-        self.rings = self.stencil and problem.has_dense_planes() and vector > 1 and vector * problem.row_bytes() <= 1 << 20
-        self.stencil = self.rings or self.stencil and problem.has_dense_groups()
+        self.rings = (
+            budget.stencils and lanes == GROUP_LANES and groups % vector == 0 and vector > 1
+            and problem.is_stencil() and problem.has_dense_planes() and vector * problem.row_bytes() <= 1 << 20
+        )
+        self.stencil = self.rings or pixels
         unpadded = all([skip or not axis.pads for axis, skip in zip(axes, self.skips)])
         self.in_place = self.stencil or readable and unpadded
         if lanes == POINT_LANES:
@@ -100,7 +102,8 @@ class WeightGradChoice:
             positions = budget.sums // (size * problem.vector * (1 + problem.axes[3].stride ** 2))
             return problem.box_of(max(1, positions)), problem.vector, 1, 1
         if self.stencil:
-            return problem.box_of(problem.positions), even_block(problem.groups, min(pairs * problem.vector, 512), problem.vector), 1, 1
+            most = min(max(1, pairs // problem.channels) * problem.vector, 512)
+            return problem.box_of(problem.positions), even_block(problem.groups, most, problem.vector), problem.channels, 1
         # Each operand is packed once for each block of the other.
         source_cost = min(problem.taps, prod([axis.stride for axis in problem.axes]))
         most = max(isqrt(pairs * source_cost) * 9 // 8, pairs // problem.channels)
@@ -149,7 +152,7 @@ class WeightGradChoice:
     def stencil_layout(self, tap):
         problem, row = self.problem, self.problem.axes[3]
         return {
-            "zero_row": round_up(problem.row_bytes() * (problem.vector if self.rings else 1), 64) if self.stencil else 0,
+            "group": self.stencil * problem.channels, "zero_row": self.rings * round_up(problem.row_bytes() * problem.vector, 64),
             "strips": [strip_of(width) if self.rings else 0 for width in (row.source_size, row.size)], "tap": tap,
         }
 

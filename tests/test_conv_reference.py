@@ -50,6 +50,7 @@ def small_budget(rng, lanes):
         cycles_per_task=100,
         skip_share=share,
         skip_work=0,
+        rolling_share=0,
         cached=0,
         **sizes,
     )
@@ -76,12 +77,25 @@ def shallow_layer(rng):
 
 def rolling_layer(rng):
     """A square kernel at stride 1, with few outputs in each group: forward, in the input gradient, or in both."""
-    kernel, few, many = pick(rng, [3, 3, 5, 7]), int(rng.integers(1, 5)), pick(rng, [1, 1, 2, 4, 9])
+    kernel, few, many = pick(rng, [3, 3, 5, 7]), int(rng.integers(1, 5)), pick(rng, [1, 2, 4, 9, 17])
     padding = [pick(rng, [kernel // 2, int(rng.integers(kernel))]) for _ in range(2)]
     size = [pick(rng, [1, 2, 9, 60]), int(rng.integers(1, pick(rng, [20, 70])))]
     size = tuple(max(length, kernel - 2 * side) for length, side in zip(size, padding, strict=True))
     channels = pick(rng, [(few, many), (many, few), (1, 1)])
     return Layer.of(pick(rng, [1, 2]), *channels, size, kernel, 1, tuple(padding), groups=pick(rng, [1, 1, 3]))
+
+
+def pixel_layer(rng):
+    """Depthwise, or small square groups, with at least a vector of channels."""
+    group, taps = pick(rng, [(1, 3), (1, 5), (1, 7), (2, 3), (4, 3), (8, 3)])
+    kernel, dilation = (pick(rng, [taps, taps, 1, 2]), taps), (pick(rng, [1, 1, 2]), 1)
+    padding = pick(rng, [kernel[0] // 2, 4]), pick(rng, [taps // 2, int(rng.integers(taps))])
+    height, width = pick(rng, [1, 2, 9]), int(rng.integers(1, pick(rng, [16, 16, 40, 600])))
+    size = max(height, (kernel[0] - 1) * dilation[0] + 1 - 2 * padding[0]), max(width, taps - 2 * padding[1])
+    stride, groups = pick(rng, [(1, 1), (1, 1), (1, 1), (2, 2), (3, 1)]), pick(rng, [16, 16, 24, 48]) // group
+    rank = pick(rng, [1, 2, 2])
+    axes = [pair[-rank:] for pair in (size, kernel, stride, padding, dilation)]
+    return Layer.of(pick(rng, [1, 3]), group, group, *axes, groups=groups)
 
 
 def turning_layer(rng):
@@ -150,18 +164,30 @@ def test_short_reductions_match_the_reference(isa, seeds):
         assert_primitives_match_reference(layer, *random_operands(layer, rng), rng, f"seed {seed}")
 
 
-@pytest.mark.parametrize("kind", [rolling_layer, turning_layer, sparse_layer], ids=["rolling", "turning", "sparse"])
-def test_kernels_for_planes_match_the_reference(isa, kind, seeds):
+SPECIAL = {
+    "rolling": (rolling_layer, "default"),
+    "staged": (rolling_layer, "channels_last"),
+    "pixels": (pixel_layer, "channels_last"),
+    "turning": (turning_layer, "default"),
+    "sparse": (sparse_layer, "default"),
+}
+
+
+@pytest.mark.parametrize("kind", SPECIAL)
+def test_kernels_for_special_shapes_match_the_reference(isa, kind, seeds):
+    make_layer, usual = SPECIAL[kind]
     for seed in seeds(150):
         rng = np.random.default_rng([seed, 1000])
-        layer, layout = kind(rng), pick(rng, ["default", "default", "misaligned", "broadcast"])
+        layer, layout = make_layer(rng), pick(rng, [usual, usual, usual, pick(rng, LAYOUTS)])
         cd.set_num_threads(pick(rng, [1, 2, 7]))
-        HOST.budget = pick(rng, [Budget(), Budget(window=16 << 10), small_budget(rng, layouts.CHANNEL_LANES)])
+        HOST.budget = pick(
+            rng, [Budget(), Budget(window=16 << 10, rolling_share=0), small_budget(rng, layouts.CHANNEL_LANES)]
+        )
         x, w, g = layer.operands(rng, pick(rng, DTYPES))
         if rng.random() < 0.2:
             spoiled = pick(rng, [x, w, g])
             spoiled.flat[pick(rng, [0, -1])] = np.inf
-        x, w, g = laid_out(x, layout, rng), laid_out(w, "default", rng), laid_out(g, layout, rng)
+        x, w, g = laid_out(x, layout, rng), laid_out(w, pick(rng, [usual, *LAYOUTS]), rng), laid_out(g, layout, rng)
         assert_primitives_match_reference(layer, x, w, g, rng, f"seed {seed}")
 
 

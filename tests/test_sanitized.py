@@ -11,13 +11,11 @@ from convdrop._native import runtime
 from operations import OPERATIONS, evaluate
 from test_conv_reference import (
     LANES,
+    SPECIAL,
     random_operands,
-    rolling_layer,
     shallow_layer,
     small_budget,
-    sparse_layer,
     stencil_layer,
-    turning_layer,
 )
 
 
@@ -34,10 +32,11 @@ def test_random_geometries_match_the_reference(isa, seeds):
 
 
 def test_kernels_for_special_shapes_match_the_reference(isa, seeds):
-    for seed in seeds(120):
+    for seed in seeds(160):
         rng = np.random.default_rng([seed, len(isa), 900])
-        layer = pick(rng, [stencil_layer, shallow_layer, rolling_layer, turning_layer, sparse_layer])(rng)
-        layout = pick(rng, ["default", "default", "channels_last"])
+        either = pick(rng, ["default", "default", "channels_last"])
+        make_layer, layout = pick(rng, [(stencil_layer, either), (shallow_layer, either), *SPECIAL.values()])
+        layer = make_layer(rng)
         operands = [laid_out(array, layout, rng) for array in layer.operands(rng, pick(rng, DTYPES))]
         assert_primitives_match_reference(layer, *operands, rng, f"seed {seed}")
 

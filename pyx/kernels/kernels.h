@@ -17,6 +17,7 @@ enum Lanes {
 };
 
 constexpr int kMaxTilePoints = 10, kMaxTileWidth = 6;
+constexpr double kNoBias = 0;  // a zero of either type
 
 // One row of the im2col matrix: where it starts in the window, and where its results go.
 struct Point {
@@ -95,13 +96,19 @@ struct Band {
     int taps, outs;
 };
 
-// One row of outputs in the weight gradient of the same convolution, with channels last.
+constexpr int kMaxPixelGroup = 8;
+
+// One row of outputs, for pixels.h and pixel_sums.h. Output x meets tap w at column x * stride + first_tap + w * tap_step.
 struct PixelRow {
-    const char *source[3], *gradient;
-    char* sums;  // nine rows of channels, `tap` apart
-    int64_t source_pixel, gradient_pixel, tap, source_width;
-    int64_t channels;  // a whole number of vectors
-    int stride, padding;
+    const char* source;                // the row that kernel row 0 meets, which need not exist
+    const char* factors;               // the packed weights, or the row of the gradient
+    char* out;                         // the row of outputs, or the sums: a row of channels for each input channel and tap
+    int64_t source_row, source_pixel;  // between the rows that the kernel meets, and along them
+    int64_t pixel, tap;                // along the outputs or the gradient, and between the rows of sums
+    int64_t channels, source_width;
+    int64_t rows, first_row, end_row;  // of the kernel, and those of them that meet the source
+    int64_t first_tap, tap_step;
+    int taps, group, stride;
 };
 
 // A vector of dense planes, and room for some of their rows with channels last.
@@ -113,7 +120,7 @@ struct Ring {
     int64_t end;          // of the rows that have been turned
 };
 
-// One sample of that weight gradient, with planes.
+// One sample of the weight gradient of a 3x3 depthwise convolution, with planes.
 struct Planes {
     Ring source, gradient;
     const char* zeros;  // stands in for the padding rows
@@ -173,7 +180,8 @@ struct Kernels {
     void (*stencil)(const Plane* plane);
     void (*narrow_stencil)(const Plane* plane);  // only with mask registers
     void (*rolling)(const Band* band);           // likewise
-    void (*stencil_weight_grad)(const PixelRow* row, int64_t first, int64_t end);
+    void (*pixels)(const PixelRow* row, int64_t first, int64_t end);
+    void (*pixel_sums)(const PixelRow* row, int64_t first, int64_t end);
     void (*planar_weight_grad)(Planes* planes, int64_t first, int64_t end);
     Elementwise pack, copy;                    // the same, but a transpose streams through its source, or its destination
     Elementwise gather, scatter, scatter_add;  // `b` holds offsets in elements, into `a` for the first and into `out` otherwise

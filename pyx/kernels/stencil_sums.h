@@ -1,59 +1,10 @@
-// The weight gradient of the 3x3 depthwise convolution of stencil.h. The lanes span channels in either layout.
+// The weight gradient of the 3x3 depthwise convolution of stencil.h, on planes. The lanes span channels.
 #pragma once
 #include "copy.h"
 #include "product.h"
 
 namespace convdrop {
 namespace {
-
-// Resumes the nine sums of every channel over Pixels outputs from `x`. Short pieces keep the reads near sequential.
-template <class T, int Stride, int Pixels, bool AtLeft, bool AtRight>
-void stencil_piece(const PixelRow& given, int64_t x) {
-    using V = Vector<T>;
-    constexpr int kColumns = (Pixels - 1) * Stride + 3;
-    const PixelRow row = given;
-    for (int64_t channel = 0; channel < row.channels * int64_t(sizeof(T)); channel += sizeof(V)) {
-        V held[Pixels];
-        const int64_t ahead = 2 * Pixels * Stride * row.source_pixel + Pixels * Stride * channel;
-        UNROLLED_FOR (int line = 0; line < Pixels * Stride * int(sizeof(V)); line += 64) {
-            prefetch_line(row.source[2], x * Stride * row.source_pixel + ahead + line);
-            if (Stride == 2) prefetch_line(row.source[1], x * Stride * row.source_pixel + ahead + line);
-            if (line < Pixels * int(sizeof(V)))
-                prefetch_line(row.gradient, (x + 2 * Pixels) * row.gradient_pixel + Pixels * channel + line);
-        }
-        UNROLLED_FOR (int p = 0; p < Pixels; ++p) held[p] = load<V>(row.gradient + (x + p) * row.gradient_pixel + channel);
-        UNROLLED_FOR (int h = 0; h < 3; ++h) {
-            V sum[3];
-            char* sums = row.sums + 3 * h * row.tap + channel;
-            UNROLLED_FOR (int w = 0; w < 3; ++w) sum[w] = load<V>(sums + w * row.tap);
-            int64_t at = (x * Stride - row.padding) * row.source_pixel + channel;
-            UNROLLED_FOR (int e = 0; e < kColumns; ++e, at += row.source_pixel) {
-                keep_as_is(at);
-                V value = (AtLeft && e == 0) || (AtRight && e == kColumns - 1) ? V{} : load<V>(row.source[h] + at);
-                keep_in_register(value);
-                UNROLLED_FOR (int p = 0; p < Pixels; ++p)
-                    if (const int w = e - p * Stride; w >= 0 && w < 3) sum[w] = fma(value, held[p], sum[w]);
-            }
-            UNROLLED_FOR (int w = 0; w < 3; ++w) store(sums + w * row.tap, sum[w] + V{});
-        }
-    }
-}
-
-template <class T, int Stride, int Pixels = 4>
-void stencil_sums(const PixelRow& row, int64_t x, int64_t end) {
-    for (; end - x >= Pixels; x += Pixels) {
-        const bool at_right = (x + Pixels - 1) * Stride + 2 - row.padding >= row.source_width;
-        if (x < row.padding)
-            (at_right ? stencil_piece<T, Stride, Pixels, true, true> : stencil_piece<T, Stride, Pixels, true, false>)(row, x);
-        else (at_right ? stencil_piece<T, Stride, Pixels, false, true> : stencil_piece<T, Stride, Pixels, false, false>)(row, x);
-    }
-    if constexpr (Pixels > 1) stencil_sums<T, Stride, Pixels - 1>(row, x, end);
-}
-
-template <class T>
-void stencil_weight_grad(const PixelRow* row, int64_t first, int64_t end) {
-    row->stride == 1 ? stencil_sums<T, 1>(*row, first, end) : stencil_sums<T, 2>(*row, first, end);
-}
 
 // Planes are turned channels-last a strip of rows at a time, into rings that stay in the first cache.
 template <class T, int Stride>

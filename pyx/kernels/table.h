@@ -5,6 +5,8 @@
 #include "map.h"
 #include "narrow_stencil.h"
 #include "operators.h"
+#include "pixel_sums.h"
+#include "pixels.h"
 #include "pool.h"
 #include "random.h"
 #include "rolling.h"
@@ -56,7 +58,8 @@ constexpr Kernels kernel_table() {
         table.stencil = stencil<T>;
         table.narrow_stencil = narrow_stencil<T>;
         table.rolling = rolling<T>;
-        table.stencil_weight_grad = stencil_weight_grad<T>;
+        table.pixels = by_shape<T, EvenPixelTiles>;
+        table.pixel_sums = by_shape<T, PixelPieces>;
         table.planar_weight_grad = planar_weight_grad<T>;
         table.random_words = random_words;
         table.random_block = random_block;
