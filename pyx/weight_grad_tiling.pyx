@@ -175,7 +175,7 @@ class WeightGradChoice:
             # Each part costs a merge, so take only as many as give every worker the same number of tasks.
             chunks = ceil_div(problem.positions, kWeightGradChunk)
             # Small sums merge for nothing, and more tasks let a worker that is held up be helped.
-            more = ceil_div(4, blocks) if workers > 1 and result_bytes <= 16 << 10 and chunks >= 16 * workers else 1
+            more = ceil_div(4, blocks) if workers > 1 and result_bytes <= 32 << 10 and chunks >= 16 * workers else 1
             parts = min(more * workers // gcd(blocks, workers), problem.positions // kWeightGradChunk)
             while parts > 1 and blocks * parts * slots_needed(chunks, parts) * result_bytes > workers * budget.trees:
                 parts -= 1

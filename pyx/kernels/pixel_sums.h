@@ -44,9 +44,9 @@ struct PixelSums {
         for (int64_t channel = 0; channel < row.channels * int64_t(sizeof(T)); channel += sizeof(V)) {
             PixelSums piece;
             UNROLLED_FOR (int back = 1; back <= Stride; ++back)
-                fetch_pixels<Pixels * Stride>(row.source + (row.end_row - back) * row.source_row, x * Stride, row.source_pixel,
-                                              channel);
-            fetch_pixels<Pixels>(row.factors, x, row.pixel, channel);
+                fetch_pixels<Pixels * Stride, 3>(row.source + (row.end_row - back) * row.source_row, x * Stride, row.source_pixel,
+                                                 channel);
+            fetch_pixels<Pixels, 3>(row.factors, x, row.pixel, channel);
             const char* gradient = row.factors + x * row.pixel + channel;
             UNROLLED_FOR (int p = 0; p < Pixels; ++p, gradient += row.pixel)
                 keep_as_is(gradient), piece.gradient[p] = load<V>(gradient);
@@ -69,8 +69,9 @@ struct PixelPieces {
         if constexpr (Pixels > 1) run<Stride, (Pixels + 1) / 2>(row, x, end);
     }
     static void run(const PixelRow& row, int64_t x, int64_t end) {
-        constexpr int kMost = kRegisters >= 32 && Taps * Group > 3 ? 14 : 7;
-        row.stride == 1 ? run<1, kMost>(row, x, end) : run<2, (kMost + 1) / 2>(row, x, end);
+        // With only three chains in a kernel row, the pieces must be short for the next row's to overlap them.
+        constexpr int kMost = Taps * Group == 3 ? 4 : kRegisters >= 32 ? 14 : 7;
+        row.stride == 1 ? run<1, kMost>(row, x, end) : run<2, smaller(kMost, 7)>(row, x, end);
     }
 };
 

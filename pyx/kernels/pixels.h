@@ -52,11 +52,11 @@ struct TileColumns {
     }
 };
 
-// Fetches a vector's share of the memory two tiles on, which runs on into the next row.
-template <int Pixels>
+// Fetches a vector of channels for the tile after the next, which may lie in the next row.
+template <int Pixels, int Locality>
 CONVDROP_INLINE void fetch_pixels(const char* row, int64_t x, int64_t pixel, int64_t channel) {
-    const int64_t ahead = (x + 2 * Pixels) * pixel + Pixels * channel;
-    UNROLLED_FOR (int line = 0; line < Pixels * kVectorBytes; line += 64) prefetch_line<2>(row, ahead + line);
+    int64_t ahead = (x + 2 * Pixels) * pixel + channel;
+    UNROLLED_FOR (int p = 0; p < Pixels; ++p, ahead += pixel) keep_as_is(ahead), prefetch_line<Locality>(row, ahead);
 }
 
 template <class T, int Taps, int Group, int Pixels>
@@ -104,8 +104,8 @@ struct PixelTile {
         const char* weights = row.factors;
         for (int64_t next = 0; next < last + kVectorBytes; next += kVectorBytes, weights += (1 + row.rows * kWeights) * sizeof(V)) {
             const int64_t channel = smaller(next, last);
-            fetch_pixels<Pixels>(newest, x, row.source_pixel, channel);
-            fetch_pixels<Pixels>(row.out, x, row.pixel, channel);
+            fetch_pixels<Pixels, 2>(newest, x, row.source_pixel, channel);
+            fetch_pixels<Pixels, 2>(row.out, x, row.pixel, channel);
             PixelTile tile;
             const char* source = row.source + ((lead + row.first_tap) * row.source_pixel + channel);
             for (int64_t h = row.first_row; h < row.end_row; ++h)

@@ -81,17 +81,12 @@ struct Rolling {
 // Half a vector takes half the time on processors that split their vectors.
 template <class T, int Taps, int Outs, bool OneChannel = false>
 void roll_strips(const Band& band) {
-    constexpr int kCount = kLanes<T>, kWidest = Taps == 3 ? 2 : 1;
-    for (int64_t x = 0; x < band.out_width; x += kCount) {
+    constexpr int kCount = kLanes<T>, kWidest = Taps == 3 || Outs == 1 ? 2 : 1;
+    for (int64_t x = 0; x < band.out_width; x += kWidest * kCount) {
         const int64_t left = band.out_width - x;
-        if (left <= kCount / 2) {
-            Rolling<T, Taps, Outs, OneChannel, 1, kVectorBytes / 2>::run(band, x);
-        } else if (left <= kCount + (Outs > 1) * kCount / 2) {
-            Rolling<T, Taps, Outs, OneChannel, 1, kVectorBytes>::run(band, x);
-        } else {
-            Rolling<T, Taps, Outs, OneChannel, kWidest, kVectorBytes>::run(band, x);
-            x += (kWidest - 1) * kCount;
-        }
+        if (left <= kCount / 2) Rolling<T, Taps, Outs, OneChannel, 1, kVectorBytes / 2>::run(band, x);
+        else if (left <= kCount) Rolling<T, Taps, Outs, OneChannel, 1, kVectorBytes>::run(band, x);
+        else Rolling<T, Taps, Outs, OneChannel, kWidest, kVectorBytes>::run(band, x);
     }
 }
 

@@ -29,6 +29,12 @@ struct TurningTile {
             if (s >= skipped) step(at, factors[s]), at += window_step;
     }
 
+    // The hardware does not follow so many streams. A block takes half a line of each, so it fetches for half of them.
+    CONVDROP_INLINE void fetch_planes(const char* planes, int64_t plane_stride) {
+        int64_t ahead = 256 + uintptr_t(planes) / 32 % 2 * kColumns * plane_stride;
+        UNROLLED_FOR (int lane = 0; lane < kColumns; ++lane, ahead += plane_stride) keep_as_is(ahead), prefetch_line<2>(planes, ahead);
+    }
+
     ALWAYS_INLINE void add_run(const Product& job, const Run& run, const char* planes) {
         const int64_t window_step = job.window_step, plane_stride = job.plane_stride;
         const char* end = planes + run.count * sizeof(T);
@@ -42,7 +48,10 @@ struct TurningTile {
             return;
         }
         const char* last = end - kColumns * sizeof(T);
-        for (; planes <= last; planes += kColumns * sizeof(T)) add_block(at, window_step, planes, plane_stride, 0);
+        for (; planes <= last; planes += kColumns * sizeof(T)) {
+            if (kVectorBytes == 64 && run.count >= 64) fetch_planes(planes, plane_stride);
+            add_block(at, window_step, planes, plane_stride, 0);
+        }
         if (planes != end) add_block(at, window_step, last, plane_stride, (planes - last) / sizeof(T));
     }
 
