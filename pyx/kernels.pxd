@@ -68,7 +68,8 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
         const char* source
         const char* factors
         char* out
-        int64_t source_row, source_pixel, pixel, tap, channels, source_width, rows, first_row, end_row, first_tap, tap_step
+        int64_t source_row, source_pixel, pixel, tap, channels, source_width, rows, first_row, end_row, top, wrap, first_tap, tap_step
+        Lookahead* ahead
         int taps, group, stride
 
     struct Product:
@@ -93,9 +94,8 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
     struct Planes:
         Ring source, gradient
         const char* zeros
-        char* sums
-        Lookahead* ahead
-        int stride, top, left
+        PixelRow row
+        int64_t stride, padding
 
     struct Loop:
         int64_t size
@@ -166,6 +166,7 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
     const Kernels* kIntegerKernels
     const double kNoBias
 
+    void choose_kernel_rows(PixelRow* row, int64_t top, int64_t step, int64_t height)
     Range range_of(const Span& span, int64_t target, int64_t size)
     const Kernels* find_kernels(const char* name)
     FloatMode enter_standard_mode()
@@ -176,15 +177,6 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
 cdef inline int64_t ceil_div(int64_t a, int64_t b) noexcept nogil:
     """For a >= 0 and b > 0."""
     return a if b == 1 else (a + b - 1) // b
-
-
-cdef inline void choose_kernel_rows(PixelRow* row, int64_t top, int64_t step, int64_t height) noexcept nogil:
-    """Kernel row h meets the source's row top + h * step."""
-    row.first_row, row.end_row = 0, row.rows
-    while row.first_row < row.end_row and not 0 <= top + row.first_row * step < height:
-        row.first_row += 1
-    while row.first_row < row.end_row and not 0 <= top + (row.end_row - 1) * step < height:
-        row.end_row -= 1
 
 
 cdef inline const char* bias_at(size_t address) noexcept nogil:

@@ -137,17 +137,23 @@ class Problem:
         )
 
     def has_pixel_kernel(self):
-        """Whether this is of a shape and layout that kernels/pixels.h and kernels/pixel_sums.h have in common."""
+        """Whether this is of a shape that kernels/pixels.h and kernels/pixel_sums.h have in common."""
         outer, batch, _, width = self.axes
-        group, size = self.channels, self.itemsize
+        group = self.channels
         first, last = sorted((width.offset(0), width.offset(width.taps - 1)))
         return (
             self.outs == group <= min(self.vector, kMaxPixelGroup) and group & (group - 1) == 0
             and 1 < self.vector <= self.groups * group and outer.size == outer.taps == 1 and batch.pointwise
             and (width.taps == 3 or group == 1 and width.taps in (5, 7)) and width.dilation == 1
             and last >= 0 and (width.size - 1) * width.stride + first < width.source_size
-            and all([strides[0] == group * size and (group == 1 or strides[1] == size) for strides in self.arrays[:2]])
         )
+
+    def channel_strides(self):
+        """For each activation, the stride of all its channels as one axis. None if its groups do not follow on."""
+        return [
+            group if count == 1 else channel if group == count * channel else None
+            for (group, channel), count in zip(self.arrays, (self.channels, self.outs))
+        ]
 
     def has_dense_groups(self):
         return self.source_strides[4] == self.position_strides[4] == self.itemsize and self.groups >= max(2, self.vector)

@@ -38,7 +38,8 @@ cdef void convolve_rows(void* shared, int64_t task, int worker) noexcept nogil:
 
 def fits(problem):
     height, width = problem.axes[2:]
-    return problem.has_pixel_kernel() and width.stride == width.phases == height.phases == 1
+    dense = problem.channel_strides() == [problem.itemsize] * 2
+    return dense and problem.has_pixel_kernel() and width.stride == width.phases == height.phases == 1
 
 
 cdef class Plan:

@@ -53,10 +53,19 @@ def describe(geometry, transposed, x, w, y, itemsize):
 
 def outs_as_groups(problem):
     """A weight gradient as kernels/pixel_sums.h sees it, or None if that does not take it."""
-    size, outs, stride = problem.itemsize, problem.groups * problem.outs, problem.axes[3].stride
+    size, outs, (height, width) = problem.itemsize, problem.groups * problem.outs, problem.axes[2:]
     weight_group, weight_out, weight_channel = problem.arrays[2]
-    if problem.has_pixel_kernel() and stride <= 2 and outs % problem.vector == 0 and weight_group == problem.outs * weight_out:
-        return Problem(problem.axes, outs, problem.channels, 1, ((size, 0), (size, 0), (weight_out, 0, weight_channel)), size)
+    strides = problem.channel_strides()
+    # Planes are turned into rings, which must hold the rows that the kernel meets.
+    turns = problem.has_dense_planes() and height.dilation == 1 and problem.vector * problem.row_bytes() * height.taps <= 3 << 20
+    # A wide row of a large kernel is better summed in one run, by the micro-kernel.
+    turns = turns and (width.taps == 3 or width.size <= 32)
+    if (
+        problem.has_pixel_kernel() and width.stride <= 2 and outs % problem.vector == 0 and weight_group == problem.outs * weight_out
+        and (None not in strides if turns else strides == [size, size])
+    ):
+        arrays = (strides[0], 0), (strides[1], 0), (weight_out, 0, weight_channel)
+        return Problem(problem.axes, outs, problem.channels, 1, arrays, size)
 
 
 class Swapped:

@@ -6,8 +6,8 @@ from convdrop._native.window cimport Window
 
 cdef struct Stencil:
     int group  # input channels in a group, or 0 if these kernels are not used
-    int64_t zero_row  # in bytes; for planes
-    int64_t strips[2]  # of the source's and the gradient's Ring, or 0 with channels last
+    int64_t zero_row, ring_rows  # in bytes, and of the source's Ring; all the Rings' sizes are 0 with channels last
+    int64_t strips[2]  # of the source's and the gradient's Ring
     int64_t tap  # bytes between the rows of sums
 
 
@@ -19,8 +19,8 @@ cdef struct StencilSums:
     const int64_t* gradient_strides
     const char* source
     const char* gradient
-    int64_t channels, sample
-    Planes planes
+    int64_t sample
+    Planes planes  # with channels last, only its row is used
 
 
 cdef int64_t start_stencil_sums(StencilSums* job, char* room, Lookahead* ahead) noexcept nogil

@@ -264,7 +264,7 @@ cdef void sum_boxes(const Job* job, Worker* worker, const Block* block, Tree* tr
     cdef Box box
     cdef StencilSums stencil = stencil_job(job.kernels, tiling)
     if tiling.stencil.group:
-        stencil.source, stencil.gradient, stencil.channels = block.source, block.gradient, block.sizes[kGroup]
+        stencil.source, stencil.gradient, stencil.planes.row.channels = block.source, block.gradient, block.sizes[kGroup]
         start_stencil_sums(&stencil, worker.window, &worker.tables.ahead if tiling.max_pieces else NULL)
 
     while position < end:

@@ -65,11 +65,9 @@ class WeightGradChoice:
             outputs = groups if self.planar_gradient or problem.outs == 1 else min(groups, problem.outs)
         else:
             inputs, outputs = problem.channels, min(problem.outs, self.width * self.out_lanes)
-        self.rings = (
-            budget.stencils and lanes == GROUP_LANES and groups % vector == 0 and vector > 1
-            and problem.is_stencil() and problem.has_dense_planes() and vector * problem.row_bytes() <= 1 << 20
-        )
-        self.stencil = self.rings or pixels
+        self.stencil, self.rings = pixels, pixels and not problem.has_dense_groups()
+        if self.rings:
+            self.steps = units * problem.positions * points
         unpadded = all([skip or not axis.pads for axis, skip in zip(axes, self.skips)])
         self.in_place = self.stencil or readable and unpadded
         if lanes == POINT_LANES:
@@ -99,8 +97,8 @@ class WeightGradChoice:
         pairs = max(1, room // (size * self.group_lanes * problem.taps))
         if self.rings:
             # A box is only what is fetched ahead.
-            positions = budget.sums // (size * problem.vector * (1 + problem.axes[3].stride ** 2))
-            return problem.box_of(max(1, positions)), problem.vector, 1, 1
+            positions = budget.sums // (size * problem.vector * (1 + problem.axes[2].stride * problem.axes[3].stride))
+            return problem.box_of(max(1, positions)), problem.vector, problem.channels, 1
         if self.stencil:
             most = min(max(1, pairs // problem.channels) * problem.vector, 512)
             return problem.box_of(problem.positions), even_block(problem.groups, most, problem.vector), problem.channels, 1
@@ -150,10 +148,12 @@ class WeightGradChoice:
         return [*strides, size, round_up(groups, vector) * size], channels * strides[3]
 
     def stencil_layout(self, tap):
-        problem, row = self.problem, self.problem.axes[3]
+        problem, (height, row) = self.problem, self.problem.axes[2:]
+        strips = [self.rings * strip_of(width) for width in (row.source_size, row.size)]
         return {
             "group": self.stencil * problem.channels, "zero_row": self.rings * round_up(problem.row_bytes() * problem.vector, 64),
-            "strips": [strip_of(width) if self.rings else 0 for width in (row.source_size, row.size)], "tap": tap,
+            # The kernel's rows must fit, wherever they lie in the strips.
+            "ring_rows": self.rings << (height.taps + strips[0] - 2).bit_length(), "strips": strips, "tap": tap,
         }
 
     def tiling(self, threads):

@@ -168,6 +168,7 @@ SPECIAL = {
     "rolling": (rolling_layer, "default"),
     "staged": (rolling_layer, "channels_last"),
     "pixels": (pixel_layer, "channels_last"),
+    "rings": (pixel_layer, "default"),
     "turning": (turning_layer, "default"),
     "sparse": (sparse_layer, "default"),
 }

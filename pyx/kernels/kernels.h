@@ -100,7 +100,7 @@ constexpr int kMaxPixelGroup = 8;
 
 // One row of outputs, for pixels.h and pixel_sums.h. Output x meets tap w at column x * stride + first_tap + w * tap_step.
 struct PixelRow {
-    const char* source;                // the row that kernel row 0 meets, which need not exist
+    const char* source;                // the row that kernel row 0 meets, which need not exist; or a Ring's room
     const char* factors;               // the packed weights, or the row of the gradient
     char* out;                         // the row of outputs, or the sums: a row of channels for each input channel and tap
     int64_t source_row, source_pixel;  // between the rows that the kernel meets, and along them
@@ -108,8 +108,18 @@ struct PixelRow {
     int64_t channels, source_width;
     int64_t rows, first_row, end_row;  // of the kernel, and those of them that meet the source
     int64_t first_tap, tap_step;
+    int64_t top, wrap;  // in a Ring, kernel row h meets row (top + h) & wrap; otherwise they are 0 and -1
+    Lookahead* ahead;   // for a Ring, or null; each vector that is multiplied is a step
     int taps, group, stride;
 };
+
+// Kernel row h meets the source's row top + h * step.
+CONVDROP_INLINE void choose_kernel_rows(PixelRow* row, int64_t top, int64_t step, int64_t height) {
+    int64_t first = 0, end = row->rows;
+    while (first < end && uint64_t(top + first * step) >= uint64_t(height)) ++first;
+    while (first < end && uint64_t(top + (end - 1) * step) >= uint64_t(height)) --end;
+    row->first_row = first, row->end_row = end;
+}
 
 // A vector of dense planes, and room for some of their rows with channels last.
 struct Ring {
@@ -120,13 +130,12 @@ struct Ring {
     int64_t end;          // of the rows that have been turned
 };
 
-// One sample of the weight gradient of a 3x3 depthwise convolution, with planes.
+// One sample of a weight gradient of pixel_sums.h, with planes.
 struct Planes {
     Ring source, gradient;
-    const char* zeros;  // stands in for the padding rows
-    char* sums;         // nine vectors
-    Lookahead* ahead;   // or null
-    int stride, top, left;
+    const char* zeros;        // stands in for the padding rows
+    PixelRow row;             // as far as all the rows share it
+    int64_t stride, padding;  // from row to row
 };
 
 struct Loop {

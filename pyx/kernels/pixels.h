@@ -7,8 +7,6 @@
 namespace convdrop {
 namespace {
 
-constexpr int kPixelsInTile = kRegisters >= 32 ? 14 : 8;
-
 // The `First`-th `Run` lanes of every `Group`, repeated across it.
 template <int Group, int Run, int First>
 struct Repeat {
@@ -120,15 +118,25 @@ struct PixelTile {
     }
 };
 
-template <class T, int Taps, int Group>
-struct EvenPixelTiles {
-    template <int... Index>
-    static void run(const PixelRow& row, int64_t x, int64_t end, std::integer_sequence<int, Index...>) {
-        static constexpr void (*kByPixels[])(const PixelRow&, int64_t) = {nullptr, PixelTile<T, Taps, Group, Index + 1>::run...};
-        for (int64_t tiles = (end - x + kPixelsInTile - 1) / kPixelsInTile, size; tiles; --tiles, x += size)
-            size = uint32_t(end - x) / uint32_t(tiles), kByPixels[size](row, x);
+// Covers the outputs from `x` to `end` with tiles of even size.
+template <template <int> class Tile, int... Index>
+void in_pixel_tiles(const PixelRow& row, int64_t x, int64_t end, std::integer_sequence<int, Index...>) {
+    static constexpr void (*kByPixels[])(const PixelRow&, int64_t) = {Tile<Index + 1>::run...};
+    constexpr int kMost = sizeof...(Index);
+    for (uint32_t tiles = (end - x + kMost - 1) / kMost, size; tiles; --tiles, x += size) {
+        size = uint32_t(end - x) / tiles;
+        kByPixels[size - 1](row, x);
     }
-    static void run(const PixelRow& row, int64_t x, int64_t end) { run(row, x, end, std::make_integer_sequence<int, kPixelsInTile>{}); }
+}
+
+template <class T, int Taps, int Group>
+struct PixelTiles {
+    template <int Pixels>
+    using Tile = PixelTile<T, Taps, Group, Pixels>;
+
+    static void run(const PixelRow& row, int64_t x, int64_t end) {
+        in_pixel_tiles<Tile>(row, x, end, std::make_integer_sequence<int, kRegisters >= 32 ? 14 : 8>{});
+    }
 };
 
 // The shapes of Problem.has_pixel_kernel in layouts.pyx.

@@ -33,7 +33,7 @@ struct Rolling {
                 keep_as_is(weight);
                 V seen[Vectors];
                 UNROLLED_FOR (int v = 0; v < Vectors; ++v) {
-                    if (w == v) prefetch_line<2>(source, band.next_source + v * Bytes);
+                    if (w == 0) prefetch_line<2>(source, band.next_source + v * Bytes);
                     seen[v] = load_masked<V>(source + v * Bytes, masks[w][v]);
                 }
                 UNROLLED_FOR (int o = 0; o < Outs; ++o)

@@ -58,7 +58,7 @@ constexpr Kernels kernel_table() {
         table.stencil = stencil<T>;
         table.narrow_stencil = narrow_stencil<T>;
         table.rolling = rolling<T>;
-        table.pixels = by_shape<T, EvenPixelTiles>;
+        table.pixels = by_shape<T, PixelTiles>;
         table.pixel_sums = by_shape<T, PixelPieces>;
         table.planar_weight_grad = planar_weight_grad<T>;
         table.random_words = random_words;
