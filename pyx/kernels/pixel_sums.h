@@ -12,8 +12,8 @@ struct PixelSums {
     using V = Vector<T>;
     using Channels = Spread<T, Group>;
     static constexpr int kColumns = (Pixels - 1) * Stride + Taps, kChains = Taps * Channels::kInPart;
-    // Kernel rows go side by side until they have the chains to hide the FMA's latency.
-    static constexpr int kRows = kRegisters < 32 || Channels::kParts > 1 ? 1 : (8 + kChains) / kChains;
+    // Depthwise kernel rows go side by side until they have the chains to hide the FMA's latency.
+    static constexpr int kRows = kRegisters < 32 || Group > 1 ? 1 : (8 + kChains) / kChains;
 
     V gradient[Pixels];
 
@@ -89,7 +89,7 @@ struct PixelPieces {
         // A 3x3 depthwise kernel is bound by memory, which streams best to short pieces.
         constexpr int kMost = Taps * Group == 3 ? 4 : kRegisters >= 32 ? 14 : 7;
         if (row.stride == 1) in_pixel_tiles<Next>(row, x, end, std::make_integer_sequence<int, kMost>{});
-        else in_pixel_tiles<Strided>(row, x, end, std::make_integer_sequence<int, smaller(kMost, 7)>{});
+        else in_pixel_tiles<Strided>(row, x, end, std::make_integer_sequence<int, 4>{});
     }
 };
 

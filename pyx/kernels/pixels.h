@@ -118,13 +118,17 @@ struct PixelTile {
     }
 };
 
-// Covers the outputs from `x` to `end` with tiles of even size.
+// Each size takes seconds to compile, so most odd ones are left out.
+constexpr int compiled_size(int most) { return most % 2 && most > 3 && most != 7 ? most - 1 : most; }
+
+// Covers the outputs from `x` to `end` with tiles of about one size.
 template <template <int> class Tile, int... Index>
 void in_pixel_tiles(const PixelRow& row, int64_t x, int64_t end, std::integer_sequence<int, Index...>) {
-    static constexpr void (*kByPixels[])(const PixelRow&, int64_t) = {Tile<Index + 1>::run...};
-    constexpr int kMost = sizeof...(Index);
-    for (uint32_t tiles = (end - x + kMost - 1) / kMost, size; tiles; --tiles, x += size) {
-        size = uint32_t(end - x) / tiles;
+    static constexpr void (*kByPixels[])(const PixelRow&, int64_t) = {Tile<compiled_size(Index + 1)>::run...};
+    constexpr uint32_t kMost = sizeof...(Index);
+    for (uint32_t left = end - x, size; left; left -= size, x += size) {
+        const uint32_t tiles = (left + kMost - 1) / kMost;
+        size = compiled_size((left + tiles - 1) / tiles);
         kByPixels[size - 1](row, x);
     }
 }
