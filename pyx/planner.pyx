@@ -53,19 +53,25 @@ def describe(geometry, transposed, x, w, y, itemsize):
 
 def outs_as_groups(problem):
     """A weight gradient as kernels/pixel_sums.h sees it, or None if that does not take it."""
-    size, outs, (height, width) = problem.itemsize, problem.groups * problem.outs, problem.axes[2:]
+    size, outs, width = problem.itemsize, problem.groups * problem.outs, problem.axes[3]
     weight_group, weight_out, weight_channel = problem.arrays[2]
     strides = problem.channel_strides()
-    # Planes are turned into rings, which must hold the rows that the kernel meets.
-    turns = problem.has_dense_planes() and height.dilation == 1 and problem.vector * problem.row_bytes() * height.taps <= 3 << 20
-    # A wide row of a large kernel is better summed in one run, by the micro-kernel.
-    turns = turns and (width.taps == 3 or width.size <= 32)
     if (
-        problem.has_pixel_kernel() and width.stride <= 2 and outs % problem.vector == 0 and weight_group == problem.outs * weight_out
-        and (None not in strides if turns else strides == [size, size])
+        problem.has_pixel_kernel() and width.stride <= 2 and 2 * problem.outs <= problem.vector and outs % problem.vector == 0
+        and weight_group == problem.outs * weight_out and (strides == [size, size] or None not in strides and suits_rings(problem))
     ):
         arrays = (strides[0], 0), (strides[1], 0), (weight_out, 0, weight_channel)
         return Problem(problem.axes, outs, problem.channels, 1, arrays, size)
+
+
+def suits_rings(problem):
+    """Whether to turn the planes as in kernels/stencil_sums.h. A ring must hold all the rows that the kernel meets."""
+    height, width = problem.axes[2:]
+    return (
+        problem.has_dense_planes() and height.dilation == 1 and problem.vector * problem.row_bytes() * height.taps <= 3 << 20
+        # The micro-kernel is faster on wide rows of a large kernel, and on groups unless the vectors are wide.
+        and (width.taps == 3 or width.size <= 32) and (problem.outs == 1 or problem.vector * problem.itemsize == 64)
+    )
 
 
 class Swapped:

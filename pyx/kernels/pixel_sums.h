@@ -93,5 +93,9 @@ struct PixelPieces {
     }
 };
 
+// A vector holds at least two groups: one alone is faster in the micro-kernel.
+template <class T>
+constexpr auto pixel_sums = by_shape<T, PixelPieces, kLanes<T> / 2>;
+
 }  // namespace
 }  // namespace convdrop

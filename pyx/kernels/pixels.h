@@ -143,11 +143,11 @@ struct PixelTiles {
     }
 };
 
-// The shapes of Problem.has_pixel_kernel in layouts.pyx.
-template <class T, template <class, int, int> class Kernel, int Group = kMaxPixelGroup>
+// The shapes of Problem.has_pixel_kernel in layouts.pyx, with groups of up to Group.
+template <class T, template <class, int, int> class Kernel, int Group>
 void by_shape(const PixelRow* row, int64_t first, int64_t end) {
     if constexpr (kLanes<T> == 1) return;
-    else if constexpr (Group > kLanes<T>) by_shape<T, Kernel, Group / 2>(row, first, end);
+    else if constexpr (Group > kMaxPixelGroup) by_shape<T, Kernel, Group / 2>(row, first, end);
     else if (row->taps == 3 && row->group == Group) Kernel<T, 3, Group>::run(*row, first, end);
     else if constexpr (Group > 1) by_shape<T, Kernel, Group / 2>(row, first, end);
     else if (row->taps == 5) Kernel<T, 5, 1>::run(*row, first, end);

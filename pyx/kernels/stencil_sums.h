@@ -41,7 +41,7 @@ void sum_turned_rows(Planes& job, int64_t first, int64_t end) {
         choose_kernel_rows(&row, row.top, 1, job.source.height);
         for (int64_t h = row.first_row; h < row.end_row; ++h) row_of<T>(job.source, row.top + h);
         row.factors = row_of<T>(job.gradient, y);
-        by_shape<T, PixelPieces>(&row, x, smaller(width, end - y * width));
+        pixel_sums<T>(&row, x, smaller(width, end - y * width));
     }
 }
 

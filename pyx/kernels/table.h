@@ -58,8 +58,8 @@ constexpr Kernels kernel_table() {
         table.stencil = stencil<T>;
         table.narrow_stencil = narrow_stencil<T>;
         table.rolling = rolling<T>;
-        table.pixels = by_shape<T, PixelTiles>;
-        table.pixel_sums = by_shape<T, PixelPieces>;
+        table.pixels = by_shape<T, PixelTiles, kLanes<T>>;
+        table.pixel_sums = pixel_sums<T>;
         table.planar_weight_grad = planar_weight_grad<T>;
         table.random_words = random_words;
         table.random_block = random_block;
