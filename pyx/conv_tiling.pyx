@@ -148,7 +148,7 @@ class GatherChoice:
             touched = problem.channels + (0 if lanes == GROUP_LANES or is_cached(problem, budget) else outs)
             limit = min(limit, max(least, room // (groups * touched * size)) * (4 if lanes == GROUP_LANES else 1))
         if not dense and self.depth >= 48 and problem.outs >= 32 and not is_cached(problem, budget, self.depth):
-            limit = min(limit, max(8 * problem.vector, budget.window * 3 // 4 // (groups * (problem.channels + outs) * size)))
+            limit = min(limit, max(8 * problem.vector, budget.window // 2 // (groups * (problem.channels + outs) * size)))
         positions = largest(max(1, limit), lambda count: footprint(count, groups) <= room)
         box = problem.box_of(positions, 1 if dense else problem.vector)
         if lanes == POINT_LANES and self.direct:

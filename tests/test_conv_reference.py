@@ -69,7 +69,7 @@ def stencil_layer(rng):
 def shallow_layer(rng):
     """Many outputs from each of up to 13 products, forward or in the input gradient."""
     kernel = pick(rng, [(1, 1), (1, 1), (1, 2), (3, 1), (2, 2), (1, 5), (2, 3), (3, 3), (1, 11)])
-    few, many = int(rng.integers(1, 13 // (kernel[0] * kernel[1]) + 1)), pick(rng, [16, 17, 32, 33, 48, 80])
+    few, many = int(rng.integers(1, 13 // (kernel[0] * kernel[1]) + 1)), pick(rng, [16, 17, 32, 33, 48, 80, 330])
     size, padding = (int(rng.integers(3, 8)), int(rng.integers(11, 40))), (pick(rng, [0, 1]), pick(rng, [0, 1, 2]))
     channels = pick(rng, [(few, many), (few, many), (many, few)])
     return Layer.of(pick(rng, [1, 3]), *channels, size, kernel, pick(rng, [1, 1, 2]), padding, groups=pick(rng, [1, 2]))

@@ -95,7 +95,7 @@ struct PixelTile {
 
     static void run(const PixelRow& given, int64_t x) {
         const PixelRow row = given;
-        const int64_t lead = row.tap_step > 0 ? x : x + Pixels - 1, last = (row.channels - kLanes<T>)*sizeof(T);
+        const int64_t lead = row.tap_step > 0 ? x : x + Pixels - 1, last = row.channels * sizeof(T) - sizeof(V);
         const int64_t step = row.tap_step * row.source_pixel, out_step = row.tap_step * row.pixel;
         const TileColumns<Taps, kColumns> columns(row, lead + row.first_tap);
         const char* newest = row.source + (row.source_row > 0 ? row.end_row - 1 : row.first_row) * row.source_row;

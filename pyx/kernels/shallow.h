@@ -29,7 +29,19 @@ struct Shallow {
     }
 
     // Panels two vectors wide are held, and a line is a point.
-    static void over_points(const Product& given, const Steps& listed) {
+    static void over_points(const Product& job, const Steps& steps) {
+        if (job.repeats <= 8) return over_stretch<3>(job, steps, 1);
+        // Long lines lie too far apart for the first cache. A stretch of them is finished while the next is fetched to the second.
+        constexpr int64_t kStretch = 64;
+        Product part = job;
+        for (int64_t first = 0; first < job.point_count; first += kStretch) {
+            part.points = job.points + first, part.point_count = smaller(kStretch, job.point_count - first);
+            over_stretch<2>(part, steps, kStretch);
+        }
+    }
+
+    template <int Locality>
+    static void over_stretch(const Product& given, const Steps& listed, int64_t lines_ahead) {
         const Product job = given;
         const Steps steps = listed;
         Shallow self;
@@ -49,7 +61,7 @@ struct Shallow {
                 UNROLLED_FOR (int line = 0; line < 2; ++line)
                     UNROLLED_FOR (int j = 0; j < 2; ++j) {
                         const int64_t to = repeat * job.next_out + points[line].out + j * job.out_step;
-                        prefetch_line(job.out, to + job.repeats * job.next_out);
+                        prefetch_line<Locality>(job.out, to + lines_ahead * job.repeats * job.next_out);
                         store(job.out + to, sum[line][j] + bias[j]);
                     }
             }
