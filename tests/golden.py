@@ -26,9 +26,10 @@ def reference_hashes():
             layer = Layer.of(x[0], w[1], w[0] // options.get("groups", 1), x[2:], w[2:], **options)
             shapes = layer.input_shape, layer.weight_shape, layer.output_shape, layer.output_shape[1:2]
             x, w, g, bias = (values(shape, dtype, call) for call, shape in enumerate(shapes))
-            results[dtype, name, "forward"] = reference.conv_forward(layer, x, w, bias)
-            results[dtype, name, "input gradient"] = reference.conv_input_grad(layer, g, w)
-            results[dtype, name, "weight gradient"] = reference.conv_weight_grad(layer, x, g)
+            for layout in _verify.cases.LAYOUTS:
+                results[dtype, name, f"forward{layout}"] = reference.conv_forward(layer, x, w, bias)
+                results[dtype, name, f"input gradient{layout}"] = reference.conv_input_grad(layer, g, w)
+                results[dtype, name, f"weight gradient{layout}"] = reference.conv_weight_grad(layer, x, g)
         x = values((5, 6, 50, 61), dtype, 0)
         results[dtype, "sum", "of all"] = reference.sum_axes(x, (0, 1, 2, 3))
         results[dtype, "sum", "by channel"] = reference.sum_axes(x, (0, 2, 3))

@@ -23,6 +23,16 @@ CONVOLUTIONS: dict[str, tuple[tuple[int, ...], tuple[int, ...], dict[str, Any]]]
     "depthwise": ((3, 24, 25, 36), (24, 1, 3, 3), {"padding": 1, "groups": 24}),
     "grouped and dilated": ((2, 12, 900), (18, 4, 5), {"padding": 4, "dilation": 3, "groups": 3}),
     "volume": ((1, 5, 9, 12, 14), (9, 5, 2, 3, 3), {"stride": (1, 1, 2), "padding": 1}),
+    "wide depthwise": ((2, 32, 11, 30), (32, 1, 7, 7), {"padding": 3, "groups": 32}),
+    "small groups": ((2, 32, 11, 30), (32, 4, 3, 3), {"padding": 1, "groups": 8}),
+    "first layer": ((2, 1, 11, 30), (32, 1, 3, 3), {"padding": 1}),
+}
+# Other kernels take each layout.
+LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
+    "": lambda x: x,
+    " with channels last": lambda x: (
+        x.permute(0, *range(2, x.ndim), 1).contiguous().permute(0, -1, *range(1, x.ndim - 1))
+    ),
 }
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     **{
@@ -51,12 +61,12 @@ LAYERS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def _convolutions(values: Values) -> Results:
     for name, (input_shape, weight_shape, options) in CONVOLUTIONS.items():
-        x, w = values(input_shape, 0).requires_grad_(), values(weight_shape, 1).requires_grad_()
-        y = getattr(F, f"conv{x.ndim - 2}d")(x, w, values(weight_shape[:1], 3), **options)
-        yield f"{name} forward", y
-        yield from zip(
-            (f"{name} input gradient", f"{name} weight gradient"), grad(y, (x, w), values(y.shape, 2)), strict=True
-        )
+        for layout, lay_out in LAYOUTS.items():
+            x, w = lay_out(values(input_shape, 0)).requires_grad_(), lay_out(values(weight_shape, 1)).requires_grad_()
+            y = getattr(F, f"conv{x.ndim - 2}d")(x, w, values(weight_shape[:1], 3), **options)
+            passes = y, *grad(y, (x, w), lay_out(values(y.shape, 2)))
+            for part, result in zip(("forward", "input gradient", "weight gradient"), passes, strict=True):
+                yield f"{name} {part}{layout}", result
 
 
 def _sums_and_draws(values: Values) -> Results:
