@@ -183,8 +183,9 @@ template <class T, int Index>
 constexpr TileLoop tile_loop() {
     constexpr int points = Index % kMaxTilePoints + 1, width = Index / kMaxTilePoints % kMaxTileWidth + 1;
     constexpr int kind = Index / (kMaxTilePoints * kMaxTileWidth);
+    // With one lane, all kinds of lanes are the same code.
     if constexpr (points <= tile_points(width) && (kind != kMaskedLanes || points <= kMaskRegisters))
-        return Tile<T, kind, points, width>::run;
+        return Tile<T, kLanes<T> == 1 ? int(kChannelLanes) : kind, points, width>::run;
     else return nullptr;
 }
 
@@ -230,8 +231,9 @@ void multiply_sliding(const Product& job, std::integer_sequence<int, Index...>) 
 
 template <class T>
 void multiply_in_tiles(const Product& job) {
-    if (job.sliding_row > 1) multiply_sliding<T>(job, std::make_integer_sequence<int, kMaxTilePoints * kMaxTilePoints / 2>{});
-    else multiply_apart<T>(job, std::make_integer_sequence<int, 4 * kMaxTileWidth * kMaxTilePoints>{});
+    if constexpr (kLanes<T> > 1)
+        if (job.sliding_row > 1) return multiply_sliding<T>(job, std::make_integer_sequence<int, kMaxTilePoints * kMaxTilePoints / 2>{});
+    multiply_apart<T>(job, std::make_integer_sequence<int, 4 * kMaxTileWidth * kMaxTilePoints>{});
 }
 
 template <class T>
