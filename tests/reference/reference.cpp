@@ -56,40 +56,43 @@ static T merge(std::vector<T> sums) {
 template <class T>
 static void forward(const Shape& s, const T* x, const T* w, T* y) {
     Index C = s.in_channels, O = s.out_channels, inputs = volume(s.input), outputs = volume(s.output), taps = volume(s.kernel);
-    for (Index n = 0; n < s.batch; ++n)
-        for (Index group = 0; group < s.groups; ++group)
-            for (Index o = 0; o < O; ++o)
-                for (Index p = 0; p < outputs; ++p) {
+    for (Index p = 0; p < outputs; ++p) {
+        std::vector<Index> source;
+        for (Index t = 0; t < taps; ++t) source.push_back(input_position(s, p, t));
+        for (Index n = 0; n < s.batch; ++n)
+            for (Index group = 0; group < s.groups; ++group)
+                for (Index o = 0; o < O; ++o) {
                     T sum = 0;
-                    for (Index t = 0; t < taps; ++t) {
-                        Index i = input_position(s, p, t);
+                    for (Index t = 0; t < taps; ++t)
                         for (Index c = 0; c < C; ++c) {
-                            T value = i == kPadding ? T(0) : x[((n * s.groups + group) * C + c) * inputs + i];
+                            T value = source[t] == kPadding ? T(0) : x[((n * s.groups + group) * C + c) * inputs + source[t]];
                             sum = std::fma(value, w[((group * O + o) * C + c) * taps + t], sum);
                         }
-                    }
                     y[((n * s.groups + group) * O + o) * outputs + p] = sum + T(0);
                 }
+    }
 }
 
 template <class T>
 static void input_grad(const Shape& s, const T* g, const T* w, T* dx) {
     Index C = s.in_channels, O = s.out_channels, inputs = volume(s.input), outputs = volume(s.output), taps = volume(s.kernel);
-    for (Index n = 0; n < s.batch; ++n)
-        for (Index group = 0; group < s.groups; ++group)
-            for (Index c = 0; c < C; ++c)
-                for (Index i = 0; i < inputs; ++i) {
+    for (Index i = 0; i < inputs; ++i) {
+        std::vector<Index> source;
+        for (Index t = 0; t < taps; ++t) source.push_back(output_position(s, i, t));
+        for (Index n = 0; n < s.batch; ++n)
+            for (Index group = 0; group < s.groups; ++group)
+                for (Index c = 0; c < C; ++c) {
                     T sum = 0;
                     for (Index t = 0; t < taps; ++t) {
-                        Index p = output_position(s, i, t);
-                        if (p == kBetweenStrides) continue;
+                        if (source[t] == kBetweenStrides) continue;
                         for (Index o = 0; o < O; ++o) {
-                            T value = p == kPadding ? T(0) : g[((n * s.groups + group) * O + o) * outputs + p];
+                            T value = source[t] == kPadding ? T(0) : g[((n * s.groups + group) * O + o) * outputs + source[t]];
                             sum = std::fma(value, w[((group * O + o) * C + c) * taps + t], sum);
                         }
                     }
                     dx[((n * s.groups + group) * C + c) * inputs + i] = sum + T(0);
                 }
+    }
 }
 
 template <class T>
