@@ -77,8 +77,11 @@ class GatherChoice:
         elif lanes == MASKED_LANES:
             # Unpacked rows stay in the cache less well from one panel to the next: above all if they are many.
             # Each tap also loads new masks.
-            crowded = problem.taps > 1 or problem.channels > 256
+            crowded = problem.taps > 1 or problem.channels > (64 if budget.slow_second_cache else 256)
             self.cycles *= (1 if columns <= self.width else 1.15 if crowded else 1.02) + 2 / (problem.channels * self.width)
+        straddles = not self.dense and vector * size == 64 and row.taps > 1
+        if budget.slow_second_cache and straddles and self.depth >= 400 and problem.outs > 2 * vector:
+            self.cycles *= 1.12  # the taps of a row straddle lines, and a tile's share of the window outgrows the first cache
         self.height = tile_height(problem, lanes, self.width, points)
         self.steps = units * points / self.height * ceil_div(columns, self.width) * self.depth * useful
         if not self.in_place:

@@ -169,6 +169,7 @@ cdef extern from "machine.h" namespace "convdrop" nogil:
     void choose_kernel_rows(PixelRow* row, int64_t top, int64_t step, int64_t height)
     Range range_of(const Span& span, int64_t target, int64_t size)
     const Kernels* find_kernels(const char* name)
+    bint is_intel()
     FloatMode enter_standard_mode()
     void set_float_mode(FloatMode mode)
     int64_t take_next(int64_t* counter)

@@ -4,7 +4,7 @@ from cython.parallel cimport parallel, threadid
 from libc.stdint cimport int64_t
 
 from convdrop._native.kernels cimport (
-    FloatMode, Kernels, enter_standard_mode, find_kernels, kIntegerKernels, kMaxTileWidth, set_float_mode, take_next,
+    FloatMode, Kernels, enter_standard_mode, find_kernels, is_intel, kIntegerKernels, kMaxTileWidth, set_float_mode, take_next,
 )
 
 
@@ -41,7 +41,7 @@ cdef struct Share:
     int64_t rest_of_cache_line[6]
 
 
-HAS_OPENMP, MAX_THREADS = kHasOpenMp, kMaxThreads
+HAS_OPENMP, IS_INTEL, MAX_THREADS = kHasOpenMp, is_intel(), kMaxThreads
 
 cdef const Kernels* active_kernels = find_kernels(b"scalar")
 cdef str active_isa = "scalar"

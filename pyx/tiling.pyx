@@ -8,7 +8,7 @@ from math import isqrt
 
 from convdrop._native.kernels cimport kPieceBytes
 from convdrop._native.layouts import CHANNEL_LANES, GROUP_LANES, MASKED_LANES, POINT_LANES, ceil_div, round_up
-from convdrop._native.runtime import second_cache_size
+from convdrop._native.runtime import IS_INTEL, second_cache_size
 
 MOST_SKIPPING_TAPS = 9  # on one axis; more would make too many classes
 ROOMY = second_cache_size() >= 1 << 20
@@ -20,6 +20,7 @@ class Budget:
 
     lanes = (CHANNEL_LANES, POINT_LANES, GROUP_LANES, MASKED_LANES)
     stencils = True
+    slow_second_cache = IS_INTEL  # it cannot feed 64-byte vectors from rows that lie apart, or that straddle lines
     panels = 288 << 10 if ROOMY else 160 << 10  # a block of weights
     sums = 160 << 10  # a block of their gradient
     window = 320 << 10 if ROOMY else 160 << 10

@@ -36,9 +36,11 @@ class WeightGradChoice:
         worth_skipping = lanes == CHANNEL_LANES and 8 * problem.channels * problem.outs >= budget.skip_work
         self.skips = choose_skips(problem, budget, may_skip and worth_skipping)
         # With channels last, each step takes new cache lines. A tile of narrow vectors does too little with them.
-        wide = vector * problem.itemsize >= 64
-        dense_source = row.strides[0] == problem.itemsize and row.size >= 4 or wide and problem.source_strides[5] == problem.itemsize
-        readable = lanes == CHANNEL_LANES and dense_source
+        # A slow cache makes packing pay for wide vectors too, once each value is used often.
+        reused = problem.channels >= 32 and (problem.taps > 1 or max(problem.channels, problem.outs) >= 512)
+        keeps_up = vector * problem.itemsize >= 64 and not (budget.slow_second_cache and reused)
+        dense_rows = row.strides[0] == problem.itemsize and row.size >= 4
+        readable = lanes == CHANNEL_LANES and (dense_rows or keeps_up and problem.source_strides[5] == problem.itemsize)
         if readable and worth_skipping:
             self.skips = skip_all(problem, may_skip) or self.skips
         # With lanes over points, one vector can span the taps of a row as well as the channels.
@@ -81,7 +83,7 @@ class WeightGradChoice:
             lane_stride, lane_count = problem.position_strides[4], groups
         self.gradient_in_place = self.stencil or self.turns or (
             lane_stride == problem.itemsize and row.strides[1] > 0 and lane_count % (self.out_lanes * self.group_lanes) == 0
-            and (lanes != GROUP_LANES or problem.outs == 1) and (wide or lanes != CHANNEL_LANES or points <= 4 * self.height)
+            and (lanes != GROUP_LANES or problem.outs == 1) and (keeps_up or lanes != CHANNEL_LANES or points <= 4 * self.height)
         )
         if not self.gradient_in_place:
             self.cycles += groups * problem.outs * problem.positions * copy_cycles(problem, self.planar_gradient, False, outputs)
@@ -90,7 +92,9 @@ class WeightGradChoice:
         problem, budget, lanes = self.problem, self.budget, self.lanes
         size, chunks = problem.itemsize, ceil_div(problem.positions, kWeightGradChunk)
         panel, point_lanes = self.width * self.out_lanes, problem.vector if lanes == POINT_LANES else 1
-        room = min(budget.sums, budget.trees // (4 * slots_needed(chunks, 2)))
+        # A channels-last 1x1 waits for a slow cache. Larger blocks pass over its operands less often, and smaller boxes make room.
+        starved = budget.slow_second_cache and problem.vector * size == 64 and problem.taps == 1 and not self.planar_source
+        room = min(budget.sums * 9 // 5 if starved else budget.sums, budget.trees // (4 * slots_needed(chunks, 2)))
         if chunks < 4 * workers:
             # Too few chunks to share out evenly, so the blocks must be.
             room = min(room, ceil_div(problem.groups * problem.channels * problem.taps * problem.outs * size, workers))
@@ -119,7 +123,8 @@ class WeightGradChoice:
             values += prod(box) * round_up(outs, self.out_lanes)
             return round_up(groups, self.group_lanes) * values * size
 
-        groups, room = min(problem.groups, self.group_lanes), budget.window * (1 if self.in_place and self.planar_source else 2)
+        groups = min(problem.groups, self.group_lanes)
+        room = budget.window * (1 if starved or self.in_place and self.planar_source else 2)
         if channels == problem.channels and outs == problem.outs and not (self.planar_source and self.planar_gradient):
             rows = min(problem.positions, 4 * problem.axes[3].size, 256)
             if problem.groups > 1:

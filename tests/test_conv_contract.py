@@ -104,12 +104,14 @@ def test_large_weights_do_not_put_a_large_batch_in_one_box(isa, order):
 
 
 def workspace(layer, primitive, order, threads):
+    """The most that any maker's processor takes."""
     arguments = layer.stride, layer.padding, layer.dilation, layer.groups
     geometry = _geometry.forward("test", len(layer.size), layer.input_shape, layer.weight_shape, *arguments)
     strides = [
         _layout.dense_strides(s, order(len(s))) for s in (layer.input_shape, layer.weight_shape, layer.output_shape)
     ]
-    return planner.plan(primitive, geometry, *strides, 4, threads, planner.Budget(), True).workspace
+    budgets = [planner.Budget(slow_second_cache=slow) for slow in (False, True)]
+    return max(planner.plan(primitive, geometry, *strides, 4, threads, budget, True).workspace for budget in budgets)
 
 
 @pytest.mark.parametrize("order", [range, lambda rank: (0, *range(2, rank), 1)], ids=["default", "channels_last"])

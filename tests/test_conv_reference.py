@@ -52,6 +52,7 @@ def small_budget(rng, lanes):
         skip_work=0,
         rolling_share=0,
         cached=0,
+        slow_second_cache=pick(rng, [False, True]),
         **sizes,
     )
 

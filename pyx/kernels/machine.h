@@ -1,4 +1,4 @@
-// The running processor: its instruction sets and its floating-point mode.
+// The running processor: its maker, its instruction sets and its floating-point mode.
 #pragma once
 #include <fenv.h>
 #include <string.h>
@@ -19,6 +19,14 @@ static inline const Kernels* find_kernels(const char* name) {
     if (!strcmp(name, "neon")) return kNeonKernels;
 #endif
     return strcmp(name, "scalar") ? nullptr : kScalarKernels;
+}
+
+static inline bool is_intel() {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("intel");
+#else
+    return false;
+#endif
 }
 
 // The standard mode rounds to nearest even, keeps subnormals and traps nothing.
