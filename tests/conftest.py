@@ -36,6 +36,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "cuda" in item.fixturenames or parameter(item, "device") == "cuda":
             item.add_marker("cuda")
+    items.sort(key=lambda item: item.get_closest_marker("early") is None)
 
 
 @pytest.hookimpl(wrapper=True)

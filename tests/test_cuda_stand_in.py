@@ -25,6 +25,7 @@ def on_stand_in(*arguments, **environment):
     )
 
 
+@pytest.mark.early
 @pytest.mark.parametrize("mode", [ASAN, REVERSED], ids=["asan", "reversed"])
 def test_the_kernels_pass_with_the_pool_off(mode):
     result = on_stand_in(

@@ -21,6 +21,7 @@ def last_line(*arguments, **environment):
     return result.stdout.splitlines()[-1]
 
 
+@pytest.mark.early
 def test_demo_learns_and_repeats_on_any_threads_and_instruction_set():
     settings = [(available_isas()[0], count) for count in "127"] + [(isa, "2") for isa in available_isas()[1:]]
     (line,) = {last_line(CONVDROP_ISA=isa, OMP_NUM_THREADS=count) for isa, count in settings}
