@@ -39,12 +39,16 @@ class BuildWithKernels(build_ext):
         for extension in self.extensions:
             extension.extra_compile_args = [*extension.extra_compile_args, self.openmp]
             extension.extra_link_args = [self.openmp]
+        self.check_extensions_list(self.extensions)
+        (runtime,) = [extension for extension in self.extensions if extension.name.endswith(".runtime")]
+        # One queue, so that the modules fill the cores while the slowest kernels compile.
         with ThreadPoolExecutor(self.parallel) as pool:
-            objects = list(pool.map(self.compile_kernels, ISAS))
-        runtime = next(extension for extension in self.extensions if extension.name.endswith(".runtime"))
-        runtime.extra_objects = objects
-        runtime.depends = [*runtime.depends, *objects]
-        super().build_extensions()
+            kernels = pool.map(self.compile_kernels, ISAS)
+            modules = pool.map(self.build_extension, [each for each in self.extensions if each is not runtime])
+            runtime.extra_objects = list(kernels)
+            runtime.depends = [*runtime.depends, *runtime.extra_objects]
+            self.build_extension(runtime)
+            list(modules)
 
     def openmp_flag(self) -> str:
         probe = Path(self.build_temp, "probe.cpp")
