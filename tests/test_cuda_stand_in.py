@@ -26,8 +26,7 @@ def on_stand_in(*arguments, **environment):
 
 
 @pytest.mark.early
-@pytest.mark.parametrize("mode", [ASAN, REVERSED], ids=["asan", "reversed"])
-def test_the_kernels_pass_with_the_pool_off(mode):
+def test_the_kernels_pass_sanitized_in_reversed_order_with_the_pool_off():
     result = on_stand_in(
         "-m",
         "pytest",
@@ -37,7 +36,8 @@ def test_the_kernels_pass_with_the_pool_off(mode):
         TESTS / "test_cuda_kernels.py",
         CONVDROP_CUDA_POOL="0",
         CONVDROP_REQUIRE_CUDA="1",
-        **mode,
+        **ASAN,
+        **REVERSED,
     )
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
 

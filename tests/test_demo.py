@@ -21,12 +21,16 @@ def last_line(*arguments, **environment):
     return result.stdout.splitlines()[-1]
 
 
-@pytest.mark.early
-def test_demo_learns_and_repeats_on_any_threads_and_instruction_set():
-    settings = [(available_isas()[0], count) for count in "127"] + [(isa, "2") for isa in available_isas()[1:]]
+def test_demo_learns_and_repeats_on_any_threads_and_vector_unit():
+    settings = [(available_isas()[0], count) for count in "127"] + [(isa, "2") for isa in available_isas()[1:-1]]
     (line,) = {last_line(CONVDROP_ISA=isa, OMP_NUM_THREADS=count) for isa, count in settings}
     assert float(re.fullmatch(r"accuracy=(0\.\d{4}) sha256=[0-9a-f]{64}", line)[1]) >= 0.80
     assert line in (Path(__file__).parent.parent / "README.md").read_text().splitlines()
+
+
+@pytest.mark.parametrize("length", [("--steps", "8"), pytest.param((), marks=pytest.mark.slow)], ids=["short", "whole"])
+def test_demo_on_the_scalar_kernels_prints_the_same_hash(length):
+    assert last_line(*length, CONVDROP_ISA="scalar") == last_line(*length)
 
 
 def test_demo_on_cuda_prints_the_cpus_hash(cuda):

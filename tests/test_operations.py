@@ -34,7 +34,7 @@ def test_values_and_derivatives_are_pytorchs(name, size, dtype, orders):
             np.testing.assert_allclose(found, value, rtol=0, atol=tolerance * scale, err_msg=f"order {order}")
 
 
-@functools.lru_cache(maxsize=2)
+@functools.cache
 def baseline(name, dtype):
     """Operands, and the results of the scalar kernels on one thread."""
     arrays, isa = OPERATIONS[name].arrays(LARGE, dtype, np.random.default_rng(1)), runtime.get_isa()
