@@ -1,6 +1,6 @@
 """Runs a PyTorch model on convdrop's kernels, under PyTorch's own autograd, modules and optimisers."""
 
-from convdrop.torch import _requirement  # noqa: F401
+from convdrop.torch import _compat  # noqa: F401  (first, since it says what is wrong with PyTorch)
 from convdrop.torch._audit import Uncovered, UncoveredError
 from convdrop.torch._convert import convert
 from convdrop.torch._coverage import coverage

@@ -3,16 +3,14 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Sequence
-from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from convdrop.torch._exact import objection
+from convdrop.torch import _compat
+from convdrop.torch._exact import BY_MEMORY, objection, reads_memory_order
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _LIBRARIES = (*[f"{Path(file).parent}/" for file in (torch.__file__, __file__)], contextlib.__file__)
 
 
@@ -41,7 +39,7 @@ def refuse(found: Uncovered) -> None:
 
 
 def _where() -> str:
-    node = torch._C._current_autograd_node()
+    node = _compat.current_backward_node()
     owner, frame = node and node.name(), inspect.currentframe()
     while frame is not None:
         code = frame.f_code
@@ -57,15 +55,7 @@ def _where() -> str:
     return owner or "PyTorch"
 
 
-@cache
-def _is_composite(operation: Any) -> bool:
-    if not torch._C._dispatch_has_kernel(operation.name()):
-        return False
-    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operation.name())
-    return has_kernel(_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CPU)
-
-
-class Audit(TorchDispatchMode):
+class Audit(_compat.TorchDispatchMode):
     def __init__(self, report: Callable[[Uncovered], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._report = report
@@ -74,17 +64,23 @@ class Audit(TorchDispatchMode):
         self, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         options = kwargs or {}
-        with torch._C.DisableTorchFunction():
+        with _compat.without_function_modes():
             # In inference mode an operation such as reshape arrives whole. It is judged by its parts.
-            if _is_composite(func):
-                with self:
-                    return func._op_dk(_COMPOSITE, *args, **options)
+            if _compat.is_composite(func):
+                flags = _compat.dispatch_flags()
+                try:
+                    self.__enter__()  # type: ignore[no-untyped-call]
+                    return _compat.run_in_parts(func, args, options)
+                finally:
+                    _compat.remove_dispatch_mode(self, flags)
+            # The backward pass reads memory only in an order that it chose itself.
+            by_memory = reads_memory_order(func, args) and _compat.current_backward_node() is None
             result = func(*args, **options)
-            reason = objection(func, args, options, result)
+            reason = BY_MEMORY if by_memory else objection(func, args, options, result)
         if reason is not None:
             self._report(Uncovered(str(func.overloadpacket), _where(), reason))
         return result
 
 
 def is_audited() -> bool:
-    return any(isinstance(mode, Audit) for mode in _get_current_dispatch_mode_stack())
+    return any(isinstance(mode, Audit) for mode in _compat.dispatch_modes())

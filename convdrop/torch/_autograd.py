@@ -4,7 +4,7 @@ The function's own tape gives its gradients. Taking them is one more such functi
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -14,14 +14,22 @@ from convdrop._graph.mode import Recording
 from convdrop._graph.record import record
 from convdrop._graph.variable import Variable
 from convdrop._layout import may_overlap
+from convdrop.torch import _compat
 from convdrop.torch._crossing import in_stream_order, is_borrowed, is_its_owner, materialized, to_array, to_tensor
 from convdrop.torch._script import script_of
 from convdrop.torch._tape import ShortTape, Tape, tape_of
 
 # From convdrop tensors to a sequence of them, in which there may be None.
 Function = Callable[..., Sequence[Any]]
-# From a cotangent and a result to the gradient.
-Gate = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Gate(NamedTuple):
+    """The derivative of a function of one tensor that only passes a cotangent on, or stops it."""
+
+    # From a cotangent, and either the operand or the result.
+    gradient: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+    # It keeps what PyTorch's own function keeps, so that the other stays free to be written to.
+    keeps_result: bool
 
 
 def is_recorded(tensors: Sequence[torch.Tensor]) -> bool:
@@ -39,7 +47,7 @@ def run(
 
     With a `key`, the call may be played from a script: see `script_of`.
     """
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):  # type: ignore[no-untyped-call]
+    if _compat.is_in_dual_level() and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):  # type: ignore[no-untyped-call]
         raise NotImplementedError(
             "convdrop.torch has no forward-mode derivatives. Call torch.autograd.functional.jvp instead."
         )
@@ -50,6 +58,13 @@ def run(
             return [ConvdropGate.apply(call, gate, *tensors)]  # type: ignore[no-untyped-call]
         results: Sequence[Any] = Convdrop.apply(call, *tensors)  # type: ignore[no-untyped-call]
         return results[: call.result_count]
+    with _compat.without_dispatch_modes():
+        return _run_unrecorded(function, tensors, overwrites, key)
+
+
+def _run_unrecorded(
+    function: Function, tensors: Sequence[torch.Tensor], overwrites: bool, key: Hashable
+) -> Sequence[Any]:
     script = None if key is None else script_of(key, function, tensors)
     if script is not None and (played := script.play(tensors, False)):
         return played
@@ -98,6 +113,12 @@ class Convdrop(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        # A dispatch mode would take the allocations for operations. Selective checkpointing would cache them.
+        with _compat.without_dispatch_modes():
+            return Convdrop._forward(ctx, call, tensors)
+
+    @staticmethod
+    def _forward(ctx: Any, call: _Call, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor | None, ...]:
         ctx.set_materialize_grads(False)
         repeatable = call.key is not None and not call.overwrites
         script = script_of(call.key, call.function, tensors, ctx.needs_input_grad[1:]) if repeatable else None
@@ -156,7 +177,8 @@ class Convdrop(torch.autograd.Function):
         tape: Tape | ShortTape = ctx.tape
         places = ctx.inputs
         cotangents = {at: cotangent for at, place in enumerate(ctx.places) if (cotangent := given[place]) is not None}
-        wanted = [at for at, (node, _) in enumerate(ctx.next_functions) if _is_needed(node)]
+        # `needs_input_grad` would have a gradient penalty compute every weight's gradient, only to drop it.
+        wanted = [at for at, (node, _) in enumerate(ctx.next_functions) if _compat.is_needed(node)]
         found = {}
         if cotangents and wanted:
             # The tape knows the history of the other values. PyTorch must not count it a second time.
@@ -178,7 +200,7 @@ class Convdrop(torch.autograd.Function):
 
 
 class ConvdropGate(torch.autograd.Function):
-    """For a function of one tensor whose gradient only selects, by the result. ATen does that exactly, in a pass."""
+    """For a function of one tensor whose gradient only selects. ATen does that exactly, in a pass."""
 
     @staticmethod
     def forward(ctx: Any, call: _Call, gate: Gate, tensor: torch.Tensor) -> Any:
@@ -186,18 +208,10 @@ class ConvdropGate(torch.autograd.Function):
         if call.overwrites:
             ctx.mark_dirty(tensor)
         ctx.gate = gate
-        ctx.save_for_backward(result)
+        with _compat.without_dispatch_modes():
+            ctx.save_for_backward(result if gate.keeps_result else result.clone() if call.overwrites else tensor)
         return result
 
     @staticmethod
     def backward(ctx: Any, cotangent: torch.Tensor) -> tuple[None, None, torch.Tensor]:
-        return None, None, ctx.gate(cotangent, ctx.saved_tensors[0].detach())
-
-
-def _is_needed(node: torch.autograd.graph.Node | None) -> bool:
-    """`needs_input_grad` would have a gradient penalty compute every weight's gradient, only to drop it."""
-    try:
-        return node is not None and torch._C._will_engine_execute_node(node)
-    except RuntimeError:
-        # It declines to answer for a leaf whose gradient torch.autograd.grad returns.
-        return True
+        return None, None, ctx.gate.gradient(cotangent, ctx.saved_tensors[0].detach())

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from convdrop.torch._audit import Audit, Uncovered
+from convdrop.torch._compat import buffers_of
 
 
 def coverage(model: Callable[..., Any], example: Any) -> list[Uncovered]:
@@ -41,7 +42,7 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
 @contextmanager
 def _undone(module: torch.nn.Module) -> Iterator[None]:
     """The module works on copies of its buffers."""
-    originals = [(each._buffers, dict(each._buffers)) for each in module.modules()]
+    originals = [(buffers_of(each), dict(buffers_of(each))) for each in module.modules()]
     for buffers, held in originals:
         buffers.update(
             {

@@ -6,16 +6,21 @@ from functools import cache
 from typing import Any, NamedTuple, cast
 
 import torch
+from numpy.typing import NDArray
 
 from convdrop import _dtypes, _host
 from convdrop._arguments import check_rank
 from convdrop._array import Array, Storage
 from convdrop._backend import HOST, backend_for
 from convdrop._backend.protocol import Backend
+from convdrop.torch import _compat
 
 DTYPES = {getattr(torch, dtype.name): dtype for dtype in _dtypes.DTYPES}
 TORCH_DTYPES = {dtype: theirs for theirs, dtype in DTYPES.items()}
 _UNORDERED = nullcontext()
+# From this many bytes, fresh pages cost enough for a result to come from convdrop's pool. PyTorch cannot resize those.
+SMALLEST_POOLED = 1 << 20
+_POOLED = "_is_from_convdrop_pool"
 
 
 class _Block(NamedTuple):
@@ -38,12 +43,18 @@ class TorchAllocated:
         return getattr(self._backend, name)
 
 
+class _PooledIfLarge(TorchAllocated):
+    def allocate(self, size: int) -> Any:
+        return super().allocate(size) if size < SMALLEST_POOLED else HOST.allocate(size)
+
+
 @cache
 def _cuda_backend(device: torch.device) -> Backend:
     return cast(Backend, TorchAllocated(backend_for("convdrop.torch", str(device)), device))
 
 
 _LASTING = cast(Backend, TorchAllocated(HOST, torch.device("cpu")))
+_PASSING = cast(Backend, _PooledIfLarge(HOST, torch.device("cpu")))
 
 
 def backend_of(tensor: torch.Tensor, lasting: bool) -> Backend:
@@ -52,7 +63,7 @@ def backend_of(tensor: torch.Tensor, lasting: bool) -> Backend:
     On a GPU, only PyTorch's allocator knows which streams still use a block.
     """
     if tensor.is_cpu:
-        return _LASTING if lasting else HOST
+        return _LASTING if lasting else _PASSING
     return _cuda_backend(tensor.device)
 
 
@@ -80,7 +91,7 @@ def materialized(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor, or a copy where its memory does not hold its values: PyTorch negates and zeroes lazily."""
     if tensor.layout is not torch.strided:
         return tensor.to_dense()
-    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+    return tensor.clone() if tensor.is_neg() or _compat.is_lazy_zero(tensor) else tensor
 
 
 def to_array(tensor: torch.Tensor, lasting: bool) -> Array:
@@ -112,7 +123,21 @@ def to_tensor(array: Array) -> torch.Tensor:
     if isinstance(owner, _Block):
         blank = torch.empty(0, dtype=TORCH_DTYPES[dtype], device=owner.storage.device)
         return blank.set_(owner.storage, (array.address - owner.address) // dtype.itemsize, array.shape, array.strides)
-    return torch.from_numpy(_host.to_numpy(array))
+    on_host = Array(Storage(HOST, owner), array.address, array.shape, array.strides, dtype)
+    return pooled_tensor(_host.to_numpy(on_host))
+
+
+def pooled_tensor(values: NDArray[Any]) -> torch.Tensor:
+    tensor = torch.from_numpy(values)
+    setattr(tensor.untyped_storage(), _POOLED, True)
+    return tensor
+
+
+def make_resizable(tensor: torch.Tensor) -> None:
+    """Moves a tensor that lies in convdrop's pool to PyTorch's allocator."""
+    if type(tensor) is torch.Tensor and tensor.layout is torch.strided and hasattr(tensor.untyped_storage(), _POOLED):
+        with torch.no_grad(), _compat.without_dispatch_modes():
+            tensor.set_(tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[no-untyped-call]
 
 
 def is_borrowed(array: Array) -> bool:

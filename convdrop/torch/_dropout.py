@@ -8,20 +8,21 @@ import convdrop.nn.functional as F
 from convdrop._random import Generator
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.dropout import probability
-from convdrop.torch import _composed
-from convdrop.torch._route import Arguments, Options
+from convdrop.torch import _compat, _composed
+from convdrop.torch._binding import Arguments, Options
 from convdrop.torch._settings import routed
 
 
 def _stream(call: str) -> Options:
     """Each call takes its seed from the CPU's generator, which `manual_seed` resets and checkpointing rewinds."""
     settings = routed.settings
-    if settings.outside_function and not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+    if settings.outside_function and not (_compat.is_outside_function() or torch.is_inference_mode_enabled()):
         raise NotImplementedError(
             f"{call}: it is called in the forward of a custom autograd.Function. If the backward ran it again, "
             "PyTorch would draw another mask. Decorate the function that calls it with @convdrop.torch.enabled()."
         )
-    seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+    # Not in place: selective checkpointing may keep a draw's result and skip it, as it may the draws before it.
+    seed = int(_compat.aten.random.default(torch.empty((), dtype=torch.int64, device="cpu")))
     return {"generator": Generator(seed), "sample_offset": settings.sample_offset}
 
 

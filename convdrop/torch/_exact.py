@@ -5,9 +5,13 @@ from typing import Any
 
 import torch
 
+from convdrop.torch._nearest import axes_of
+
 ROUNDS = "its rounding may depend on the machine, the threads or the batch"
 SUMS_GRADIENT = "its gradient is a sum, in an order that PyTorch chooses"
 RANDOM = "its random numbers depend on the device or the instruction set"
+BY_MEMORY = "it follows the order of the elements in memory, and they are not row-major"
+CHOOSES = "which element it takes may depend on the layout or the instruction set"
 
 
 def _names(text: str) -> frozenset[str]:
@@ -28,12 +32,12 @@ _CREATES = _names("""
 """)
 # One IEEE operation, or a choice, for each element. So are their gradients, unless an operand is broadcast.
 _POINTWISE = _names("""
-    abs add ceil clamp clamp_max clamp_min floor hardtanh hardtanh_backward masked_fill maximum minimum mul nan_to_num
+    abs add ceil clamp clamp_max clamp_min floor hardtanh hardtanh_backward masked_fill mul nan_to_num
     neg relu round rsub sgn sign sub threshold threshold_backward trunc where
 """)
 _DECIDES = _names("""
     all any argmax argmin count_nonzero eq equal ge gt isfinite isinf isnan isneginf isposinf le logical_and logical_not
-    logical_or logical_xor lt ne nonzero signbit amax amin max min _is_all_true _is_any_true
+    logical_or logical_xor lt ne nonzero signbit max min _is_all_true _is_any_true
 """)
 # An element may go to several places.
 _SPREADS = _names("""
@@ -42,7 +46,14 @@ _SPREADS = _names("""
     upsample_nearest3d
 """)
 # Of equal keys or indices, which one wins is left open.
-_UNSETTLED = _names("sort topk kthvalue median mode scatter index_put index_copy put")
+_UNSETTLED = _names("""
+    sort topk kthvalue median nanmedian mode scatter index_put _index_put_impl _unsafe_index_put index_copy put
+    max_unpool2d max_unpool3d
+""")
+# On integers too, these compute in floats or in narrow sums.
+_ROUND_INTEGERS = ("upsample", "_upsample", "linspace", "logspace", "range", "histc", "_int_mm")
+# They take a tensor's memory as it lies.
+_REINTERPRET = _names("as_strided as_strided_copy as_strided_scatter resize resize_as")
 _CPU_STREAM = _names("random randint randint_like randperm")
 _BOOKKEEPING = ("profiler", "prim")
 
@@ -56,17 +67,51 @@ def _is_whole(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex)
 
 
+def _name(operation: Any) -> str:
+    return operation.overloadpacket.__name__.removesuffix("_") if operation.namespace == "aten" else ""
+
+
+def reads_memory_order(operation: Any, arguments: Sequence[Any]) -> bool:
+    """Asked before the call, which may change the tensor's strides."""
+    if _name(operation) not in _REINTERPRET or arguments[0].is_contiguous():
+        return False
+    tensor, asked = arguments[0], arguments[2 if _name(operation) == "as_strided_scatter" else 1 :]
+    if _name(operation).startswith("resize"):
+        return tuple(getattr(asked[0], "shape", asked[0])) != tensor.shape
+    return (tuple(asked[0]), tuple(asked[1])) != (tensor.shape, tensor.stride())
+
+
+def _chooses_by_layout(name: str, arguments: Sequence[Any], operands: Sequence[torch.Tensor], result: Any) -> bool:
+    """Where the vector loop and the scalar loop of an exact operation disagree: at zeros of two signs, or at NaN."""
+    if name in ("max", "min"):
+        return isinstance(result, torch.Tensor)
+    if name.startswith("clamp"):
+        return len(operands) > 1
+    if name == "hardtanh_backward":
+        return bool(arguments[1].isnan().any())
+    return name in ("maximum", "minimum", "amax", "amin")
+
+
 def objection(operation: Any, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> str | None:
     """Why this call, or its gradient, may change bits. None if it cannot."""
     if operation.namespace in _BOOKKEEPING:
         return None
-    name = operation.overloadpacket.__name__.removesuffix("_") if operation.namespace == "aten" else ""
+    name = _name(operation)
     operands, results = _tensors([*arguments, *options.values()]), _tensors([result])
     if torch.Tag.nondeterministic_seeded in operation.tags:
-        return None if name in _CPU_STREAM and results[0].is_cpu else RANDOM
+        if name not in _CPU_STREAM or not results[0].is_cpu:
+            return RANDOM
+        return None if results[0].is_contiguous() else BY_MEMORY
     dtypes = {tensor.dtype for tensor in operands + results}
-    if name and name not in _UNSETTLED and all(map(_is_whole, dtypes)):
-        return None
+    if any(tensor.is_quantized for tensor in operands + results):
+        return None if name in _MOVES else ROUNDS
+    if name.startswith("upsample_nearest") and name in _SPREADS:
+        if not all(axis.whole_factor for axis in axes_of(*arguments) or ()):
+            return CHOOSES
+    elif name and name not in _UNSETTLED and not name.startswith(_ROUND_INTEGERS) and all(map(_is_whole, dtypes)):
+        return ROUNDS if name == "arange" and any(type(each) is float for each in arguments) else None
+    if _chooses_by_layout(name, arguments, operands, result):
+        return CHOOSES
     differentiated = [tensor for tensor in operands if tensor.requires_grad and torch.is_grad_enabled()]
     if name in _SPREADS:
         return (

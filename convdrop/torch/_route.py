@@ -2,19 +2,18 @@
 
 import marshal
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 
 from convdrop._tensor import Tensor
+from convdrop.torch import _compat, _flops
 from convdrop.torch._autograd import Gate, is_recorded, run
-from convdrop.torch._crossing import DTYPES
-
-Arguments = Sequence[Any]
-Options = dict[str, Any]
+from convdrop.torch._binding import Arguments, Options, bound
+from convdrop.torch._crossing import DTYPES, is_borrowed, make_resizable
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-_NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
 
 
 class Route(NamedTuple):
@@ -32,26 +31,34 @@ class Route(NamedTuple):
     gate: Callable[..., Gate] | None = None
     # Whether `function` may be played from a `Script`.
     scripted: bool = False
+    # Whether the result is a view of the first argument. Any other result gets memory of its own.
+    is_view: bool = False
+    # From PyTorch's arguments, a memory format that the result must be brought to.
+    memory_format: Callable[..., torch.memory_format | None] | None = None
 
 
 def follow(name: str, route: Route, arguments: Arguments, options: Options) -> Any:
     """The result, or NotImplemented."""
-    if options:
-        out = options.get("out")
-        options = {_spelling(name, key): value for key, value in options.items() if key != "out"}
+    if "out" in options:
+        out, options = options["out"], {key: value for key, value in options.items() if key != "out"}
         if out is not None:
             return _follow_into(out, name, route, arguments, options)
-        if not arguments and "input" in options:
-            arguments = (options.pop("input"),)
-    if not _is_ours([*arguments, *options.values()]):
+    if not is_ours([*arguments, *options.values()]):
         return NotImplemented
-    if route.prepare is not None:
-        prepared = route.prepare(*arguments, **options)
-        if prepared is None:
-            return NotImplemented
-        arguments, options = prepared
-    if not route.in_place:
-        return _call(name, route, arguments, options)
+    call = bound(name, arguments, options)
+    prepared = call if call is None or route.prepare is None else route.prepare(*call[0], **call[1])
+    if call is None or prepared is None:
+        return NotImplemented
+    if route.in_place:
+        return _follow_in_place(name, route, *prepared)
+    result = _call(name, route, *prepared)
+    if _compat.dispatch_mode_count():
+        _flops.count(name, *call, result)
+    memory_format = route.memory_format and route.memory_format(*call[0])
+    return result if memory_format is None else result.contiguous(memory_format=memory_format)
+
+
+def _follow_in_place(name: str, route: Route, arguments: Arguments, options: Options) -> Any:
     target = arguments[0]
     if not target.is_floating_point():
         return NotImplemented
@@ -67,7 +74,13 @@ def follow(name: str, route: Route, arguments: Arguments, options: Options) -> A
             f"{name}: the result has shape {tuple(result.shape)}, but the tensor has {tuple(target.shape)}. "
             "Do not work in place."
         )
-    return target.copy_(result)
+    return _copied(target, result)
+
+
+def _copied(target: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    # Selective checkpointing would skip a copy that it saw.
+    with nullcontext() if _compat.are_writes_watched() else _compat.without_dispatch_modes():
+        return target.copy_(result)
 
 
 def _follow_into(out: Any, name: str, route: Route, arguments: Arguments, options: Options) -> Any:
@@ -76,26 +89,25 @@ def _follow_into(out: Any, name: str, route: Route, arguments: Arguments, option
         return NotImplemented
     result = follow(name, route, arguments, options)
     if not isinstance(result, torch.Tensor) or (result.shape, result.dtype) != (out.shape, out.dtype):
+        make_resizable(out)
         return NotImplemented
-    return out.copy_(result)
+    return _copied(out, result)
 
 
 def _is_recorded(values: Arguments) -> bool:
     return is_recorded([value for value in values if isinstance(value, torch.Tensor)])
 
 
-def _spelling(name: str, key: str) -> str:
-    return key if name == "cosine_similarity" else _NUMPY_SPELLINGS.get(key, key)
-
-
 def _may_overwrite(target: torch.Tensor) -> bool:
     """Otherwise `copy_` does the writing, or raises PyTorch's own error before any harm is done."""
     if target.is_neg() or (target.is_inference() and not torch.is_inference_mode_enabled()):
         return False
-    return not is_recorded([target]) or not (target.is_leaf or target._is_view())
+    if _compat.are_writes_watched():
+        return False
+    return not is_recorded([target]) or not (target.is_leaf or _compat.is_view(target))
 
 
-def _is_ours(values: Arguments) -> bool:
+def is_ours(values: Arguments) -> bool:
     """Whether it is arithmetic on real floats in plain tensors."""
     floats = False
     for value in values:
@@ -132,15 +144,11 @@ def _check_context(name: str, device_type: str) -> None:
             f"{name}: convdrop.torch does not follow autocast. Leave it out, "
             f"or wrap the call in torch.autocast({device_type!r}, enabled=False)."
         )
-    if torch._C._are_functorch_transforms_active():
+    if _compat.is_transforming():
         raise NotImplementedError(
             f"{name}: convdrop.torch does not run under torch.func's transforms. Use torch.autograd.grad and a loop."
         )
-    if (
-        torch._C._get_tracing_state()
-        or torch.compiler.is_exporting()
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    ):
+    if _compat.is_tracing():
         raise NotImplementedError(
             f"{name}: a trace cannot record convdrop's kernels. Trace or export a model that is not converted."
         )
@@ -178,8 +186,13 @@ def _call(name: str, route: Route, arguments: Arguments, options: Options, overw
             filled[at] = variable
         result = route.function(*filled[:count], **dict(zip(keys, filled[count:], strict=True)))
         outputs = result if isinstance(result, tuple) else (result,)
-        return outputs if route.layout is None else [route.layout(output) for output in outputs]
+        outputs = outputs if route.layout is None else tuple(map(route.layout, outputs))
+        if overwrites or route.is_view:
+            return outputs
+        return [output.clone() if is_borrowed(output._array) else output for output in outputs]
 
+    if route.is_view:
+        return _compat.view_of_function(lambda: run(on_variables, tensors)[0])
     gate = route.gate(*arguments[1:], **options) if route.gate and places == [0] else None
     key = _key(route, places, values, keys) if route.scripted and device is None else None
     results = run(on_variables, tensors, overwrites, gate, key)

@@ -1,23 +1,25 @@
 """The span of code in which PyTorch's functions are routed."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ContextDecorator
+from functools import partial, wraps
 from types import FunctionType
-from typing import Any, Self
+from typing import Any, TypeVar, cast
 
 import torch
-import torch.utils.checkpoint
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from convdrop._arguments import count, flag
+from convdrop.torch import _compat
 from convdrop.torch._audit import Audit, is_audited, refuse
+from convdrop.torch._binding import Arguments, Options
+from convdrop.torch._compat import function_mode_at, function_mode_count, is_outside_function
+from convdrop.torch._lookup import handler_of
 from convdrop.torch._route import PLAIN, follow
 from convdrop.torch._settings import Settings, routed
 from convdrop.torch._shortcuts import SHORTCUTS
-from convdrop.torch._table import ROUTES
+from convdrop.torch._suspended import SUSPENDED, resumed_through
 
-_stack_size, _stack_at = torch._C._len_torch_function_stack, torch._C._get_function_stack_at
-_is_outside_function = torch._C._is_fwd_grad_enabled
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _calls_routes(function: Any) -> bool:
@@ -37,25 +39,41 @@ class _Routing(TorchFunctionMode):
         self, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         options = kwargs or {}
+        # A tensor subclass is looked at later. This is a stranger, such as the proxy of a symbolic trace.
+        if types and not all(issubclass(each, torch.Tensor) for each in types):
+            return func(*args, **options)
         shortcut = SHORTCUTS.get(func)
         call = shortcut and shortcut(*args, **options)
         native, arguments, keywords = (*call, {}) if call else (func, args, options)
-        route = ROUTES.get(native)
-        if route is not None:
+        handler = handler_of(native)
+        if handler is not None:
+            name, route, rewrite = handler
             routed.settings = self.settings
-            result = follow(native.__name__, route, arguments, keywords)
+            result = NotImplemented if route is None else follow(name, route, arguments, keywords)
+            if result is NotImplemented and rewrite is not None:
+                result = rewrite(self._inside, arguments, keywords)
             if result is not NotImplemented:
                 return result
-        if (call or route is None) and _calls_routes(func) and all(each in PLAIN for each in types):
-            # PyTorch would run the body without this mode.
-            with self:
-                return redispatch_function(func, types, args, options)  # type: ignore[no-untyped-call]
+        if (call or handler is None) and _calls_routes(func) and all(each in PLAIN for each in types):
+            return self._inside(_compat.body_of(func), args, options)
         return func(*args, **options)
+
+    def _inside(self, function: Callable[..., Any], arguments: Arguments, options: Options) -> Any:
+        """Runs `function` under this mode, which PyTorch has taken off the stack for the length of the call."""
+        try:
+            _compat.push_function_mode(self)
+            return function(*arguments, **options)
+        finally:
+            try:
+                _compat.remove_function_mode(self)
+            except BaseException:  # Ctrl-C came in the removal itself.
+                _compat.remove_function_mode(self)
+                raise
 
 
 def _active_mode() -> _Routing | None:
-    for at in range(_stack_size()):
-        mode = _stack_at(at)
+    for at in range(function_mode_count()):
+        mode = function_mode_at(at)
         if type(mode) is _Routing:
             return mode
     return None
@@ -63,41 +81,71 @@ def _active_mode() -> _Routing | None:
 
 def is_in_scope(strict: bool) -> bool:
     """True only if entering another `Scope` would change nothing."""
-    mode = _stack_at(0) if _stack_size() else None
+    mode = function_mode_at(0) if function_mode_count() else None
     if type(mode) is not _Routing:
         return False
     is_strict, _, outside_function = mode.settings
-    return is_strict >= strict and outside_function == _is_outside_function()
+    return is_strict >= strict and outside_function == is_outside_function()
 
 
 class Scope:
-    """Entered once, by one thread."""
+    """Entered once, by one thread. `leave` undoes as much of `enter` as has run, and may be repeated."""
 
-    __slots__ = ("_before", "_entered", "_mode", "_sample_offset", "_strict")
+    __slots__ = ("_audit", "_before", "_mode", "_outer", "_sample_offset", "_strict")
 
     def __init__(self, strict: bool, sample_offset: int | None) -> None:
         self._strict, self._sample_offset = strict, sample_offset
+        self._outer = _active_mode()
+        self._mode = self._outer or _Routing()
+        self._before = self._mode.settings
+        self._audit = None
+        if strict and not self._before.strict and not is_audited():
+            self._audit = Audit(refuse), _compat.dispatch_flags()
 
-    def __enter__(self) -> None:
-        mode = _active_mode()
-        self._entered: list[Any] = []
-        if mode is None:
-            mode = _Routing()
-            self._entered.append(mode.__enter__())  # type: ignore[no-untyped-call]
-        self._mode, self._before = mode, mode.settings
-        strict, offset, _ = mode.settings
-        if self._strict and not strict and not is_audited():
-            self._entered.append(Audit(refuse).__enter__())  # type: ignore[no-untyped-call]
+    def enter(self) -> None:
+        strict, offset, _ = self._before
         offset = offset if self._sample_offset is None else self._sample_offset
-        mode.settings = Settings(strict or self._strict, offset, _is_outside_function())
+        self._mode.settings = Settings(strict or self._strict, offset, is_outside_function())
+        if self._outer is None:
+            _compat.push_function_mode(self._mode)
+        if self._audit is not None:
+            self._audit[0].__enter__()  # type: ignore[no-untyped-call]
 
-    def __exit__(self, *exception: object) -> None:
+    def leave(self) -> None:
         self._mode.settings = self._before
-        for mode in reversed(self._entered):
-            mode.__exit__(*exception)
+        if self._audit is not None:
+            _compat.remove_dispatch_mode(*self._audit)
+        if self._outer is None:
+            _compat.remove_function_mode(self._mode)
 
 
-class enabled(ContextDecorator):
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def run_in_scope(
+    strict: bool, sample_offset: int | None, function: Callable[..., Any], /, *arguments: Any, **options: Any
+) -> Any:
+    """If `function` makes a generator or a coroutine, each of its steps runs in such a scope too."""
+    scope = Scope(strict, sample_offset)
+    try:
+        scope.enter()
+        result = function(*arguments, **options)
+    finally:
+        try:
+            scope.leave()
+        except BaseException:  # Ctrl-C came in the leaving itself.
+            scope.leave()
+            raise
+    return in_steps(strict, sample_offset, result) if type(result) in SUSPENDED else result
+
+
+def in_steps(strict: bool, sample_offset: int | None, suspended: Any) -> Any:
+    def run(step: Callable[..., Any], *arguments: Any) -> Any:
+        # In a list, so that a generator that is yielded is not wrapped as well.
+        return run_in_scope(strict, sample_offset, lambda: [step(*arguments)])[0]
+
+    return resumed_through(run, suspended)
+
+
+class enabled:
     """A `with` block or decorator in which this thread's PyTorch calls go through convdrop.
 
     With `strict`, an operation that stays in PyTorch and may change bits raises `UncoveredError`.
@@ -110,35 +158,29 @@ class enabled(ContextDecorator):
         self._sample_offset = None if sample_offset is None else count("enabled", "sample_offset", sample_offset)
         self._scopes: list[Scope] = []
 
-    def _recreate_cm(self) -> Self:
-        # A decorated function may run on several threads at once.
-        return type(self)(strict=self._strict, sample_offset=self._sample_offset)
+    def __call__(self, func: Function) -> Function:
+        @wraps(func)
+        def in_scope(*arguments: Any, **options: Any) -> Any:
+            return run_in_scope(self._strict, self._sample_offset, func, *arguments, **options)
+
+        return cast(Function, in_scope)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __enter__(self) -> None:
         self._scopes.append(Scope(self._strict, self._sample_offset))
-        self._scopes[-1].__enter__()
+        self._scopes[-1].enter()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __exit__(self, *exception: object) -> None:
-        self._scopes.pop().__exit__(*exception)
+        self._scopes.pop().leave()
 
 
-def _carrying_the_scope(checkpoint: Callable[..., Any]) -> Callable[..., Any]:
+def _in_this_scope(function: Callable[..., Any]) -> Callable[..., Any]:
     """A checkpointed function runs again in the backward pass, where it must be routed just as it was at first."""
-
-    def carrying(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-        mode = _active_mode()
-        if mode is not None:
-            function = enabled(strict=mode.settings.strict, sample_offset=mode.settings.sample_offset)(function)
-        return checkpoint(function, *arguments, **options)
-
-    return carrying
+    mode = _active_mode()
+    if mode is None:
+        return function
+    return partial(run_in_scope, mode.settings.strict, mode.settings.sample_offset, function)
 
 
-# Checkpointing carries the generator and autocast into the backward pass, but no mode, and it has no hook for one.
-_checkpoints: Any = torch.utils.checkpoint
-_checkpoints.CheckpointFunction.apply = staticmethod(_carrying_the_scope(_checkpoints.CheckpointFunction.apply))
-_checkpoints._checkpoint_without_reentrant_generator = _carrying_the_scope(
-    _checkpoints._checkpoint_without_reentrant_generator
-)
+_compat.wrap_recomputations(_in_this_scope)

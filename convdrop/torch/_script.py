@@ -4,6 +4,7 @@ Between two large kernels Python runs from a cold cache, and there that work wou
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from threading import local
 from typing import Any, NamedTuple, cast
 
@@ -17,7 +18,7 @@ from convdrop._backend.protocol import Backend
 from convdrop._graph.mode import Recording
 from convdrop._graph.variable import Variable
 from convdrop._layout import strides_like
-from convdrop.torch._crossing import DTYPES, TORCH_DTYPES
+from convdrop.torch._crossing import DTYPES, SMALLEST_POOLED, TORCH_DTYPES, pooled_tensor
 from convdrop.torch._tape import ShortTape, tape_of
 
 # In a rehearsal, the inputs and then the allocations lie this far apart.
@@ -27,6 +28,10 @@ _MOST_SCRIPTS = 4096
 
 class _Place(NamedTuple):
     address: int
+
+
+class _NeedsValues(Exception):
+    """The function reads an operand's values, or brings in some of its own."""
 
 
 class _Rehearsal:
@@ -42,6 +47,11 @@ class _Rehearsal:
     def allocate(self, size: int) -> _Place:
         self.sizes.append(size)
         return _Place((self.inputs + len(self.sizes) - 1) * _APART)
+
+    def download(self, *arguments: int) -> None:
+        raise _NeedsValues
+
+    upload = download
 
     def __getattr__(self, name: str) -> Callable[..., bool]:
         def note(*arguments: Any) -> bool:
@@ -119,7 +129,7 @@ class Script:
             return None
         held: list[Any] = list(tensors)
         for size, result in self._allocations:
-            if lasting and result:
+            if result and (lasting or size < SMALLEST_POOLED):
                 held.append(
                     torch.empty_strided(result.shape, result.strides, dtype=TORCH_DTYPES[result.dtype], device="cpu")
                 )
@@ -129,7 +139,7 @@ class Script:
             addresses.append(memory.address)
             if result:
                 strides = [stride * result.dtype.itemsize for stride in result.strides]
-                memory = torch.from_numpy(np.ndarray(result.shape, result.dtype, memory, 0, strides))
+                memory = pooled_tensor(np.ndarray(result.shape, result.dtype, memory, 0, strides))
             held.append(memory)
         for array, place, offset in self._operands:
             array.address = addresses[place] + offset
@@ -147,7 +157,7 @@ class _Scripts(local):
     """Playing a script changes its operands, so each thread has its own."""
 
     def __init__(self) -> None:
-        self.known: dict[Hashable, Script] = {}
+        self.known: dict[Hashable, Script | None] = {}
 
 
 _scripts = _Scripts()
@@ -160,8 +170,10 @@ def script_of(
     layouts = tuple([(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors])
     known, key = _scripts.known, (key, layouts, needs)
     script = known.get(key)
-    if script is None:
+    if script is None and key not in known:
         if len(known) == _MOST_SCRIPTS:
             known.clear()
-        script = known[key] = Script(function, layouts, needs)
-    return script if script.is_usable else None
+        with suppress(_NeedsValues):
+            script = Script(function, layouts, needs)
+        known[key] = script
+    return script if script is not None and script.is_usable else None

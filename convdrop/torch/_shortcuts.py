@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from convdrop.torch._compat import native_nn
+
 NativeCall = tuple[Any, tuple[Any, ...]] | None
 
 
@@ -19,7 +21,7 @@ def _relu(input: Any, inplace: Any = False, **newer: Any) -> NativeCall:
 def _hardtanh(input: Any, min_val: Any = -1.0, max_val: Any = 1.0, inplace: Any = False, **newer: Any) -> NativeCall:
     if newer or not (type(min_val) is type(max_val) is float and min_val <= max_val):
         return None
-    return torch._C._nn.hardtanh_ if inplace else torch._C._nn.hardtanh, (input, min_val, max_val)
+    return native_nn.hardtanh_ if inplace else native_nn.hardtanh, (input, min_val, max_val)
 
 
 def _batch_norm(

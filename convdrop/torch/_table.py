@@ -5,6 +5,7 @@ These are the native ones. `torch.nn.functional` checks its arguments in Python,
 
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
@@ -13,15 +14,18 @@ import convdrop as cd
 import convdrop.nn.functional as F
 from convdrop._arguments import is_number
 from convdrop._tensor import Tensor
-from convdrop.torch import _composed, _dropout
+from convdrop.torch import _composed, _dropout, _nearest
 from convdrop.torch._autograd import Gate
+from convdrop.torch._binding import Arguments, Options
+from convdrop.torch._compat import aten, native_nn
 from convdrop.torch._composed import REDUCTIONS
-from convdrop.torch._route import Arguments, Options, Route
+from convdrop.torch._crossing import DTYPES
+from convdrop.torch._route import Route
 
 Prepared = tuple[Arguments, Options] | None
 
 ROUTES: dict[Any, Route] = {}
-_NAMESPACES = torch, torch.Tensor, torch._C._nn, torch.special, torch.linalg
+NAMESPACES = torch, torch.Tensor, native_nn, torch.special, torch.linalg
 _CHANNELS_LAST = {4: (cd.channels_last, torch.channels_last), 5: (cd.channels_last_3d, torch.channels_last_3d)}
 
 
@@ -29,7 +33,7 @@ def _add(names: str, function: Callable[..., Any], overwrite: Callable[..., Any]
     """Routes each name wherever PyTorch has it, along with its form in place."""
     for name in names.split():
         in_place = f"__i{name[2:]}" if name.startswith("__") else f"{name}_"
-        for namespace in _NAMESPACES:
+        for namespace in NAMESPACES:
             if callable(found := getattr(namespace, name, None)):
                 ROUTES[found] = Route(function, **how)
             if callable(found := getattr(namespace, in_place, None)):
@@ -62,8 +66,6 @@ def _if_broadcast(*arguments: Any, **options: Any) -> Prepared:
 
 
 def _if_scaled_or_broadcast(*arguments: Any, **options: Any) -> Prepared:
-    if len(arguments) > 2:
-        return None
     return (arguments, options) if options.get("alpha", 1) != 1 else _if_broadcast(*arguments, **options)
 
 
@@ -78,42 +80,66 @@ def _if_operands(*arguments: Any, **options: Any) -> Prepared:
     )
 
 
-def _expansion(input: torch.Tensor, *sizes: Any, size: Any = None, implicit: bool = False) -> Prepared:
+def _expansion(input: torch.Tensor, *sizes: Any, implicit: bool = False) -> Prepared:
     if not _needs_gradient(input):
         return None
-    shape = input.detach().expand(*sizes or [size]).shape
+    shape = input.detach().expand(*sizes).shape
     return ((input, tuple(shape)), {}) if shape.numel() > input.numel() else None
 
 
-def _whole_factors(input: torch.Tensor, output_size: Any, *scales: Any) -> Prepared:
-    if (
-        not _needs_gradient(input)
-        or not input.numel()
-        or len(scales) != 1
-        or (output_size is None) == (scales[0] is None)
-    ):
+def _nearest_sources(input: torch.Tensor, *sizes: Any) -> Prepared:
+    axes = _nearest.axes_of(input, *sizes) if _needs_gradient(input) else None
+    if axes is None:
         return None
-    wanted = scales[0] or [new / old for new, old in zip(output_size, input.shape[2:], strict=False)]
-    whole = len(wanted) == input.dim() - 2 and all(factor >= 1 and factor == int(factor) for factor in wanted)
-    return ((input, [int(factor) for factor in wanted]), {}) if whole else None
+    factors = [axis.whole_factor for axis in axes]
+    if all(factors):
+        return (input, factors), {}
+    return _if_wide(input, None, *_nearest.sources(input, axes))
 
 
-def _in_the_layout_of_the_weight(input: torch.Tensor, *arguments: Any, **options: Any) -> Prepared:
+def _if_wide(*arguments: Any, **options: Any) -> Prepared:
+    """Half precision is left to PyTorch, and not refused."""
+    floats = [each.dtype for each in arguments if isinstance(each, torch.Tensor) and each.is_floating_point()]
+    return (arguments, options) if all(dtype in DTYPES for dtype in floats) else None
+
+
+def _if_no_indices(input: torch.Tensor, *rest: Any) -> Prepared:
+    """Along one axis, PyTorch takes the first of equal elements."""
+    return _if_wide(input, *rest) if not rest or isinstance(rest[0], torch.Tensor) else None
+
+
+def _if_tensor_bounds(input: torch.Tensor, *bounds: Any) -> Prepared:
+    return _if_wide(input, *bounds) if any(isinstance(each, torch.Tensor) for each in bounds) else None
+
+
+def _format_of_the_input(input: torch.Tensor, *rest: Any) -> torch.memory_format:
+    return _nearest.memory_format_of(input)
+
+
+def _format_of_the_weight(input: torch.Tensor, weight: torch.Tensor, *rest: Any) -> torch.memory_format | None:
     """In PyTorch, a channels-last weight makes the result channels-last."""
-    weight = arguments[0] if arguments else options["weight"]
-    if not weight.is_contiguous() and input.dim() == weight.dim() in _CHANNELS_LAST:
-        memory_format = _CHANNELS_LAST[weight.dim()][1]
-        if weight.is_contiguous(memory_format=memory_format):
-            input = input.contiguous(memory_format=memory_format)
-    return (input, *arguments), options
+    if weight.is_contiguous() or not input.dim() == weight.dim() in _CHANNELS_LAST:
+        return None
+    memory_format = _CHANNELS_LAST[weight.dim()][1]
+    return memory_format if weight.is_contiguous(memory_format=memory_format) else None
+
+
+def _in_the_layout_of_the_weight(input: torch.Tensor, *rest: Any) -> Prepared:
+    """It saves rearranging the result. But a copy in the graph would regroup the terms of a second derivative."""
+    memory_format = None if _needs_gradient(input) else _format_of_the_weight(input, *rest)
+    return (input if memory_format is None else input.contiguous(memory_format=memory_format), *rest), {}
 
 
 def _above_zero(cotangent: torch.Tensor, result: torch.Tensor) -> Any:
-    return torch.ops.aten.threshold_backward(cotangent, result, 0)
+    return aten.threshold_backward(cotangent, result, 0)
 
 
 def _between(min_val: float = -1.0, max_val: float = 1.0) -> Gate:
-    return lambda cotangent, result: torch.ops.aten.hardtanh_backward(cotangent, result, min_val, max_val)
+    def gradient(cotangent: torch.Tensor, values: torch.Tensor) -> Any:
+        # At a NaN, ATen's vector loop stops the cotangent and its scalar loop does not.
+        return aten.hardtanh_backward(cotangent, values.nan_to_num(inf, inf, -inf), min_val, max_val)
+
+    return Gate(gradient, keeps_result=False)
 
 
 # Functions whose arguments PyTorch orders or names differently.
@@ -135,6 +161,10 @@ def _convolution(
     function = getattr(F, f"conv{'_transpose' * transposed}{weight.ndim - 2}d")
     rest = (output_padding, groups, dilation) if transposed else (dilation, groups)
     return function(input, weight, bias, stride, padding, *rest)
+
+
+def _upsample_nearest(input: Tensor, factors: list[int] | None, *sources: Tensor) -> Tensor:
+    return _composed.upsample_nearest(input, factors) if factors else _nearest.selected(input, *sources)
 
 
 def _batch_norm(
@@ -213,14 +243,20 @@ def _mv(input: Tensor, vec: Tensor) -> Tensor:
     return input @ vec
 
 
+_AS_A_CONVOLUTION: Any = {
+    "layout": _image,
+    "prepare": _in_the_layout_of_the_weight,
+    "memory_format": _format_of_the_weight,
+    "scripted": True,
+}
 for _rank in (1, 2, 3):
     for _name in (f"conv{_rank}d", f"conv_transpose{_rank}d"):
-        _add(_name, getattr(F, _name), layout=_image, prepare=_in_the_layout_of_the_weight, scripted=True)
+        _add(_name, getattr(F, _name), **_AS_A_CONVOLUTION)
     for _name in (f"max_pool{_rank}d", f"avg_pool{_rank}d", f"adaptive_avg_pool{_rank}d"):
         _add(_name, getattr(F, _name), layout=_image)
     _add(f"max_pool{_rank}d_with_indices", partial(getattr(F, f"max_pool{_rank}d"), return_indices=True), layout=_image)
-    _add(f"upsample_nearest{_rank}d", _composed.upsample_nearest, layout=_image, prepare=_whole_factors)
-_add("convolution", _convolution, layout=_image, prepare=_in_the_layout_of_the_weight, scripted=True)
+    _add(f"upsample_nearest{_rank}d", _upsample_nearest, prepare=_nearest_sources, memory_format=_format_of_the_input)
+_add("convolution", _convolution, **_AS_A_CONVOLUTION)
 _add("pad", F.pad, layout=_image, prepare=_if_margins_repeat)
 
 _add("dropout", F.dropout, partial(F.dropout, inplace=True), prepare=_dropout.prepare)
@@ -233,7 +269,7 @@ _add("_weight_norm", _composed.weight_norm)
 _add("vector_norm", _vector_norm, layout=_row_major)
 ROUTES[torch.linalg.norm] = Route(_vector_norm, _row_major, _if_vector_norm)
 
-_add("relu", F.relu, Tensor.relu_, gate=lambda: _above_zero, scripted=True)
+_add("relu", F.relu, Tensor.relu_, gate=lambda: Gate(_above_zero, keeps_result=True), scripted=True)
 _add("leaky_relu", F.leaky_relu, partial(F.leaky_relu, inplace=True))
 _add("hardtanh", _composed.hardtanh, _composed.hardtanh_, gate=_between, scripted=True)
 _relu6 = (partial(function, min_val=0, max_val=6) for function in (_composed.hardtanh, _composed.hardtanh_))
@@ -257,11 +293,19 @@ _add("__rtruediv__", lambda divisor, dividend: cd.div(dividend, divisor), prepar
 _add("add __add__ __radd__", cd.add, prepare=_if_scaled_or_broadcast)
 _add("sub subtract __sub__", cd.sub, prepare=_if_scaled_or_broadcast)
 _add("mul multiply __mul__ __rmul__", cd.mul, prepare=_if_broadcast)
-_add("maximum", cd.maximum, prepare=_if_broadcast)
-_add("minimum", cd.minimum, prepare=_if_broadcast)
+# Between 0 and -0, PyTorch's vector loops and its scalar loops choose differently.
+for _name in ("maximum", "minimum"):
+    _add(_name, getattr(cd, _name), prepare=_if_wide)
+for _name in ("amax", "amin"):
+    _add(_name, getattr(cd, _name), layout=_row_major, prepare=_if_wide)
+for _name in ("max", "min"):
+    _add(_name, getattr(cd, _name), prepare=_if_no_indices)
+_add("clamp clip", cd.clamp, prepare=_if_tensor_bounds)
+_add("clamp_min", cd.clamp_min, prepare=_if_tensor_bounds)
+_add("clamp_max", cd.clamp_max, prepare=_if_tensor_bounds)
 ROUTES[torch.where] = Route(cd.where, prepare=_if_broadcast)
-_add("expand broadcast_to", Tensor.expand, prepare=_expansion)
-_add("expand_as", Tensor.expand, prepare=lambda input, other: _expansion(input, other.shape))
+_add("expand broadcast_to", Tensor.expand, prepare=_expansion, is_view=True)
+_add("expand_as", Tensor.expand, prepare=lambda input, other: _expansion(input, other.shape), is_view=True)
 _add("repeat", Tensor.repeat, layout=_row_major, prepare=_if_differentiated)
 
 for _name in ("sum", "mean", "var", "std", "softmax", "log_softmax", "matmul", "mm", "bmm", "addmm"):

@@ -1,0 +1,479 @@
+"""Every private name of PyTorch's that the bridge uses, and every patch that it makes.
+
+Each comes with a check of its behaviour, which runs once. A broken one is an error that names PyTorch's version.
+"""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, wraps
+from types import CellType, FunctionType
+from typing import Any, NamedTuple
+
+OLDEST, NEWEST = (2, 8), (2, 14)
+_WAY_OUT = f"Install a PyTorch from {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}"
+
+try:
+    import torch
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        'convdrop.torch needs PyTorch. Install it, or run pip install ".[torch]" in a checkout of convdrop.',
+        name="torch",
+    ) from None
+
+if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST:
+    raise ImportError(f"convdrop.torch cannot run on PyTorch {torch.__version__}, which is too old. {_WAY_OUT}.")
+
+
+@contextmanager
+def _assuming(assumption: str, kind: type[Exception] = ImportError) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise kind(
+            f"convdrop.torch cannot run on PyTorch {torch.__version__}: it assumes that {assumption}, "
+            f"and found {error!r}. {_WAY_OUT}, or a newer convdrop."
+        ) from error
+
+
+@contextmanager
+def _checking(assumption: str, kind: type[Exception] = ImportError) -> Iterator[None]:
+    """The caller may be in any mode, and must not notice the check."""
+    with _assuming(assumption, kind), torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _expect(found: object, expected: object) -> None:
+    if found != expected:
+        raise ValueError(f"{found} in place of {expected}")
+
+
+def _leaf(*shape: int) -> torch.Tensor:
+    return torch.ones(shape, dtype=torch.float32, device="cpu", requires_grad=True)
+
+
+with _assuming("its private names exist"):
+    import torch.fx
+    import torch.nn.functional as F
+    import torch.utils.checkpoint
+    from torch.autograd import forward_ad
+    from torch.fx.experimental.proxy_tensor import PythonKeyTracer, get_proxy_mode
+    from torch.nn.utils.spectral_norm import SpectralNorm
+    from torch.nn.utils.weight_norm import WeightNorm
+    from torch.overrides import TorchFunctionMode
+    from torch.utils import _python_dispatch
+    from torch.utils.flop_counter import _FlopCounterMode
+
+    _C: Any = torch._C
+    # The native functions behind torch.nn.functional.
+    native_nn = _C._nn
+    function_mode_count, function_mode_at = _C._len_torch_function_stack, _C._get_function_stack_at
+    push_function_mode, _pop_function_mode = _C._push_on_torch_function_stack, _C._pop_torch_function_stack
+    dispatch_mode_count, _dispatch_mode_at = _C._len_torch_dispatch_stack, _C._get_dispatch_stack_at
+    _push_dispatch_mode, _pop_dispatch_mode = _C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack
+    # `with` blocks.
+    without_function_modes, without_dispatch_modes = _C.DisableTorchFunction, _C._DisableTorchDispatch
+    is_outside_function = _C._is_fwd_grad_enabled
+    is_transforming = _C._are_functorch_transforms_active
+    is_view, is_lazy_zero = torch.Tensor._is_view, torch.Tensor._is_zerotensor
+    current_backward_node, _will_execute = _C._current_autograd_node, _C._will_engine_execute_node
+    _set_creation_meta, _ORDINARY_VIEW = _C._autograd._set_creation_meta, _C._autograd.CreationMeta.DEFAULT
+    _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+    TorchDispatchMode = _python_dispatch.TorchDispatchMode
+    ATEN_TYPES = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+
+aten: Any = torch.ops.aten
+# Methods of a module: the one that runs its hooks around `forward`, and the one that copies it for DataParallel.
+CALL_WITH_HOOKS, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
+
+
+# Function modes see calls of PyTorch's Python functions.
+
+
+def function_modes() -> list[Any]:
+    return [function_mode_at(at) for at in range(function_mode_count())]
+
+
+def remove_function_mode(mode: object) -> None:
+    """Wherever it is in the stack, and however often."""
+    if function_mode_count() == 1 and function_mode_at(0) is mode:
+        _pop_function_mode()
+    else:
+        _remove(mode, function_modes(), _pop_function_mode, push_function_mode)
+
+
+def _remove(mode: object, stack: list[Any], pop: Callable[[], object], push: Callable[[Any], None]) -> None:
+    from_first = stack[next((at for at, each in enumerate(stack) if each is mode), len(stack)) :]
+    for _ in from_first:
+        pop()
+    for each in from_first:
+        if each is not mode:
+            push(each)
+
+
+class _Globals(dict[str, Any]):
+    """A module's globals, as they are now, but for a few."""
+
+    def __init__(self, module: dict[str, Any], **changed: Any) -> None:
+        super().__init__({name: module[name] for name in ("__name__", "__file__", "__builtins__")}, **changed)
+        self._module = module
+
+    def __missing__(self, name: str) -> Any:
+        return self._module[name]
+
+
+_NO_OVERRIDES = dict.fromkeys(
+    ["has_torch_function", "has_torch_function_unary", "has_torch_function_variadic"], lambda *values: False
+)
+
+
+@cache
+def body_of(function: FunctionType) -> FunctionType:
+    """One of PyTorch's Python functions, without the opening test that hands the call to a mode."""
+
+    def inner(cell: CellType) -> CellType:
+        # A pooling only chooses between two functions, and it is those that make the test.
+        value = cell.cell_contents
+        return CellType(body_of(value)) if type(value) is FunctionType and value is not function else cell
+
+    names, closure = _Globals(function.__globals__, **_NO_OVERRIDES), tuple(map(inner, function.__closure__ or ()))
+    body = FunctionType(function.__code__, names, function.__name__, function.__defaults__, closure)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
+
+
+class _FunctionWatcher(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.seen: list[str] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen.append(func.__name__)
+        return func(*args, **kwargs or {})
+
+
+with _checking("a function mode sees each call once, and the native calls inside torch.nn.functional"):
+    _x, _watcher, _before = _leaf(1, 2, 2), _FunctionWatcher(), function_modes()
+    push_function_mode(_watcher)
+    try:
+        _expect(function_modes(), [*_before, _watcher])
+        F.silu(_x), body_of(F.softsign)(_x), body_of(F.max_pool2d)(_x, 1), aten.exp.default(_x)  # type: ignore[arg-type, no-untyped-call]
+    finally:
+        remove_function_mode(_watcher)
+    _expect((_watcher.seen, function_modes()), (["silu", "abs", "add", "div", "max_pool2d", "exp.default"], _before))
+
+
+# Dispatch modes see ATen's operations.
+
+
+def dispatch_modes() -> list[Any]:
+    return [_dispatch_mode_at(at) for at in range(dispatch_mode_count())]
+
+
+def dispatch_flags() -> dict[str, bool]:
+    """What entering a dispatch mode tells the compiler."""
+    return {name: getattr(_python_dispatch, name) for name in _DISPATCH_FLAGS}
+
+
+_DISPATCH_FLAGS = [name for name in vars(_python_dispatch) if name.startswith("_is_in_")]
+
+
+def remove_dispatch_mode(mode: object, flags: dict[str, bool]) -> None:
+    """Unlike the mode's `__exit__`, this may follow an `__enter__` that was cut short, and may be repeated."""
+    _remove(mode, dispatch_modes(), lambda: _pop_dispatch_mode(None), _push_dispatch_mode)
+    vars(_python_dispatch).update(flags)
+    if (mirrored := flags.get("_is_in_any_mode_without_ignore_compile_internals")) is not None:
+        _python_dispatch.set_is_in_mode_without_ignore_compile_internals(mirrored)
+
+
+@cache
+def is_composite(operation: Any) -> bool:
+    """Whether it is only ever made of other operations."""
+    name, has_kernel = operation.name(), _C._dispatch_has_kernel_for_dispatch_key
+    return _C._dispatch_has_kernel(name) and has_kernel(name, _COMPOSITE) and not has_kernel(name, _C.DispatchKey.CPU)  # type: ignore[no-any-return]
+
+
+def run_in_parts(operation: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    return operation._op_dk(_COMPOSITE, *arguments, **options)
+
+
+def flop_counters() -> list[Any]:
+    return [mode for mode in dispatch_modes() if isinstance(mode, _FlopCounterMode)]
+
+
+@contextmanager
+def only_dispatch_modes(modes: Sequence[Any]) -> Iterator[None]:
+    with _python_dispatch._disable_current_modes():  # type: ignore[no-untyped-call]
+        for mode in modes:
+            _push_dispatch_mode(mode)
+        try:
+            yield
+        finally:
+            for _ in modes:
+                _pop_dispatch_mode(None)
+
+
+class _DispatchWatcher(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.seen: list[Any] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen.append(func)
+        return func(*args, **kwargs or {})
+
+
+with _checking("a dispatch mode sees ATen's operations, the parts of composite ones, and nothing that is hidden"):
+    _x, _dispatched, _before, _flags = _leaf(2), _DispatchWatcher(), dispatch_modes(), dispatch_flags()
+    _dispatched.__enter__()  # type: ignore[no-untyped-call]
+    try:
+        _expect(dispatch_modes()[: len(_before) + 1].count(_dispatched), 1)
+        run_in_parts(aten.square.default, [_x], {})
+        with without_dispatch_modes():
+            _x.neg()
+        with only_dispatch_modes([]):
+            _x.neg()
+    finally:
+        remove_dispatch_mode(_dispatched, _flags)
+    _expect((_dispatched.seen, dispatch_modes(), dispatch_flags()), ([aten.pow.Tensor_Scalar], _before, _flags))
+    _expect([is_composite(aten.square.default), is_composite(aten.neg.default)], [True, False])
+
+
+# ATen's signatures.
+
+
+class Parameter(NamedTuple):
+    name: str
+    takes_tensor: bool
+    is_keyword_only: bool
+    is_required: bool
+    default: Any
+
+
+def name_of(operation: Any) -> str:
+    """Of an operator or one of its overloads, such as "aten::add"."""
+    name: str = getattr(operation, "overloadpacket", operation)._qualified_op_name
+    return name
+
+
+@cache
+def signatures(name: str) -> list[list[Parameter]]:
+    """One for each overload of the ATen operator that takes tensors, apart from those that write to an `out`."""
+    found = []
+    for schema in _C._jit_get_schemas_for_operator(f"aten::{name}"):
+        parameters = [
+            Parameter(
+                each.name, "Tensor" in str(each.type), each.kwarg_only, not each.has_default_value(), each.default_value
+            )
+            for each in schema.arguments
+        ]
+        if any(each.takes_tensor for each in parameters) and not any(each.is_out for each in schema.arguments):
+            found.append(parameters)
+    return found
+
+
+with _checking("ATen describes its operators' parameters"):
+    _expected = [Parameter("self", True, False, True, None), Parameter("approximate", False, True, False, "none")]
+    _expect(signatures("gelu"), [_expected])
+    _expect([name_of(aten.add), name_of(aten.add_.Tensor)], ["aten::add", "aten::add_"])
+
+
+# Autograd.
+
+
+def is_in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def are_writes_watched() -> bool:
+    """Whether a dispatch mode copies each saved tensor before a write, and so must see every write."""
+    return torch.autograd.graph._allow_mutation_on_saved_tensors_enabled
+
+
+def is_tracing() -> bool:
+    """Whether ATen's operations are being recorded in a graph."""
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined, no-untyped-call]
+        return True
+    return bool(dispatch_mode_count() or function_mode_count()) and get_proxy_mode() is not None
+
+
+def view_of_function(apply: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """A view that an autograd.Function returns, made to follow writes to its base as PyTorch's own views do.
+
+    After such a write, PyTorch runs the view's operation again to get its gradient, in sight of the dispatch modes.
+    """
+    with torch.autograd._force_original_view_tracking(True):
+        view = apply()
+    if is_view(view) and view.requires_grad:
+        _set_creation_meta(view, _ORDINARY_VIEW)
+    return view
+
+
+class _Viewing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, seen: list[bool]) -> torch.Tensor:
+        seen.append(is_outside_function())
+        return x.as_strided((2, 1), (0, 1))
+
+
+with _checking("autograd's state can be read, and a Function's view can follow its base"):
+    _x, _seen = _leaf(1) * 2, [is_outside_function()]
+    _view = view_of_function(lambda: _Viewing.apply(_x, _seen))  # type: ignore[no-untyped-call]
+    _x.mul_(2)
+    _expect((_seen, is_view(_view), is_view(_x), bool(_view.grad_fn)), ([True, False], True, False, True))
+    _expect([is_lazy_zero(_x), is_lazy_zero(torch._efficientzerotensor(1, device="cpu"))], [False, True])
+    torch.vmap(lambda row: _expect(is_transforming(), True) or row)(_x)  # type: ignore[func-returns-value]
+    if not are_writes_watched():
+        with torch.autograd.graph.allow_mutation_on_saved_tensors():
+            _expect(are_writes_watched(), True)
+    if not is_in_dual_level():
+        with forward_ad.dual_level():  # type: ignore[no-untyped-call]
+            _expect(is_in_dual_level(), True)
+
+
+def is_needed(node: torch.autograd.graph.Node | None) -> bool:
+    """Whether the running backward pass goes on to `node`."""
+    _check_the_engine()
+    try:
+        return node is not None and _will_execute(node)
+    except RuntimeError:
+        # It declines to answer for a leaf whose gradient torch.autograd.grad returns.
+        return True
+
+
+@cache
+def _check_the_engine() -> None:
+    """Not on import: once a backward pass has run, a child process may be unable to run one."""
+    with _checking("the backward pass tells which nodes it will run", RuntimeError), without_dispatch_modes():
+        wanted, seen = _leaf(), list[Any]()
+        first, second = wanted + 1, _leaf() + 1
+        total: Any = first + second
+        nodes = first.grad_fn, second.grad_fn
+        total.grad_fn.register_prehook(lambda _: seen.extend([*map(_will_execute, nodes), current_backward_node()]))
+        torch.autograd.grad(total, wanted)
+        _expect(seen, [True, False, total.grad_fn])
+
+
+# Modules.
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    return module._buffers
+
+
+with _checking("a module's call goes through its own attributes"):
+    _module = torch.nn.Identity()
+    _module.register_buffer("held", _x)
+    vars(_module)[CALL_WITH_HOOKS] = lambda value: "entered"
+    _expect((_module(0), list(buffers_of(_module))), ("entered", ["held"]))
+    _expect(type(getattr(_module, REPLICATE)()), torch.nn.Identity)
+
+
+# Patches. Each hook is told nothing of the check, and so is installed after it.
+
+
+@contextmanager
+def _patching(assumption: str, hooks: list[Any], hook: object, spy: object) -> Iterator[None]:
+    hooks[:] = [spy]
+    try:
+        with _checking(assumption):
+            yield
+    finally:
+        hooks[:] = [hook]
+
+
+def wrap_recomputations(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Has `wrap` called in a checkpoint's forward pass, with the function that will run in the backward pass.
+
+    Checkpointing carries the generator and autocast into the backward pass, but no mode, and it has no hook for one.
+    """
+    hooks, events = list[Any](), list[str]()
+
+    def spy(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: (events.append("wrapper"), function(*arguments))[1]  # type: ignore[func-returns-value]
+
+    def checkpointed(x: torch.Tensor) -> torch.Tensor:
+        events.append("function")
+        return x.exp()
+
+    with _patching("a checkpoint recomputes the function that it is handed", hooks, wrap, spy):
+        module: Any = torch.utils.checkpoint
+        apply, initialise = module.CheckpointFunction.apply, module._CheckpointFrame.__init__
+
+        def reentrant(function: Callable[..., Any], /, *arguments: Any) -> Any:
+            return apply(hooks[0](function), *arguments)
+
+        def frame(self: object, recompute_fn: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+            initialise(self, hooks[0](recompute_fn), *arguments, **options)
+
+        module.CheckpointFunction.apply, module._CheckpointFrame.__init__ = staticmethod(reentrant), frame
+        module.checkpoint(checkpointed, _leaf(), use_reentrant=True, preserve_rng_state=False)
+        result = module.checkpoint(checkpointed, _leaf(), use_reentrant=False, preserve_rng_state=False)
+        _expect(result.grad_fn._saved_result.shape, ())
+        _expect(events, ["wrapper", "function", "function", "wrapper", "function"])
+
+
+def wrap_weight_hooks(run: Callable[..., Any]) -> None:
+    """Has `run(module, function, *arguments)` compute the weights of weight norm's and spectral norm's hooks.
+
+    Removing such a hook computes the weight once more, outside any method of the module.
+    """
+    hooks, modules = list[Any](), list[Any]()
+
+    def spy(module: object, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        modules.append(module)
+        return function(*arguments, **options)
+
+    def patched(compute: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(compute)
+        def compute_weight(self: object, module: object, *arguments: Any, **options: Any) -> Any:
+            return hooks[0](module, compute, self, module, *arguments, **options)
+
+        return compute_weight
+
+    with _patching("weight norm and spectral norm compute their weights in compute_weight", hooks, run, spy):
+        for kind in (WeightNorm, SpectralNorm):
+            kind.compute_weight = patched(kind.compute_weight)  # type: ignore[method-assign]
+            module = torch.nn.Module()
+            module.weight = torch.nn.Parameter(_leaf(1, 1))
+            with torch.random.fork_rng([]), torch.device("cpu"):
+                hook = kind.apply(module, "weight", *([0] if kind is WeightNorm else [1, 0, 1e-12]))  # type: ignore[arg-type]
+            modules.clear()
+            hook.remove(module)
+            _expect(modules, [module])
+
+
+def wrap_graph_building(trace: Callable[..., Any], built: Callable[[Any, Any], None]) -> None:
+    """Has `trace(root, function, *arguments)` run fx's symbolic traces, and tells `built(graph_module, root)` of each
+    graph module that is made.
+    """
+    hooks, events = list[Any](), list[Any]()
+
+    def spy(root: object, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        events.append(root)
+        return function(*arguments, **options)
+
+    spies = spy, lambda *pair: events.append(pair)
+    with _patching("fx traces in Tracer.trace, and builds in GraphModule.__init__", hooks, (trace, built), spies):
+        original_trace, initialise = torch.fx.Tracer.trace, torch.fx.GraphModule.__init__
+
+        @wraps(original_trace)
+        def traced(self: Any, root: Any, *arguments: Any, **options: Any) -> Any:
+            # That tracer runs real calls, and `is_tracing` sees it.
+            if isinstance(self, PythonKeyTracer):
+                return original_trace(self, root, *arguments, **options)
+            return hooks[0][0](root, original_trace, self, root, *arguments, **options)
+
+        @wraps(initialise)
+        def initialised(self: Any, root: Any, *arguments: Any, **options: Any) -> None:
+            initialise(self, root, *arguments, **options)
+            hooks[0][1](self, root)
+
+        torch.fx.Tracer.trace, torch.fx.GraphModule.__init__ = traced, initialised  # type: ignore[method-assign]
+        module = torch.nn.Identity()
+        graph_module = torch.fx.symbolic_trace(module)
+        shallow = copy.copy(graph_module)
+        _expect(events, [module, (graph_module, module), (shallow, graph_module)])

@@ -1,0 +1,33 @@
+"""Finds what to do with one of PyTorch's functions, or with the ATen operator of the same name."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from convdrop.torch import _compat
+from convdrop.torch._rewrites import REWRITES
+from convdrop.torch._route import Route
+from convdrop.torch._table import NAMESPACES, ROUTES
+
+
+class Handler(NamedTuple):
+    name: str
+    route: Route | None
+    # Tried if the route declines.
+    rewrite: Callable[..., Any] | None
+
+
+_FUNCTIONS = [*ROUTES, *[getattr(each, name) for name in REWRITES for each in NAMESPACES if hasattr(each, name)]]
+_BY_FUNCTION: dict[Any, Handler | None] = {
+    each: Handler(each.__name__, ROUTES.get(each), REWRITES.get(each.__name__)) for each in _FUNCTIONS
+}
+_BY_NAME = {
+    **{f"aten::{name}": Handler(name, None, rewrite) for name, rewrite in REWRITES.items()},
+    **{f"aten::{each.name}": each for each in _BY_FUNCTION.values() if each is not None},
+}
+
+
+def handler_of(function: Any) -> Handler | None:
+    handler = _BY_FUNCTION.get(function)
+    if handler is None and isinstance(function, _compat.ATEN_TYPES):
+        return _BY_NAME.get(_compat.name_of(function))
+    return handler
