@@ -1,11 +1,11 @@
 """What modules and optimisers share in keeping and loading their state."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from convdrop import _creation, _dtypes
+from convdrop import _creation, _dtypes, _foreign
 from convdrop._arguments import flag
 from convdrop._ops.inplace import check_writable
 from convdrop._tensor import Tensor
@@ -26,18 +26,43 @@ def checked_mapping(call: str, name: str, value: object, *keys: str) -> Mapping[
     return value
 
 
+def as_stored(call: str, name: str, value: Any) -> Any:
+    """A tensor of ours as it is, and any other library's as a NumPy array that `tensor` takes."""
+    if isinstance(value, Tensor):
+        return value
+    if not isinstance(value, np.ndarray | np.generic):
+        if not _foreign.is_tensor(value):
+            raise TypeError(f"{call}: {name} is a {type(value).__name__}. It must be a tensor or an array.")
+        value = _foreign.to_numpy(call, name, value)
+    return _foreign.widened(call, name, np.asanyarray(value))
+
+
 def fitted(call: str, name: str, value: Any, like: Tensor) -> Tensor:
     """A stored value as a tensor that can be copied into `like` without fail."""
-    if not isinstance(value, Tensor | np.ndarray | np.generic):
-        if not hasattr(value, "__dlpack__"):
-            raise TypeError(f"{call}: {name} is a {type(value).__name__}. It must be a tensor or an array.")
-        value = np.from_dlpack(value.detach().cpu().resolve_neg() if hasattr(value, "resolve_neg") else value)
+    value = as_stored(call, name, value)
+    if (value.shape, like.shape) == ((1,), ()):  # as in PyTorch; np.ascontiguousarray gives a scalar an axis
+        value = value.reshape(())
     if value.shape != like.shape:
         raise RuntimeError(
             f"{call}: {name} has shape {value.shape}, but {like.shape} is needed. Check the model's sizes."
         )
-    if not _dtypes.can_hold(like.dtype, value.dtype if value.dtype.kind in "biu" else _dtypes.float32):
-        raise RuntimeError(f"{call}: {name} has dtype {value.dtype}, but {like.dtype} is needed. Convert it first.")
     check_writable(call, like.detach())
     # A copy, since the value may share memory with something that is loaded before it.
-    return _creation.tensor(value, dtype=like.dtype, device=like.device)
+    result = _creation.tensor(value, dtype=like.dtype, device=like.device)
+    # A state that was cast whole to half precision has batch norm's count as a float.
+    if not _dtypes.can_hold(like.dtype, value.dtype):
+        given = _creation.tensor(value, dtype=_dtypes.float64, device=like.device)
+        if not (result.double() == given).all():
+            raise RuntimeError(
+                f"{call}: {name} has {value.dtype} values that {like.dtype} cannot hold. Convert it first."
+            )
+    return result
+
+
+def write_whole(write: Callable[[], object]) -> None:
+    """Runs a write that is safe to repeat. Ctrl-C takes effect once it is complete."""
+    try:
+        write()
+    except KeyboardInterrupt:
+        write()
+        raise
