@@ -11,6 +11,7 @@ from convdrop import _dtypes, _state
 from convdrop._arguments import flag
 from convdrop._graph.mode import no_grad
 from convdrop._tensor import MemoryFormat, Tensor, cuda_name, destination
+from convdrop.nn import _keys
 from convdrop.nn.parameter import Parameter
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -258,22 +259,23 @@ class Module:
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
         """Copies in tensors, NumPy arrays or PyTorch tensors. If any does not fit, nothing is changed."""
         write, incompatible = self._plan_load("load_state_dict", state_dict, strict)
-        write()
+        _state.write_whole(write)
         return incompatible
 
     def _plan_load(
         self, call: str, state_dict: Any, strict: bool = True
     ) -> tuple[Callable[[], None], IncompatibleKeys]:
         given, own = dict(_state.checked_mapping(call, "the state", state_dict)), self.state_dict()
+        stored_as = {}
+        for key in list(given):
+            if isinstance(key, str) and (bare := _keys.unwrapped(key, self._modules)) not in given:
+                given[bare], stored_as[bare] = given.pop(key), key
         for path, module in self.named_modules(remove_duplicate=False):
             module._respell(given, f"{path}." if path else "")
-        keys = IncompatibleKeys([key for key in own if key not in given], [key for key in given if key not in own])
+        keys = IncompatibleKeys(_keys.missing(own, given), [stored_as.get(key, key) for key in given if key not in own])
         if strict and any(keys):
             raise RuntimeError(
-                f"{call}: the state is not that of this {type(self).__name__}. "
-                f"Missing keys: {_some(keys.missing_keys)}. "
-                f"Unexpected keys: {_some(keys.unexpected_keys)}. "
-                "Check the model, or pass strict=False to load_state_dict."
+                f"{call}: the state is not that of this {type(self).__name__}. {_keys.mismatch(*keys, state_dict)}"
             )
         pairs = [(tensor, _state.fitted(call, key, given[key], tensor)) for key, tensor in own.items() if key in given]
 
@@ -302,7 +304,3 @@ def _joined(path: str, name: str) -> str:
 def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     first: dict[int, tuple[str, Any]] = {}
     return (pair for pair in pairs if first.setdefault(id(pair[1]), pair) is pair)
-
-
-def _some(keys: list[str]) -> str:
-    return ", ".join(map(str, keys[:8])) + f" and {len(keys) - 8} more" * (len(keys) > 8) or "none"
