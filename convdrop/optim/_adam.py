@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from math import sqrt
-from typing import Any
+from typing import Any, ClassVar
 
 from convdrop import _state
 from convdrop._arguments import count, flag, real
@@ -24,6 +24,13 @@ def _power(base: float, exponent: int) -> float:
 
 class Adam(Optimizer):
     """Adam (Kingma and Ba, 2015). The weight decay is added to the gradient, unless it is decoupled."""
+
+    _moment_keys = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    _implied_options: ClassVar[Mapping[str, Any]] = {
+        "amsgrad": False,
+        "maximize": False,
+        "decoupled_weight_decay": False,
+    }
 
     def __init__(
         self,
@@ -55,13 +62,14 @@ class Adam(Optimizer):
         group["betas"] = betas
 
     def _check_state(self, call: str, state: Mapping[str, Any]) -> None:
-        _state.checked_mapping(call, "a parameter's state", state, "step", "exp_avg", "exp_avg_sq")
+        present = {key: value for key, value in state.items() if value is not None}
+        _state.checked_mapping(call, "a parameter's state", present, "step", "exp_avg", "exp_avg_sq")
         count(call, "step", state["step"])
 
     def _update(self, parameter: Tensor, grad: Tensor, group: Group) -> None:
         state, values, (first, second) = self.state[parameter], parameter._array, group["betas"]
-        for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + group["amsgrad"]]:
-            if name not in state:
+        for name in Adam._moment_keys[: 2 + group["amsgrad"]]:
+            if state.get(name) is None:
                 state[name] = zeros_like(parameter)
         state["step"] = step = int(state.get("step", 0)) + 1
         decay, decoupled = group["weight_decay"], group["decoupled_weight_decay"]
@@ -82,6 +90,8 @@ class Adam(Optimizer):
 
 class AdamW(Adam):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019)."""
+
+    _fixed_options: ClassVar[Mapping[str, Any]] = {"decoupled_weight_decay": True}
 
     def __init__(
         self,

@@ -1,18 +1,19 @@
 """The base class of optimisers."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from typing import Any
+from typing import Any, ClassVar
 
-from convdrop import _creation, _state
-from convdrop._arguments import items
+from convdrop import _creation, _foreign, _state
+from convdrop._arguments import is_number, items
 from convdrop._backend import StandardFloatMode
 from convdrop._functions.operands import as_floats
 from convdrop._graph.mode import enable_grad
 from convdrop._ops.inplace import check_writable
 from convdrop._ops.operands import check_same_kind
 from convdrop._tensor import Tensor
+from convdrop.optim._numbers import as_numbers
 
 Group = dict[str, Any]
 Parameters = Iterable[Tensor] | Iterable[Group]
@@ -20,6 +21,17 @@ Parameters = Iterable[Tensor] | Iterable[Group]
 
 class Optimizer:
     """Holds `param_groups`, which are dicts of "params" and options, and a dict of `state` for each parameter."""
+
+    # The entries of a parameter's state that have one element for each of the parameter's.
+    _moment_keys: ClassVar[tuple[str, ...]] = ()
+    # What a loaded group means by leaving an option out, as older PyTorch releases do.
+    _implied_options: ClassVar[Mapping[str, Any]] = {}
+    # What a loaded group cannot change.
+    _fixed_options: ClassVar[Mapping[str, Any]] = {}
+    # True from the loading of a scheduled run's state until the schedule's next step. The rates are then the run's.
+    _has_loaded_rates = False
+    # Those rates, if a schedule has been made since and has overwritten them.
+    _overwritten_rates: Sequence[Any] = ()
 
     def __init__(self, params: Parameters, defaults: Mapping[str, Any]) -> None:
         call = type(self).__name__
@@ -109,42 +121,63 @@ class Optimizer:
 
     def _plan_load(self, call: str, state_dict: Any) -> Callable[[], None]:
         given = _state.checked_mapping(call, "the optimiser's state", state_dict, "state", "param_groups")
-        stored = [
-            _state.checked_mapping(call, "a parameter group", each, "params", *self.defaults)
-            for each in given["param_groups"]
-        ]
-        sizes = [[len(group["params"]) for group in groups] for groups in (stored, self.param_groups)]
+        groups = [self._restored_group(call, each) for each in items(call, "param_groups", given["param_groups"])]
+        sizes = [[len(group["params"]) for group in side] for side in (groups, self.param_groups)]
         if sizes[0] != sizes[1]:
             raise ValueError(
                 f"{call}: the state has groups of {sizes[0]} parameters, but the optimiser {sizes[1]}. Check the model."
             )
-        groups = [
-            {**deepcopy(dict(new)), "params": own["params"]} for new, own in zip(stored, self.param_groups, strict=True)
-        ]
+        # JSON and some checkpoint tools turn the keys into strings.
+        stored = {
+            str(number): entries
+            for number, entries in _state.checked_mapping(call, "the parameters' state", given["state"]).items()
+        }
         state = {}
-        for number, parameter in zip((n for group in stored for n in group["params"]), self._parameters(), strict=True):
-            if entries := _state.checked_mapping(call, "the parameters' state", given["state"]).get(number):
-                state[parameter] = {
-                    key: _restored(call, f"{key} of parameter {number}", key, value, parameter)
-                    for key, value in entries.items()
-                }
-                self._check_state(call, state[parameter])
-        for group in groups:
+        for group, own in zip(groups, self.param_groups, strict=True):
+            for number, parameter in zip(group["params"], own["params"], strict=True):
+                if (entries := stored.get(str(number))) is not None:
+                    state[parameter] = self._restored_state(call, f"parameter {number}", entries, parameter)
+            group["params"] = own["params"]
             self._check(call, group)
 
         def write() -> None:
             self.param_groups, self.state = groups, defaultdict(dict, state)
+            self._has_loaded_rates, self._overwritten_rates = all("initial_lr" in group for group in groups), ()
 
         return write
+
+    def _restored_group(self, call: str, stored: Any) -> Group:
+        needed = [name for name in self.defaults if name not in self._implied_options]
+        group = deepcopy(dict(_state.checked_mapping(call, "a parameter group", stored, "params", *needed)))
+        group["params"] = items(call, "a group's params", group["params"])
+        for name, value in self._implied_options.items():
+            group.setdefault(name, value)
+        for name, default in {**self.defaults, "initial_lr": self.defaults.get("lr")}.items():
+            if name in group:
+                group[name] = as_numbers(call, name, group[name], like=default)
+        return {**group, **self._fixed_options}
+
+    def _restored_state(self, call: str, owner: str, stored: Any, parameter: Tensor) -> dict[str, Any]:
+        state: dict[str, Any] = {}
+        for key, value in _state.checked_mapping(call, f"the state of {owner}", stored).items():
+            name = f"{key} of {owner}"
+            if key == "step":
+                step = as_numbers(call, name, value, like=0)
+                state[key] = int(step) if is_number(step) and float(step).is_integer() else step
+            elif value is None or not (key in self._moment_keys or _foreign.is_tensor(value)):
+                state[key] = deepcopy(value)
+            elif key in self._moment_keys or value.shape == parameter.shape:
+                state[key] = _creation.empty_like(parameter).copy_(_state.fitted(call, name, value, parameter))
+            elif type(self).step is Optimizer.step:
+                raise ValueError(
+                    f"{call}: {type(self).__name__} keeps no {name}, so another kind of optimiser saved it."
+                )
+            else:
+                state[key] = _creation.tensor(_state.as_stored(call, name, value), device=parameter.device)
+        if state:
+            self._check_state(call, state)
+        return state
 
     def __repr__(self) -> str:
         groups = [{key: value for key, value in group.items() if key != "params"} for group in self.param_groups]
         return f"{type(self).__name__}({', '.join(map(str, groups))})"
-
-
-def _restored(call: str, name: str, key: str, value: Any, parameter: Tensor) -> Any:
-    if key == "step":
-        return int(value)
-    if not hasattr(value, "__dlpack__"):
-        return deepcopy(value)
-    return _creation.empty_like(parameter).copy_(_state.fitted(call, name, value, parameter))

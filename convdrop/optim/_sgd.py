@@ -1,5 +1,8 @@
 """Stochastic gradient descent."""
 
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
 from convdrop._arguments import flag, real
 from convdrop._array import elementwise
 from convdrop._tensor import Tensor
@@ -8,6 +11,9 @@ from convdrop.optim._optimizer import Group, Optimizer, Parameters
 
 class SGD(Optimizer):
     """Gradient descent, with momentum and weight decay as PyTorch defines them."""
+
+    _moment_keys = ("momentum_buffer",)
+    _implied_options: ClassVar[Mapping[str, Any]] = {"nesterov": False, "maximize": False}
 
     def __init__(
         self,
