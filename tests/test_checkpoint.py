@@ -1,5 +1,6 @@
 """Checkpoints resume exactly, and a bad one changes nothing."""
 
+import json
 import os
 import pickle
 import shutil
@@ -15,8 +16,10 @@ import convdrop as cd
 import training
 from cases import python
 from convdrop._checkpoint import file
+from fixtures import runs
 
 FIXTURE = Path(__file__).parent / "fixtures/format_1.safetensors"
+RELEASED = Path(__file__).parent / "fixtures/release_0_1_0"
 AFTER_SIX_STEPS = "167f6f003789ff0c48a2d05648856af108c419b80665b86df4d5b1566ae16175"
 
 
@@ -25,6 +28,30 @@ def test_format_1_resumes_to_the_hash_of_an_unbroken_run(device):
     run = training.start(seed=1, device=device)
     assert cd.restore(FIXTURE, **run) == {"notes": training.NOTES}
     assert training.train(run, 3) == AFTER_SIX_STEPS
+
+
+@pytest.mark.parametrize("name", runs.RUNS)
+@pytest.mark.parametrize("order", [1, -1], ids=["optimizer first", "schedule first"])
+def test_a_checkpoint_of_the_first_release_resumes_to_the_hash_that_it_gave_there(name, order, device):
+    run = dict(list(runs.start(name, seed=5, device=device).items())[::order])
+    assert cd.restore(RELEASED / f"{name}.safetensors", **run) == {"step": runs.SAVED_AFTER}
+    assert runs.train(run, runs.RESUMED_FOR) == json.loads((RELEASED / "hashes.json").read_text())[name]
+
+
+@pytest.mark.parametrize("name", runs.RUNS)
+def test_a_run_is_saved_as_the_first_release_saved_it(name, tmp_path):
+    """The checksum covers every tensor, and that release ignores metadata outside `convdrop.`."""
+    cd.save(runs.midway(name), tmp_path / "now")
+    then, now = (safetensors.safe_open(path, "numpy") for path in (RELEASED / f"{name}.safetensors", tmp_path / "now"))
+    assert now.metadata() == {**then.metadata(), "format": "pt", "convdrop.numerics_version": str(cd.NUMERICS_VERSION)}
+    assert now.keys() == then.keys()
+    for key in list(then.keys()):
+        np.testing.assert_array_equal(now.get_tensor(key), then.get_tensor(key), strict=True)
+
+
+def test_the_malformed_header_of_the_oldest_safetensors_opens():
+    """The first release wrote this file with `save({"e": 1}, f)` under safetensors 0.4.3, and could not open it."""
+    assert cd.load(RELEASED / "no_tensors_safetensors_0_4_3.safetensors") == {"e": 1}
 
 
 def test_a_run_resumes_on_another_device_through_load_state_dict(tmp_path, device):
@@ -87,9 +114,6 @@ BAD_FILES = {
     "but a pickle": lambda path: path.write_bytes(pickle.dumps({"model": [1] * 50})),
     "not a safetensors file": lambda path: path.write_text("<html>404 Not Found</html>"),
     "holds plain tensors": lambda path: safetensors.numpy.save_file({"model": np.ones(2)}, path),
-    "dtype that NumPy lacks|holds plain": lambda path: safetensors.torch.save_file(
-        {"w": torch.ones(2).bfloat16()}, path
-    ),
     "has no entry sgd": resaved(lambda stored: stored.pop("sgd")),
     r"0.bias has shape \(5,\), but \(4,\)": lambda path: cd.save(training.start(width=5), path),
     "Missing keys: 6.bias": resaved(lambda stored: stored["model"].pop("6.bias")),
@@ -98,6 +122,13 @@ BAD_FILES = {
     "lacks exp_avg_sq": resaved(lambda stored: stored["adam"]["state"][1].pop("exp_avg_sq")),
     r"groups of \[1\] parameters": resaved(lambda stored: stored["sgd"]["param_groups"][0]["params"].pop()),
     "lacks T_max": resaved(lambda stored: stored["schedule"].pop("T_max")),
+    "step must be an integer, not inf": resaved(lambda stored: stored["adam"]["state"][1].update(step=float("inf"))),
+    "exp_avg of parameter 1 is a list": resaved(lambda stored: stored["adam"]["state"][1].update(exp_avg=[0.0] * 4)),
+    "state lacks exp_avg,": resaved(lambda stored: stored["adam"]["state"][1].update(exp_avg=None)),
+    "the state of parameter 1 is a list": resaved(lambda stored: stored["adam"]["state"].update({1: [3]})),
+    "T_max=0 is out of range": resaved(lambda stored: stored["schedule"].update(T_max=0)),
+    "last_epoch must be a number": resaved(lambda stored: stored["schedule"].update(last_epoch=None)),
+    "the schedule has 2 groups": resaved(lambda stored: stored["schedule"].update(_last_lr=[0.1, 0.1])),
     "not a convdrop generator's": resaved(lambda stored: stored.update(generator=cd.ones(16))),
 }
 
@@ -123,10 +154,33 @@ def test_load_state_dict_writes_nothing_unless_all_fits():
     assert model.bias.tolist() == [1, 1, 1]
 
 
-def test_another_numerics_version_loads_with_a_warning(monkeypatch):
+def test_another_numerics_version_loads_with_a_warning(tmp_path):
+    edited(lambda data: data.replace(b'numerics_version":"1"', b'numerics_version":"9"'))(tmp_path / "run")
+    with pytest.warns(UserWarning, match=f"numerics version 9, and this is {cd.NUMERICS_VERSION}"):
+        assert cd.load(tmp_path / "run")["notes"] == training.NOTES
+
+
+@pytest.mark.filterwarnings("error")
+def test_numerics_version_1_loads_under_2_without_a_warning(monkeypatch):
     monkeypatch.setattr(file, "NUMERICS_VERSION", 2)
-    with pytest.warns(UserWarning, match="numerics version 1, and this is 2"):
-        assert cd.load(FIXTURE)["notes"] == training.NOTES
+    assert cd.load(FIXTURE)["notes"] == training.NOTES
+
+
+@pytest.mark.parametrize("whole_run", [False, True], ids=["load_state_dict", "restore"])
+def test_ctrl_c_does_not_leave_half_a_state_loaded(whole_run, monkeypatch):
+    run, stored, copy, interrupts = training.start(seed=1), cd.load(FIXTURE), cd.Tensor.copy_, [KeyboardInterrupt]
+    last = run["model"][6].weight
+
+    def interrupted(tensor, source):
+        if tensor._array.address == last._array.address and interrupts:
+            raise interrupts.pop()
+        return copy(tensor, source)
+
+    monkeypatch.setattr(cd.Tensor, "copy_", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        cd.restore(FIXTURE, **run) if whole_run else run["model"].load_state_dict(stored["model"])
+    assert all(cd.equal(value, stored["model"][key]) for key, value in run["model"].state_dict().items())
+    assert not whole_run or training.train(run, 3) == AFTER_SIX_STEPS
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_other(tmp_path):

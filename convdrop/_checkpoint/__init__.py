@@ -4,9 +4,10 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from convdrop import _state
 from convdrop._backend import backend_for
 from convdrop._checkpoint import file, tree
-from convdrop._checkpoint.file import CheckpointError
+from convdrop._checkpoint.errors import CheckpointError
 from convdrop._random import Generator
 from convdrop.nn._module import Module
 from convdrop.optim._optimizer import Optimizer
@@ -21,6 +22,7 @@ def save(obj: Any, f: Path) -> None:
     """Writes tensors, numbers, strings, and dicts, lists and tuples of them. The file is replaced atomically.
 
     A module, optimiser or schedule stands for its `state_dict()`, and a generator for its `get_state()`.
+    PyTorch's are taken too. One state always gives the same bytes.
     """
     file.write("save", f, *tree.flatten("save", obj))
 
@@ -62,8 +64,7 @@ def restore(f: Path, /, **targets: Module | Optimizer | LRScheduler | Generator)
         raise CheckpointError(f"restore: {f} has no entry {', '.join(missing)}. It has {names[:8]}.")
     try:
         writes = [_plan(f"restore of {name} from {f}", target, stored[name]) for name, target in targets.items()]
-    except (RuntimeError, TypeError, ValueError) as error:
+    except (OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise CheckpointError(str(error)) from error
-    for write in writes:
-        write()
+    _state.write_whole(lambda: [write() for write in writes])
     return {name: stored[name] for name in names if name not in targets}
