@@ -73,6 +73,7 @@ def _demo(folder: Path, steps: int, seed: int, device: str) -> None:
     from convdrop._demo.train import train
 
     try:
+        folder = idx.find_folder(folder)
         training, held_out = idx.read_split(folder, "train"), idx.read_split(folder, "t10k")
     except idx.DataError as error:
         sys.exit(f"convdrop demo: {error}")
@@ -94,7 +95,7 @@ def _main(arguments: list[str] | None = None) -> None:
     demo = commands.add_parser(
         "demo", help="train a small network, and print its accuracy and hash", allow_abbrev=False
     )
-    data_help = "a folder with the four IDX files, gzipped or not (default: a slice of Fashion-MNIST)"
+    data_help = "a folder with the four IDX files in or below it, gzipped or not (default: a slice of Fashion-MNIST)"
     demo.add_argument("--data", type=Path, default=idx.SHIPPED, metavar="DIR", help=data_help)
     demo.add_argument("--steps", type=int, default=400, help="batches to train on (default: %(default)s)")
     demo.add_argument("--seed", type=int, default=0, help="for the weights, batches and masks (default: %(default)s)")

@@ -69,6 +69,72 @@ def test_names_with_a_dot_and_gzip_without_its_suffix(unpacked):
     assert np.array_equal(idx.read_split(unpacked, "train").images, idx.read_split(idx.SHIPPED, "train").images)
 
 
+def lay_out(root, pattern, layers=1):
+    """The shipped files under other names, and gzipped `layers` times. `{}` stands for a name without .gz."""
+    for shipped in idx.SHIPPED.glob("*.gz"):
+        path, content = root / pattern.format(shipped.stem), shipped.read_bytes()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes({0: gzip.decompress, 1: bytes, 2: lambda data: gzip.compress(data, 0)}[layers](content))
+
+
+def assert_shipped(folder):
+    for name in ("train", "t10k"):
+        for found, expected in zip(idx.read_split(folder, name), idx.read_split(idx.SHIPPED, name), strict=True):
+            assert np.array_equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "layers"),
+    [
+        ("FashionMNIST/raw/{}", 0),
+        ("data/FashionMNIST/raw/{}.gz", 1),
+        ("raw/{}", 0),
+        ("datasets/fashion-mnist/{}.gz", 1),
+        ("fashion-mnist-master/data/fashion/{}.gz", 1),
+        ("{0}/{0}", 0),
+        ("data [old]/{} (1).gz", 1),
+        ("{}(2).gz", 0),
+        ("{}-2", 0),
+        ("{}.gz", 2),
+    ],
+)
+def test_files_are_found_as_libraries_and_browsers_leave_them(pattern, layers, tmp_path):
+    lay_out(tmp_path, pattern, layers)
+    assert_shipped(tmp_path)
+
+
+def test_the_demo_trains_on_torchvisions_folder_and_names_it(tmp_path):
+    lay_out(tmp_path, "FashionMNIST/raw/{}", 0)
+    lay_out(tmp_path, "FashionMNIST/raw/{}.gz")
+    lay_out(tmp_path, "MNIST/raw/{}.gz")
+    lines = python("-m", "convdrop", "demo", "--steps", "1", "--data=~", HOME=str(tmp_path)).stdout.splitlines()
+    assert lines[0].startswith(f"{tmp_path}/FashionMNIST/raw: ")
+    assert lines[-1] == last_line("--steps", "1")
+
+
+def test_a_second_download_stands_in_for_an_empty_first_one(tmp_path):
+    lay_out(tmp_path, "{} (1).gz")
+    (tmp_path / "t10k-images-idx3-ubyte.gz").touch()
+    assert_shipped(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("patterns", "message"),
+    [
+        (["MNIST/raw/{}.gz", "KMNIST/raw/{}.gz"], "several data sets: .*/KMNIST/raw, .*/MNIST/raw"),
+        (["{}.gz.crdownload"], "crdownload is an unfinished download"),
+        (["archive.zip"], "archive.zip is an archive. Unpack it"),
+        (["mnist.npz"], "mnist.npz is in another format"),
+        (["fashion-mnist_train.csv"], "csv is in another format"),
+    ],
+)
+def test_what_lies_there_instead_is_named(patterns, message, tmp_path):
+    for pattern in patterns:
+        lay_out(tmp_path, pattern)
+    with pytest.raises(idx.DataError, match=message):
+        idx.read_split(tmp_path, "train")
+
+
 IMAGES, LABELS = "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"
 
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from convdrop._demo.files import DataError, find_file, find_folder
+
+__all__ = ["CLASSES", "SHIPPED", "SIDE", "DataError", "Split", "find_folder", "read_split"]
+
 SIDE, CLASSES = 28, 10
 SHIPPED = Path(__file__).with_name("data")
-
-
-class DataError(Exception):
-    """The files cannot be used. The message says why."""
 
 
 class Split(NamedTuple):
@@ -24,11 +24,8 @@ class Split(NamedTuple):
 
 
 def read_split(folder: Path, name: str) -> Split:
-    """`name` is "train" or "t10k"."""
-    if not folder.is_dir():
-        raise DataError(
-            f"{folder} is not a folder. Pass the one that holds train-images-idx3-ubyte and the other three."
-        )
+    """`name` is "train" or "t10k". The files may lie in a folder below this one."""
+    folder = find_folder(folder)
     images, labels = _read(folder, f"{name}-images", 3), _read(folder, f"{name}-labels", 1)
     if images.shape[1:] != (SIDE, SIDE) or not len(images):
         raise DataError(f"{name}-images in {folder} has shape {images.shape}. The demo needs images of {SIDE}x{SIDE}.")
@@ -42,15 +39,13 @@ def read_split(folder: Path, name: str) -> Split:
 
 
 def _read(folder: Path, stem: str, rank: int) -> NDArray[np.uint8]:
-    # Some unpackers write the name with a dot.
-    names = [f"{stem}{joint}idx{rank}-ubyte{suffix}" for joint in "-." for suffix in ("", ".gz")]
-    path = next((folder / name for name in names if (folder / name).is_file()), None)
-    if path is None:
-        raise DataError(f"{folder} has neither {names[0]} nor {names[1]}. Put all four Fashion-MNIST files there.")
+    path = find_file(folder, stem, rank)
     try:
         content = path.read_bytes()
-        if content.startswith(b"\x1f\x8b"):
-            content = gzip.decompress(content)
+        # A browser may keep the compression of the transfer, on top of the file's own.
+        for _ in range(2):
+            if content.startswith(b"\x1f\x8b"):
+                content = gzip.decompress(content)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise DataError(f"{path} is truncated or damaged ({error}). Download it again.") from None
     except OSError as error:
