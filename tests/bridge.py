@@ -38,3 +38,8 @@ def small_network(dtype=torch.float32, p=0.0):
     nn = torch.nn
     features = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.Dropout(p)
     return nn.Sequential(*features, nn.Conv2d(8, 4, 3), nn.GELU(), nn.Flatten(), nn.Linear(16, 5)).to(dtype)
+
+
+def is_routed():
+    with torch.enable_grad():
+        return "Convdrop" in torch.ones(2, requires_grad=True).exp().grad_fn.name()

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 import convdrop as cd
 import convdrop.torch as bridge
-from bridge import assert_identical, converted_copy, leaf, normal, small_network, uncovered
+from bridge import assert_identical, converted_copy, is_routed, leaf, normal, small_network, uncovered
 
 # Dynamo reads .grad of what crosses a graph break, and counts on that warning not being an error.
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
@@ -37,10 +37,6 @@ class Gdn(nn.Module):
 
     def forward(self, x):
         return x * torch.rsqrt(F.conv2d(x**2, self.gamma[:, :, None, None], self.beta))
-
-
-def is_routed():
-    return "Convdrop" in torch.ones(2, requires_grad=True).exp().grad_fn.name()
 
 
 def test_the_public_surface_is_documented():
@@ -189,9 +185,15 @@ class SumsInBackward(torch.autograd.Function):
         (lambda x: x + torch.randn_like(x), "aten.randn_like"),
         (lambda x: F.alpha_dropout(x, 0.5, True), "aten.bernoulli_"),
         (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), "aten.upsample_bilinear2d"),
-        (lambda x: F.interpolate(x, scale_factor=1.5), "aten.upsample_nearest2d"),
+        (lambda x: F.interpolate(x, scale_factor=1.5, mode="nearest-exact"), "aten._upsample_nearest_exact2d"),
         (lambda x: x[[0, 0, 1]], "aten.index"),
-        (lambda x: x.clamp(min=x[0]), "aten.clamp"),
+        (lambda x: x.masked_fill(x > 0, x[0, 0, 0, 0]), "aten.masked_fill"),
+        (lambda x: x.half().amax(1), "aten.amax"),
+        (lambda x: x.detach().mT.as_strided((4, 4), (4, 1)), "aten.as_strided"),
+        (lambda x: x.detach().clone().mT.resize_(7), "aten.resize_"),
+        (lambda x: torch.randint(9, (3, 4), out=torch.empty(4, 3).t()), "aten.randint"),
+        (lambda x: F.interpolate(x.detach().byte(), scale_factor=2, mode="bilinear"), "aten.upsample_bilinear2d"),
+        (lambda x: torch.logspace(0, 3, 9, dtype=torch.int64), "aten.logspace"),
         (lambda x: torch.zeros_like(x).copy_(x[0]), "aten.copy_"),
         (lambda x: torch.einsum("nchw,nchw->n", x, x), "aten.bmm"),
         (lambda x: torch.arange(5) / 3, "aten.div"),

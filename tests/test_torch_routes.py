@@ -86,6 +86,8 @@ CASES = {
     "avg_pool2d, options": (lambda x: F.avg_pool2d(x, 3, 2, 1, True, False), IMAGE),
     "lp_pool2d": (lambda x: F.lp_pool2d(x, 2, 2), IMAGE),
     **{f"nearest, {rank}-D": (lambda x: F.interpolate(x, scale_factor=2), (2, 3, *[2] * rank)) for rank in (1, 2, 3)},
+    "nearest, by fractions": (lambda x: F.interpolate(x, scale_factor=(1.7, 0.6)), IMAGE),
+    "nearest, channels-last": (lambda x: F.interpolate(x.permute(0, 3, 1, 2), (7, 3)), IMAGE),
     "nearest, by size": (lambda x: F.interpolate(x, (15, 6)), IMAGE),
     **{
         f"pad, {mode}": (lambda x, m=mode: F.pad(x, (1, 2, 2, 0), m), IMAGE)
@@ -153,6 +155,9 @@ CASES = {
     "powers": (lambda x, y: (x**2, positive(x) ** y, 2**x, positive(x).pow(exponent=-0.7)), ROWS, (5,)),
     "divisions": (lambda x, y: (x / 3, x / y, 3 / x, torch.true_divide(x, LABELS[:, None].int() + 1)), ROWS, (5,)),
     "broadcasts": (lambda x, y: (x + y, x - y, y * x, torch.maximum(x, y), x.minimum(y)), ROWS, (5,)),
+    "extremes": (lambda x: (x.amax(1), x.amin((0, 1), True), x.max(), torch.min(x)), ROWS),
+    "extremes of two": (lambda x, y: (torch.max(x, y), x.min(y), x.maximum(y), torch.minimum(x, y)), ROWS, ROWS),
+    "tensor bounds": (lambda x, y: (x.clamp(y, y + 1), x.clip(max=y), x.clamp_min(y), x.clamp_max(y)), ROWS, (5,)),
     "one operand twice": (lambda x: (x @ x.t(), x / positive(x) / x), ROWS),
     "where": (lambda x, y: torch.where(x > 0, x, y), ROWS, (5,)),
     "alpha": (lambda x, y: (x.add(y, alpha=0.3), torch.sub(x, y, alpha=3)), ROWS, ROWS),

@@ -42,10 +42,12 @@ def run(
     overwrites: bool = False,
     gate: Gate | None = None,
     key: Hashable = None,
+    copied: Sequence[int] = (),
 ) -> Sequence[Any]:
     """With `overwrites`, the function's one result is its first operand, changed in place.
 
     With a `key`, the call may be played from a script: see `script_of`.
+    What is saved of the operands in `copied`, where -1 is the result, is a copy.
     """
     if _compat.is_in_dual_level() and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):  # type: ignore[no-untyped-call]
         raise NotImplementedError(
@@ -57,6 +59,10 @@ def run(
         if gate is not None:
             return [ConvdropGate.apply(call, gate, *tensors)]  # type: ignore[no-untyped-call]
         results: Sequence[Any] = Convdrop.apply(call, *tensors)  # type: ignore[no-untyped-call]
+        node = results[0].grad_fn if copied else None
+        for place, at in enumerate(node.tape.used if node is not None else ()):
+            if at <= len(tensors) and (at if at < len(tensors) else -1) in copied:
+                _compat.keep_a_copy(node, place)
         return results[: call.result_count]
     with _compat.without_dispatch_modes():
         return _run_unrecorded(function, tensors, overwrites, key)
@@ -155,7 +161,9 @@ class Convdrop(torch.autograd.Function):
 
         ctx.tape, ctx.places, call.result_count = tape, present, len(results)
         # For each input that PyTorch can still reach, where among the saved tensors.
-        ctx.inputs = {at: place for place, at in enumerate(tape.used) if written <= at < len(inputs)}
+        ctx.inputs = {
+            at: place for place, at in enumerate(tape.used) if written <= at < len(inputs) and at in tape.direct
+        }
         for at, tensor in enumerate(tensors if tape.saves_history else ()):
             if inputs[at]._requires_grad and at not in ctx.inputs:
                 ctx.inputs[at] = len(saved)

@@ -6,7 +6,7 @@ Each comes with a check of its behaviour, which runs once. A broken one is an er
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, wraps
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
@@ -310,6 +310,28 @@ def view_of_function(apply: Callable[[], torch.Tensor]) -> torch.Tensor:
     if is_view(view) and view.requires_grad:
         _set_creation_meta(view, _ORDINARY_VIEW)
     return view
+
+
+def keep_a_copy(node: Any, place: int) -> None:
+    """Replaces one of a Function's saved tensors by a copy, so that the tensor itself may be written to."""
+    # It is refused where hooks for saved tensors are in force. Those then decide what is kept.
+    with suppress(RuntimeError), without_dispatch_modes():
+        node._raw_saved_tensors[place].register_hooks(lambda tensor: tensor.detach().clone(), lambda kept: kept)
+
+
+class _Saving(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(x)
+        return x.clone()
+
+
+with _checking("a saved tensor can be replaced by a copy that keeps its place in the graph"):
+    _x = _leaf() * 2
+    _result, _node = _Saving.apply(_x), _x.grad_fn  # type: ignore[no-untyped-call]
+    keep_a_copy(_result.grad_fn, 0)
+    _x.mul_(2)
+    _expect([(each.item(), each.grad_fn) for each in _result.grad_fn.saved_tensors], [(2, _node)])
 
 
 class _Viewing(torch.autograd.Function):

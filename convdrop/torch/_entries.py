@@ -41,6 +41,10 @@ class Entry:
             return MethodType(getattr(kind, self.name), self.module)
         return inspect.getattr_static(kind, self.name).__get__(self.module, kind)
 
+    @property
+    def __doc__(self) -> str | None:  # type: ignore[override]
+        return self.__wrapped__.__doc__  # type: ignore[no-any-return]
+
     def __getattr__(self, name: str) -> Any:
         is_hidden = name not in _FORWARD_ATTRIBUTES and vars(self).get("name", "forward") == "forward"
         if is_hidden or name in ("__deepcopy__", "__setstate__"):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from convdrop._layout import may_overlap
 from convdrop.torch._nearest import axes_of
 
 ROUNDS = "its rounding may depend on the machine, the threads or the batch"
@@ -21,8 +22,8 @@ def _names(text: str) -> frozenset[str]:
 # Each element goes to at most one place, so the gradients only move elements too.
 _MOVES = _names("""
     alias as_strided_scatter cat channel_shuffle clone constant_pad_nd copy detach diagonal diagonal_backward diag_embed
-    flip lift_fresh lift_fresh_copy masked_select narrow permute pixel_shuffle pixel_unshuffle resize roll rot90 select
-    select_backward select_scatter set slice slice_backward slice_scatter split split_with_sizes squeeze stack t
+    flip lift_fresh lift_fresh_copy masked_select narrow permute pixel_shuffle pixel_unshuffle resize resize_as
+    roll rot90 select select_backward select_scatter set slice slice_backward slice_scatter split split_with_sizes squeeze stack t
     transpose tril triu unbind unsafe_split unsafe_split_with_sizes unsqueeze view _local_scalar_dense _neg_view
     _reshape_alias _to_copy _unsafe_view record_stream is_pinned _pin_memory is_same_size
 """)
@@ -98,6 +99,9 @@ def objection(operation: Any, arguments: Sequence[Any], options: dict[str, Any],
         return None
     name = _name(operation)
     operands, results = _tensors([*arguments, *options.values()]), _tensors([result])
+    # Autograd finds the shape of a sum with a lazy zero by adding on the meta device.
+    if operation.namespace == "prims" and all(tensor.is_meta for tensor in results):
+        return None
     if torch.Tag.nondeterministic_seeded in operation.tags:
         if name not in _CPU_STREAM or not results[0].is_cpu:
             return RANDOM
@@ -114,9 +118,8 @@ def objection(operation: Any, arguments: Sequence[Any], options: dict[str, Any],
         return CHOOSES
     differentiated = [tensor for tensor in operands if tensor.requires_grad and torch.is_grad_enabled()]
     if name in _SPREADS:
-        return (
-            SUMS_GRADIENT if differentiated and (name != "expand" or results[0].numel() > operands[0].numel()) else None
-        )
+        repeats = name not in ("expand", "as_strided") or may_overlap(tuple(result.shape), result.stride())
+        return SUMS_GRADIENT if differentiated and repeats else None
     if name in _POINTWISE or name in ("copy", "fill"):
         scaled = (
             options.get("alpha", 1) != 1

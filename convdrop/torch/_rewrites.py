@@ -158,13 +158,13 @@ _routed("_adaptive_avg_pool3d")(F.adaptive_avg_pool3d)
 
 
 def _statistics(input: torch.Tensor, axes: list[int], eps: float, keepdim: bool = False) -> tuple[torch.Tensor, ...]:
-    values = input.detach()
-    return values.mean(axes, keepdim), (values.var(axes, False, keepdim) + eps).rsqrt()
+    return input.mean(axes, keepdim), (input.var(axes, False, keepdim) + eps).rsqrt()
 
 
 @_routed("native_layer_norm")
 def _native_layer_norm(input: torch.Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
-    return F.layer_norm(input, shape, weight, bias, eps), *_statistics(input, [*range(-len(shape), 0)], eps, True)
+    statistics = _statistics(input.detach(), [*range(-len(shape), 0)], eps, True)
+    return F.layer_norm(input, shape, weight, bias, eps), *statistics
 
 
 @_routed("native_group_norm")
@@ -183,7 +183,7 @@ def _native_batch_norm(input: torch.Tensor, weight: Any, bias: Any, *rest: Any) 
     result = torch.batch_norm(input, weight, bias, mean, variance, training, momentum, eps, False)
     if not training:
         return result, input.new_empty(0), input.new_empty(0)
-    return result, *_statistics(input, [0, *range(2, input.dim())], eps)
+    return result, *_statistics(input.detach(), [0, *range(2, input.dim())], eps)
 
 
 @_routed("_native_batch_norm_legit_no_training")

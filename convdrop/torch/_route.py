@@ -33,6 +33,8 @@ class Route(NamedTuple):
     scripted: bool = False
     # Whether the result is a view of the first argument. Any other result gets memory of its own.
     is_view: bool = False
+    # The tensor operands, and -1 for the result, that PyTorch does not save and so lets be written to.
+    writable: tuple[int, ...] = ()
     # From PyTorch's arguments, a memory format that the result must be brought to.
     memory_format: Callable[..., torch.memory_format | None] | None = None
 
@@ -195,5 +197,5 @@ def _call(name: str, route: Route, arguments: Arguments, options: Options, overw
         return _compat.view_of_function(lambda: run(on_variables, tensors)[0])
     gate = route.gate(*arguments[1:], **options) if route.gate and places == [0] else None
     key = _key(route, places, values, keys) if route.scripted and device is None else None
-    results = run(on_variables, tensors, overwrites, gate, key)
+    results = run(on_variables, tensors, overwrites, gate, key, route.writable)
     return results[0] if len(results) == 1 else tuple(results)

@@ -188,7 +188,9 @@ def _group_norm(
 
 
 def _vector_norm(input: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    return (input if dtype is None else input.to(dtype)).norm(ord, dim, keepdim)
+    x = input if dtype is None else input.to(dtype)
+    # PyTorch's count of the elements that are not zero stays in the graph, with a gradient of zero.
+    return cd.where(x != 0, 1, x.sign().abs()).sum(dim, keepdim) if ord == 0 else x.norm(ord, dim, keepdim)
 
 
 def _if_vector_norm(input: torch.Tensor, ord: Any = None, dim: Any = None, *rest: Any, **options: Any) -> Prepared:
@@ -281,14 +283,14 @@ for _name in ("hardsigmoid", "hardswish", "silu", "mish", "selu", "log_sigmoid",
 for _name in ("exp", "log", "log2", "log1p", "erf", "erfc", "tanh", "sigmoid", "sqrt", "rsqrt", "square", "lerp"):
     _add(_name, getattr(cd, _name))
 _add("expit", cd.sigmoid)
-_add("reciprocal", lambda input: 1 / input)
+_add("reciprocal", lambda input: 1 / input, writable=(0,))
 _add("addcmul", cd.addcmul)
 _add("addcdiv", cd.addcdiv)
-_add("pow __pow__", cd.pow, prepare=_if_operands)
+_add("pow __pow__", cd.pow, prepare=_if_operands, writable=(-1,))
 _add("__rpow__", lambda exponent, base: cd.pow(base, exponent), prepare=_if_operands)
 # On CUDA, PyTorch divides by a number by multiplying with its reciprocal.
 _add("div divide true_divide __truediv__", cd.div, prepare=_if_true_division)
-_add("__rtruediv__", lambda divisor, dividend: cd.div(dividend, divisor), prepare=_if_operands)
+_add("__rtruediv__", lambda divisor, dividend: cd.div(dividend, divisor), prepare=_if_operands, writable=(0,))
 
 _add("add __add__ __radd__", cd.add, prepare=_if_scaled_or_broadcast)
 _add("sub subtract __sub__", cd.sub, prepare=_if_scaled_or_broadcast)
@@ -311,8 +313,9 @@ _add("repeat", Tensor.repeat, layout=_row_major, prepare=_if_differentiated)
 for _name in ("sum", "mean", "var", "std", "softmax", "log_softmax", "matmul", "mm", "bmm", "addmm"):
     _add(_name, getattr(cd, _name), layout=_row_major)
 _add("__matmul__", cd.matmul, layout=_row_major)
-for _name in ("linear", "baddbmm", "layer_norm", "rms_norm", "instance_norm", "logsumexp", "cosine_similarity"):
+for _name in ("linear", "baddbmm", "layer_norm", "rms_norm", "logsumexp", "cosine_similarity"):
     _add(_name, getattr(_composed, _name), layout=_row_major)
+_add("instance_norm", _composed.instance_norm, layout=_row_major, writable=(1, 2, 3, 4))
 _add("dot", _dot)
 _add("vdot", lambda input, other: _dot(input, other))
 _add("mv", _mv)

@@ -4,6 +4,8 @@ PyTorch keeps those values. Only then does it check them for changes, free them,
 """
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
+from operator import mul
 from typing import Any, NamedTuple
 
 from convdrop import _engine, _layout
@@ -57,6 +59,8 @@ class Tape:
         self.used: list[int] = []
         # Whether a saved value was computed from the inputs, so that higher derivatives lead back to them.
         self.saves_history = False
+        # The inputs that a higher derivative reaches at once. It reaches the others through this call's backward.
+        self.direct: set[int] = set()
 
         def kept(value: object, node: Node) -> object:
             if isinstance(value, Array):
@@ -65,7 +69,16 @@ class Tape:
                 return value
             source = sources.get(id(node if value.origin is None else value.origin))
             self.saves_history |= source is not None and source >= len(inputs)
-            return self._keep(value.array, carriers, source, True)
+            found = self._keep(value.array, carriers, source, True)
+            # The two ways add terms in different orders, so the choice must not hang on whether a reshape copied.
+            origin, is_view = _rearranged_from(node if value.origin is None else value.origin, value.array.shape)
+            at = sources.get(id(origin), len(inputs))
+            if at >= len(inputs):
+                self.direct.add(self.used[found.carrier])
+            elif is_view:
+                self.direct.add(at)
+                self.used += [at] * (at not in self.used)
+            return found
 
         self._steps = [
             _Step(
@@ -153,6 +166,7 @@ class ShortTape:
         self._edges = [edge and (sources[id(edge.target)], edge[1:]) for edge in node.edges]
         self._saved = list(node.saved or ())
         self.used: list[int] = []
+        self.direct = self.used
         for place, value in enumerate(self._saved):
             if type(value) is Saved:
                 at, strides = sources[id(value.origin)], None
@@ -214,6 +228,20 @@ def _history(outputs: Sequence[Variable]) -> list[Any]:
             pending += [edge.target for edge in node.edges if edge]
             pending += [value.origin for value in node.saved or () if type(value) is Saved]
     return sorted(found.values(), key=lambda node: node.sequence)
+
+
+def _rearranged_from(origin: object, shape: Shape) -> tuple[object, bool]:
+    """What a value only rearranges, and whether it would be a view of that if that were row-major."""
+    merges, is_view = False, True
+    while type(origin) is _Primitive and origin.name in ("reshape", "permute", "expand", "contiguous"):
+        (edge,) = origin.edges
+        assert edge is not None
+        if origin.name == "reshape":
+            merges = merges or not {*accumulate(edge.shape, mul)} <= {1, *accumulate(shape, mul)}
+        elif origin.name != "contiguous" and merges:
+            is_view = False
+        origin, shape = edge.target, edge.shape
+    return origin, is_view
 
 
 def _holds(carrier: Array, array: Array) -> bool:
