@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
@@ -22,6 +23,15 @@ if TYPE_CHECKING:
 
 # One lock for all generators keeps them plain enough to copy and pickle.
 _LOCK = threading.Lock()
+
+
+def _renew_lock() -> None:
+    """The thread that held it at a fork is not in the child to release it."""
+    global _LOCK
+    _LOCK = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 class Generator:
