@@ -8,6 +8,7 @@ from convdrop._native.runtime cimport kernels_for, run_tasks, workers_for
 from convdrop._native.strided cimport (
     Cursor, Nest, add_loop, advance, copy_nest, kMaxRank, order_by, pad_loops, read_nest, seek, volume,
 )
+from convdrop._native.sync cimport thread_scratch
 
 
 cdef enum:
@@ -28,11 +29,15 @@ cdef struct Job:
     const char* source
 
 
+cdef struct TileWords:
+    uint32_t drawn[kTileWords]
+    uint32_t ordered[kTileWords]
+
+
 cdef void drop_tile(const Job* job, Nest* tile, uint64_t first, char* out, const char* source) noexcept nogil:
     """Draws a tile's words in logical order, transposes them into memory order, and selects."""
-    cdef uint32_t drawn[kTileWords]
-    cdef uint32_t ordered[kTileWords]
-    cdef const char* words = <const char*>drawn
+    cdef TileWords* scratch = thread_scratch[TileWords]()
+    cdef const char* words = <const char*>scratch.drawn
     cdef Nest reorder
     cdef Cursor cursor
     cdef Loop* loop
@@ -48,7 +53,7 @@ cdef void drop_tile(const Job* job, Nest* tile, uint64_t first, char* out, const
     if columns == row_distance:
         rows, columns = 1, rows * columns
     for row in range(rows):
-        job.kernels.random_words(drawn + row * columns, first + row * row_distance, columns, &job.stream)
+        job.kernels.random_words(scratch.drawn + row * columns, first + row * row_distance, columns, &job.stream)
 
     order_by(tile, 0)
     if job.across:
@@ -58,8 +63,8 @@ cdef void drop_tile(const Job* job, Nest* tile, uint64_t first, char* out, const
             add_loop(&reorder, loop.size, stride, loop.stride[2], 0)
             loop.stride[2] = stride
             stride *= loop.size
-        copy_nest(job.word_kernels, &reorder, <char*>ordered, words, False)
-        words = <const char*>ordered
+        copy_nest(job.word_kernels, &reorder, <char*>scratch.ordered, words, False)
+        words = <const char*>scratch.ordered
         order_by(tile, 0)
     pad_loops(tile)
     seek(tile, 0, &cursor)

@@ -1,24 +1,17 @@
-"""The instruction set in use, and the one OpenMP loop that every kernel runs under."""
+"""The instruction set and the thread count in use, and the one loop that every kernel runs under."""
 
-from cython.parallel cimport parallel, threadid
 from libc.stdint cimport int64_t
 
 from convdrop._native.kernels cimport (
-    FloatMode, Kernels, enter_standard_mode, find_kernels, is_intel, kIntegerKernels, kMaxTileWidth, set_float_mode, take_next,
+    FloatMode, Kernels, enter_standard_mode, find_kernels, is_intel, kIntegerKernels, kMaxTileWidth, set_float_mode,
 )
-
-
-cdef extern from "<pthread.h>":
-    int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil, void (*child)() noexcept nogil)
+from convdrop._native.openmp cimport kHasOpenMp
+from convdrop._native.scheduler cimport kMaxThreads, restart, schedule
+from convdrop._native.sync cimport pthread_atfork
 
 
 cdef extern from *:
     """
-    #ifdef _OPENMP
-    static const bool kHasOpenMp = true;
-    #else
-    static const bool kHasOpenMp = false;
-    #endif
     #include <unistd.h>
     static long ask_second_cache_size() {
     #ifdef _SC_LEVEL2_CACHE_SIZE
@@ -28,17 +21,7 @@ cdef extern from *:
     #endif
     }
     """
-    const bint kHasOpenMp
     long ask_second_cache_size()
-
-
-cdef enum:
-    kMaxThreads = 1024
-
-
-cdef struct Share:
-    int64_t next, end
-    int64_t rest_of_cache_line[6]
 
 
 HAS_OPENMP, IS_INTEL, MAX_THREADS = kHasOpenMp, is_intel(), kMaxThreads
@@ -46,16 +29,15 @@ HAS_OPENMP, IS_INTEL, MAX_THREADS = kHasOpenMp, is_intel(), kMaxThreads
 cdef const Kernels* active_kernels = find_kernels(b"scalar")
 cdef str active_isa = "scalar"
 cdef int thread_count = 1
-cdef bint forked = False
 
 
-cdef void note_fork() noexcept nogil:
-    # libgomp waits for ever on the parent's threads, which a child does not have.
-    global forked
-    forked = True
+cdef void after_fork_in_child() noexcept nogil:
+    # A child is most often one of several workers that share the parent's cores.
+    global thread_count
+    thread_count = 1
 
 
-pthread_atfork(NULL, NULL, note_fork)
+pthread_atfork(NULL, NULL, after_fork_in_child)
 
 
 def available_isas():
@@ -89,12 +71,13 @@ def second_cache_size():
 
 
 def get_num_threads():
-    return 1 if forked else thread_count
+    return thread_count
 
 
 def set_num_threads(int count):
     global thread_count
     thread_count = max(1, min(count, kMaxThreads if kHasOpenMp else 1))
+    restart()
 
 
 cdef class StandardFloatMode:
@@ -119,36 +102,9 @@ cdef const Kernels* kernels_of(dtype) except NULL:
 
 
 cdef int workers_for(int64_t work, int64_t least_each) noexcept nogil:
-    return 1 if forked else <int>max(1, min(thread_count, work // least_each))
-
-
-cdef void work_through(Task task, void* job, Share* shares, int workers, int worker) noexcept nogil:
-    """Finishes this worker's own share, then helps with the others'."""
-    cdef FloatMode found = enter_standard_mode()
-    cdef Share* share
-    cdef int64_t index
-    cdef int turn
-    for turn in range(workers):
-        share = &shares[(worker + turn) % workers]
-        index = take_next(&share.next)
-        while index < share.end:
-            task(job, index, worker)
-            index = take_next(&share.next)
-    set_float_mode(found)
+    return <int>max(1, min(thread_count, work // least_each))
 
 
 cdef void run_tasks(Task task, void* job, int64_t count, int workers) noexcept nogil:
     """Calls task(job, i, worker) for each i < count, with worker < workers. Neighbours tend to share a worker."""
-    cdef Share shares[kMaxThreads]
-    cdef int worker
-    workers = 1 if forked else <int>max(1, min(workers, count))
-    for worker in range(workers):
-        shares[worker].next = count * worker // workers
-        shares[worker].end = count * (worker + 1) // workers
-    if workers == 1:
-        work_through(task, job, shares, 1, 0)
-        return
-    # Always the whole team: libgomp ends the threads that a smaller one leaves out.
-    with parallel(num_threads=max(workers, thread_count)):
-        if threadid() < workers:
-            work_through(task, job, shares, workers, threadid())
+    schedule(task, job, count, workers, thread_count)

@@ -9,11 +9,16 @@ from convdrop._native.kernels cimport (
 )
 from convdrop._native.runtime cimport kernels_for, kernels_of
 from convdrop._native.strided cimport Nest, add_loop, copy_nest, kMaxRank
+from convdrop._native.sync cimport thread_scratch
 
 
 cdef enum:
     kTile = 1024  # elements that are staged at a time
     kTransposed = 32  # the side of a tile when an operand lies across the result
+
+
+cdef struct Staging:
+    int64_t slots[kSlots][kTile]
 
 
 cdef dict OPERATORS = {kOperatorNames[index].decode(): index for index in range(kOperatorCount)}
@@ -139,7 +144,7 @@ cdef inline bint suits_kernel(const Program* program, const Box* box, int slot) 
 
 cdef void run_tile(const Program* program, const Box* tile) noexcept nogil:
     """Stages in dense memory whatever the kernel cannot take as it lies. Short rows are joined into one."""
-    cdef int64_t rooms[kSlots][kTile]
+    cdef Staging* staging = thread_scratch[Staging]()
     cdef int64_t dense[kSlots][3]
     cdef Box box = tile[0]
     cdef bint joined = tile.size[0] < kShortestRow, result_is_staged = False
@@ -153,10 +158,10 @@ cdef void run_tile(const Program* program, const Box* tile) noexcept nogil:
         elif suits_kernel(program, tile, slot):
             continue
         dense[slot][0], dense[slot][1], dense[slot][2] = itemsize, itemsize * tile.size[0], itemsize * tile.size[0] * tile.size[1]
-        box.data[slot] = <char*>rooms[slot]
+        box.data[slot] = <char*>staging.slots[slot]
         memcpy(box.stride[slot], dense[slot], sizeof(dense[slot]))
         if count < kShortestRow:
-            memset(rooms[slot], 0, kShortestRow * 8)
+            memset(staging.slots[slot], 0, kShortestRow * 8)
         if slot:
             copy_box(itemsize, tile.size, box.data[slot], dense[slot], tile.data[slot], tile.stride[slot])
         else:

@@ -16,7 +16,6 @@ import convdrop as cd
 import convdrop.nn.functional as F
 from cases import Layer, assert_same_bits, python
 from convdrop import _verify
-from convdrop._backend import settings
 
 LAYER = Layer.of(4, 16, 24, (30, 30), 3, padding=1)
 OPERANDS = LAYER.operands(np.random.default_rng(0), np.float32)
@@ -138,19 +137,3 @@ def test_importing_loads_no_optional_package():
     assert (
         python("-c", "import convdrop, sys; print({'torch', 'tqdm', 'pycuda'} & set(sys.modules))").stdout == "set()\n"
     )
-
-
-@pytest.mark.parametrize(
-    ("files", "cpus"),
-    [
-        ({"cpu.max": "150000 100000\n"}, 2),
-        ({"cpu.max": "max 100000\n"}, None),
-        ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
-    ],
-)
-def test_a_containers_cpu_limit_is_read(tmp_path, files, cpus):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert settings.cgroup_cpus(tmp_path) == cpus

@@ -1,16 +1,15 @@
 """The CPU's thread count and instruction set. Neither changes a result."""
 
-import math
 import os
 import warnings
-from pathlib import Path
 
 from convdrop._arguments import integer
-from convdrop._native import runtime
+from convdrop._backend import machine
+from convdrop._native import places, runtime, torch_pool
 
 
 def get_num_threads() -> int:
-    """The most threads that one call uses. It is 1 in the child of a `fork`, and in a build without OpenMP."""
+    """The most threads that one call uses. A `fork` sets it to 1 in the child. Without OpenMP it is always 1."""
     return runtime.get_num_threads()
 
 
@@ -24,24 +23,20 @@ def set_num_threads(count: int, /) -> None:
     runtime.set_num_threads(count)
 
 
-def cgroup_cpus(root: Path = Path("/sys/fs/cgroup")) -> int | None:
-    """The CPUs' worth of time that a container allows, under cgroup v2 or v1."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0 and period > 0:
-            return math.ceil(quota / period)
-    return None
-
-
 def default_threads() -> int:
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    if asked.isdecimal() and int(asked) > 0:
-        return int(asked)
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cpus, cgroup_cpus() or cpus)
+    count = int(asked) if asked.isdecimal() and int(asked) > 0 else _usable_cores()
+    if machine.is_fork():
+        # A DataLoader's worker has set OpenMP's count to 1, since the workers share the cores.
+        count = min(count, places.default_team_size())
+    return min(count, places.thread_limit(), runtime.MAX_THREADS)
+
+
+def _usable_cores() -> int:
+    # Where OpenMP binds threads, it has already cut this thread's mask down to its first place.
+    mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cores = machine.count_cores(places.bound_cpus() or mask)
+    return min(cores, machine.cpu_quota() or cores)
 
 
 def configure_from_environment() -> None:
@@ -53,4 +48,6 @@ def configure_from_environment() -> None:
             f"Set it to one of {', '.join(available)}, or unset it to use the fastest."
         )
     runtime.set_isa(isa)
-    runtime.set_num_threads(min(default_threads(), runtime.MAX_THREADS))
+    runtime.set_num_threads(default_threads())
+    if machine.is_fork() is False:
+        torch_pool.allow_borrowing()

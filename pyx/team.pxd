@@ -1,0 +1,6 @@
+from convdrop._native.openmp cimport Work
+
+cdef bint try_lock() noexcept nogil
+cdef void unlock() noexcept nogil
+cdef void keep_team(int size) noexcept nogil
+cdef void run_on_team(int workers, Work work, void* argument) noexcept nogil

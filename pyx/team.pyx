@@ -1,0 +1,215 @@
+"""convdrop's own OpenMP team, whose one parallel region lasts from call to call.
+
+A region for each call would meet two barriers, where libgomp spins for milliseconds on any thread that is not running.
+Here the caller opens a gate, works, closes it, and waits only for the workers that came in meanwhile.
+
+The region belongs to a thread of its own, so it has a thread pool of its own: other OpenMP users cannot resize that, and
+a forked child can start a new one. That thread does no tasks: it holds OpenMP's first place, where the caller works.
+"""
+
+from libc.stdint cimport int64_t, uint32_t
+from libc.stdlib cimport calloc, free
+
+from convdrop._native.openmp cimport Work, omp_set_dynamic, run_parallel
+from convdrop._native.sync cimport (
+    atomic_read, atomic_replace, atomic_sub, atomic_swap, atomic_write, cpu_relax, nanoseconds, pthread_atfork, sleep_on, wake,
+)
+
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_t:
+        pass
+    int pthread_create(pthread_t* thread, const void* attributes, void* (*run)(void*) noexcept nogil, void* argument)
+    int pthread_detach(pthread_t thread)
+
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
+
+cdef enum:
+    # In nanoseconds.
+    kWorkerSpin = 10_000  # covers the gap between two loops of one kernel
+    kWorkerYield = 1_000_000  # covers the Python between two kernels
+    kCallerSpin = 200_000
+    kIdleCheck = 1_000_000_000
+
+
+cdef enum:
+    # The states of a mailbox.
+    kIdle, kAsleep, kCalled, kDismissed
+
+
+cdef enum:
+    # The flags of the gate. Its low bits count the workers inside.
+    kOpen = 1 << 30
+    kCallerAsleep = 1 << 29
+
+
+cdef struct Mailbox:
+    uint32_t state
+    uint32_t rest_of_cache_line[15]
+
+
+cdef struct Team:
+    int size
+    Mailbox* mailboxes
+    uint32_t gate, needed
+    # The current call. It stays as it is while the gate is open or has a worker inside.
+    Work work
+    void* argument
+
+
+cdef uint32_t locked = False
+cdef Team* current = NULL
+
+
+cdef bint try_lock() noexcept nogil:
+    """`keep_team` and `run_on_team` need the lock. Nobody waits for it."""
+    return atomic_replace(&locked, False, True)
+
+
+cdef void unlock() noexcept nogil:
+    atomic_write(&locked, False)
+
+
+cdef void after_fork_in_child() noexcept nogil:
+    global current
+    current = NULL
+    unlock()
+
+
+pthread_atfork(NULL, NULL, after_fork_in_child)
+
+
+cdef void post(Mailbox* mailbox, uint32_t message) noexcept nogil:
+    if atomic_swap(&mailbox.state, message) == kAsleep:
+        wake(&mailbox.state)
+
+
+cdef uint32_t receive(Mailbox* mailbox) noexcept nogil:
+    cdef int64_t start = nanoseconds(), waited
+    while atomic_read(&mailbox.state) == kIdle:
+        waited = nanoseconds() - start
+        if waited >= kWorkerYield:
+            atomic_replace(&mailbox.state, kIdle, kAsleep)
+        elif waited >= kWorkerSpin:
+            # Whoever shares this core had better take it now than in the middle of a task.
+            sched_yield()
+        else:
+            cpu_relax()
+    while atomic_read(&mailbox.state) == kAsleep:
+        sleep_on(&mailbox.state, kAsleep, 0)
+    return atomic_swap(&mailbox.state, kIdle)
+
+
+cdef bint enter(uint32_t* gate) noexcept nogil:
+    cdef uint32_t found = atomic_read(gate)
+    while found & kOpen and not atomic_replace(gate, found, found + 1):
+        found = atomic_read(gate)
+    return found & kOpen != 0
+
+
+cdef void leave(uint32_t* gate) noexcept nogil:
+    if atomic_sub(gate, 1) == kCallerAsleep + 1:
+        wake(gate)
+
+
+cdef void close(uint32_t* gate) noexcept nogil:
+    """Returns once the last worker has left."""
+    cdef uint32_t inside = atomic_sub(gate, kOpen) - kOpen
+    cdef int64_t start = nanoseconds()
+    while inside & ~kCallerAsleep:
+        if nanoseconds() - start < kCallerSpin:
+            cpu_relax()
+        elif atomic_replace(gate, inside, inside | kCallerAsleep):
+            # An idle core can take over a worker that has lost its own.
+            sleep_on(gate, inside | kCallerAsleep, 0)
+        inside = atomic_read(gate)
+
+
+cdef void dismiss_team() noexcept nogil:
+    """Lets the threads end, without waiting for them."""
+    global current
+    cdef int thread
+    if current != NULL:
+        # The leader comes last, because it frees the team.
+        for thread in range(current.size - 1, -1, -1):
+            post(&current.mailboxes[thread], kDismissed)
+    current = NULL
+
+
+cdef void watch(Team* team) noexcept nogil:
+    """Dismisses a team that is no longer needed. Even asleep, its threads would keep libgomp's others from spinning."""
+    cdef uint32_t* state = &team.mailboxes[0].state
+    cdef int64_t next_check = 0
+    atomic_replace(state, kIdle, kAsleep)
+    while atomic_read(state) != kDismissed:
+        if nanoseconds() >= next_check:
+            next_check = nanoseconds() + kIdleCheck
+            if not atomic_swap(&team.needed, False) and try_lock():
+                if current == team:
+                    dismiss_team()
+                unlock()
+        sleep_on(state, kAsleep, kIdleCheck // 1_000_000_000)
+
+
+cdef void serve(void* shared, int thread) noexcept nogil:
+    cdef Team* team = <Team*>shared
+    if thread == 0:
+        watch(team)
+        return
+    while receive(&team.mailboxes[thread]) != kDismissed:
+        if enter(&team.gate):
+            team.work(team.argument, thread)
+            leave(&team.gate)
+
+
+cdef void* lead(void* shared) noexcept nogil:
+    cdef Team* team = <Team*>shared
+    # OMP_DYNAMIC would size the team for good by the load of this moment. The setting is this thread's alone.
+    omp_set_dynamic(False)
+    run_parallel(team.size, serve, team)
+    free(team)
+    return NULL
+
+
+cdef Team* start_team(int size) noexcept nogil:
+    """Null if the system refuses the memory or the thread."""
+    cdef pthread_t leader
+    cdef Team* team = <Team*>calloc(1, sizeof(Team) + (1 + size) * sizeof(Mailbox))
+    if team == NULL:
+        return NULL
+    team.size, team.mailboxes, team.needed = size, <Mailbox*>(team + 1) + 1, True
+    if pthread_create(&leader, NULL, lead, team):
+        free(team)
+        return NULL
+    pthread_detach(leader)
+    return team
+
+
+cdef void keep_team(int size) noexcept nogil:
+    """Starts a team, unless there is one of at least this size. It does not wait for the threads."""
+    global current
+    if current == NULL or current.size < size:
+        dismiss_team()
+        current = start_team(size)
+    else:
+        atomic_write(&current.needed, True)
+
+
+cdef void run_on_team(int workers, Work work, void* argument) noexcept nogil:
+    """Calls work(argument, 0) here, and work(argument, thread) on any of the team's threads that come in time.
+
+    It sends for those below `workers`, but one that an earlier call sent for may come too, and any may come twice.
+    """
+    cdef int thread
+    if current == NULL:
+        work(argument, 0)
+        return
+    current.work, current.argument = work, argument
+    atomic_write(&current.gate, kOpen)
+    for thread in range(1, workers):
+        post(&current.mailboxes[thread], kCalled)
+    work(argument, 0)
+    close(&current.gate)
