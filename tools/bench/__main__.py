@@ -17,6 +17,7 @@ SUITES = [
     "penalty",
     "small",
     "scaling",
+    "shared",
     "malloc",
     "growth",
     "networks",
@@ -36,22 +37,28 @@ def main() -> None:
     parser.add_argument(
         "suites", nargs="*", help=f"'all', or some of {', '.join(SUITES)} (default: {' '.join(DEFAULT)})"
     )
-    parser.add_argument("--layers", default="", metavar="REGEX", help="only the layers whose names match")
+    parser.add_argument(
+        "--layers", default="", metavar="REGEX", help="only the layers, or the workloads of `shared`, that match"
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7, help="turns that each library gets at each cell")
     parser.add_argument("--chart", metavar="FILE", help="draw the layers suite")
+    parser.add_argument("--against", metavar="DIR", type=Path, help="race another checkout, which is built in place")
     options = parser.parse_args()
-    suites = SUITES if options.suites == ["all"] else options.suites or DEFAULT
+    suites = SUITES if options.suites == ["all"] else options.suites or ([] if options.against else DEFAULT)
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no suite is called {', '.join(sorted(unknown))}")
     if min(options.threads, options.rounds) < 1 or (options.chart and "layers" not in suites):
         parser.error("--threads and --rounds start at 1, and --chart needs the layers suite")
 
-    with Bench(options.threads, options.rounds, options.layers) as bench:
+    other = options.against and options.against.resolve()
+    with Bench(options.threads, options.rounds, options.layers, other) as bench:
         print(f"{processor()}, {bench.ours.ask('isa')}, {options.threads} threads, best of {options.rounds} turns.")
         print(f"convdrop {bench.ours.ask('version')}, PyTorch {bench.torch.ask('version')}.")
         for suite in suites:
             getattr(bench, suite)()
+        if other:
+            bench.against()
         if options.chart:
             draw_chart(bench.cells, options.chart)
 

@@ -53,6 +53,9 @@ class Autograd:
     def network(self, name: str) -> Call:
         return networks.NETWORKS[name](self.library)
 
+    def small_cnn(self) -> Call:
+        return networks.small_cnn_step(self.library)
+
     def memory_use(self, name: str, steps: int) -> list[float]:
         return networks.memory_use(self.library, name, steps)
 
@@ -81,6 +84,9 @@ class Convdrop(Autograd):
             self.convolution(layer, which, "default", "float32")()
         return max(plan.workspace for plan in plans)
 
+    def checkout(self) -> Path:
+        return Path(self.library.__file__).resolve().parent.parent
+
     def isa(self) -> str:
         return str(self.library._backend.get_isa())
 
@@ -105,6 +111,12 @@ class Torch(Autograd):
         import converted
 
         return converted.prepare(task, batch, convert)
+
+    def converted_small_cnn(self) -> Call:
+        import convdrop.torch
+
+        convdrop.set_num_threads(self.library.get_num_threads())
+        return networks.small_cnn_step(self.library, convdrop.torch.convert)
 
     def gradient(self, layer: Layer, which: str, x: Any, w: Any, g: Any) -> Call:
         # The operator that PyTorch's autograd calls, without the engine's overhead.

@@ -65,6 +65,27 @@ def cnn_step(library: Any) -> Callable[[], Any]:
     return checkable_once(library, [model], step)
 
 
+def small_cnn_step(library: Any, convert: Callable[[Any], Any] = lambda model: model) -> Callable[[], Any]:
+    """Its kernels take tens of microseconds, so it shows what starting and ending a parallel loop costs."""
+    nn = library.nn
+    blocks = [
+        nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2))
+        for inputs, outputs in ((1, 8), (8, 16))
+    ]
+    model = convert(with_shared_weights(library, nn.Sequential(*blocks, nn.Flatten(), nn.Linear(16 * 7 * 7, 10))))
+    optimizer = library.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    images, labels = normal(library, 32, 1, 28, 28), library.arange(32) % 10
+
+    def step() -> Any:
+        logits = model(images)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(logits, labels).backward()
+        optimizer.step()
+        return logits
+
+    return step
+
+
 def wgan_step(library: Any) -> Callable[[], Any]:
     trainer, images = example("wgan_gp", library).Trainer("cpu"), normal(library, 32, 1, 28, 28).tanh()
     models = [with_shared_weights(library, model) for model in (trainer.critic, trainer.generator)]

@@ -6,8 +6,11 @@ import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
+from statistics import median
 
 import numpy as np
+from neighbours import beside_a_busy_process, only_cpus, together
 from networks import NETWORKS
 from report import Cell, heading, row, summarise
 from workers import KEEP_MEMORY, LIMIT_TO_AVX2, Worker, race
@@ -22,6 +25,12 @@ CONVERTED = [
     ("MobileNetV1 training step", 8),
     ("MobileNetV2 training step", 8),
 ]
+SHARED = {
+    "Small CNN": ("Convdrop", "small_cnn"),
+    "CNN, batch 64": ("Convdrop", "network", "CNN training step, batch 64"),
+    "Small CNN in PyTorch, converted": ("Torch", "converted_small_cnn"),
+    "Small CNN in PyTorch, as it is": ("Torch", "small_cnn"),
+}
 
 
 def check(what: str, found: np.ndarray, expected: np.ndarray, tolerance: float | None = None) -> None:
@@ -32,9 +41,9 @@ def check(what: str, found: np.ndarray, expected: np.ndarray, tolerance: float |
 
 
 class Bench(ExitStack):
-    def __init__(self, threads: int, rounds: int, pattern: str) -> None:
+    def __init__(self, threads: int, rounds: int, pattern: str, other: Path | None = None) -> None:
         super().__init__()
-        self.threads, self.rounds, self.pattern = threads, rounds, pattern
+        self.threads, self.rounds, self.pattern, self.other = threads, rounds, pattern, other
         self.cells: list[Cell] = []
 
     def start(self, library: str, threads: int | None = None, **environment: str) -> Worker:
@@ -94,15 +103,16 @@ class Bench(ExitStack):
         peer: Worker,
         dtype: str = "float32",
         passes: tuple[str, ...] = PASSES,
+        layout: str = "default",
     ) -> list[Cell]:
         heading(title, ["Layer", *passes])
         cells = []
         for layer in layers:
-            ratios = [self.ratio(ours, peer, "convolution", layer, which, "default", dtype)[0] for which in passes]
-            cells += [Cell(layer.name, which, "default", ratio) for which, ratio in zip(passes, ratios, strict=True)]
+            ratios = [self.ratio(ours, peer, "convolution", layer, which, layout, dtype)[0] for which in passes]
+            cells += [Cell(layer.name, which, layout, ratio) for which, ratio in zip(passes, ratios, strict=True)]
             row([layer.name, *(f"{ratio:.2f}x" for ratio in ratios)])
         print()
-        summarise("default", cells)
+        summarise(layout, cells)
         return cells
 
     def layers(self) -> None:
@@ -138,6 +148,53 @@ class Bench(ExitStack):
         self.table_of_ratios(
             f"{self.threads} threads against 1", layers, self.ours, self.start("Convdrop", 1, **KEEP_MEMORY)
         )
+
+    def start_other(self, library: str) -> Worker:
+        """A worker that imports convdrop from the other checkout."""
+        return self.start(library, PYTHONPATH=str(self.other), **KEEP_MEMORY)
+
+    def against(self) -> None:
+        other = self.start_other("Convdrop")
+        if other.ask("checkout") != self.other:
+            sys.exit(f"bench: {self.other} holds no convdrop. Pass the root of a checkout that is built in place.")
+        for layout in LAYOUTS:
+            title = f"Times the speed of {self.other}, {layout} layout"
+            self.table_of_ratios(title, self.chosen(LAYERS), self.ours, other, layout=layout)
+        heading(f"Whole networks against {self.other}", ["Workload", "ms", "Times its speed"])
+        native, bridged = (self.ours, other), (self.start("Torch", **KEEP_MEMORY), self.start_other("Torch"))
+        for name, workers, *workload in [
+            ("Small CNN training step", native, "small_cnn"),
+            *((name, native, "network", name) for name in NETWORKS),
+            ("Small CNN training step, converted", bridged, "converted_small_cnn"),
+            *((f"{task}, batch {batch}, converted", bridged, "model", task, batch, True) for task, batch in CONVERTED),
+        ]:
+            ratio, ours = self.ratio(*workers, *workload)
+            row([name, f"{ours * 1e3:.1f}", f"{ratio:.2f}x"])
+
+    def shared(self) -> None:
+        columns = [
+            "Workload",
+            "1 thread alone, ms",
+            f"{self.threads} threads alone",
+            "Beside a busy process",
+            "Two copies",
+        ]
+        heading(f"A training step on {self.threads} shared CPUs: its mean time, as a multiple of the first", columns)
+        for name, (library, *workload) in SHARED.items():
+            if not re.search(self.pattern, name):
+                continue
+            with only_cpus(self.threads), ExitStack() as stack:
+                counts = (1, self.threads, self.threads)
+                workers = [stack.enter_context(Worker(library, count, **KEEP_MEMORY)) for count in counts]
+                single, first, second = workers
+                for result in (results := [worker.ask("prepare", 0, *workload) for worker in workers]):
+                    check(name, result, results[0])
+                turns = [
+                    (together(single), together(first), beside_a_busy_process(first), together(first, second))
+                    for _ in range(self.rounds)
+                ]
+            alone, *others = map(median, zip(*turns, strict=True))
+            row([name, f"{alone * 1e3:.1f}", *(f"{time / alone:.2f}x" for time in others)])
 
     def penalty(self) -> None:
         heading("A gradient-penalty step", ["Layer", "ms", "Against PyTorch"])

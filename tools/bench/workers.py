@@ -32,11 +32,17 @@ class Worker:
         self.ask("ready")
 
     def ask(self, *request: Any) -> Any:
+        self.send(*request)
+        return self.receive()
+
+    def send(self, *request: Any) -> None:
         assert self.process.stdin
-        assert self.process.stdout
         self.process.send_signal(signal.SIGCONT)
         pickle.dump(request, self.process.stdin)
         self.process.stdin.flush()
+
+    def receive(self) -> Any:
+        assert self.process.stdout
         try:
             answer = pickle.load(self.process.stdout)
         except EOFError:
@@ -69,6 +75,14 @@ def fastest(call: libraries.Call, seconds: float = 0.025, least_calls: int = 2) 
     return min(times)
 
 
+def mean_time(call: libraries.Call, seconds: float) -> float:
+    calls, start = 0, time.perf_counter()
+    while time.perf_counter() < start + seconds:
+        call()
+        calls += 1
+    return (time.perf_counter() - start) / calls
+
+
 def serve(name: str, threads: int) -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
@@ -82,6 +96,8 @@ def serve(name: str, threads: int) -> None:
             answer = libraries.as_numpy(calls[slot]())
         elif verb == "time":
             answer = fastest(calls[arguments[0]])
+        elif verb == "mean_time":
+            answer = mean_time(calls[arguments[0]], arguments[1])
         elif verb != "ready":
             answer = getattr(library, verb)(*arguments)
         pickle.dump(answer, answers)
