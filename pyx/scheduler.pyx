@@ -116,11 +116,11 @@ cdef void schedule(Task task, void* job, int64_t count, int workers, int threads
     cdef bint finished = False, wants_workers = min(workers, threads) > 1
     cdef int64_t index = 0
     while index < count and not finished:
-        # While another caller has the workers, this one goes on alone, and asks again after each task.
+        # While another caller has the workers, or the governor allows none, this one goes on alone and asks again after each task.
         if wants_workers and count - index > 1 and try_lock():
-            finished, wants_workers = run_in_parallel(task, job, index, count, workers, threads), False
+            finished = run_in_parallel(task, job, index, count, workers, threads)
             unlock()
-        else:
+        if not finished:
             task(job, index, 0)
             index += 1
     set_float_mode(found)

@@ -153,7 +153,8 @@ def test_worker_processes_get_the_same_bits(method):
 def test_the_default_thread_count(variable, cpus, quota, expected, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(cpus))
-    monkeypatch.setattr(settings, "cgroup_cpus", lambda: quota)
+    monkeypatch.setattr(settings.machine, "count_cores", len)
+    monkeypatch.setattr(settings.machine, "cpu_quota", lambda: quota)
     assert settings.default_threads() == expected
 
 

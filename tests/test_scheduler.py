@@ -36,7 +36,8 @@ def test_threads_start_for_large_work_and_end_when_idle():
         cd.nn.functional.max_pool2d(cd.nn.functional.dropout(y.relu()), 2).sum().backward()
         assert len(tids()) == 1
         expected = work()
-        until(lambda: len(tids()) == 1, lambda: time.sleep(0.05))
+        until(lambda: len(tids()) == 4)
+        until(lambda: len(tids()) < 4, lambda: time.sleep(0.05))
         until_workers_help()
         assert work() == expected
     """)
