@@ -75,6 +75,11 @@ class Array:
         low, high = _layout.extent(self.shape, self.strides)
         return self.address + low * self.dtype.itemsize, self.address + high * self.dtype.itemsize
 
+    def overwritten(self) -> Array:
+        """Counts a write in place. Call it before the write, since Ctrl-C takes effect right after a kernel."""
+        self.storage.version += 1
+        return self
+
     def assign(self, name: str, *operands: Array | float, dtype: DType | None = None) -> Array:
         """Writes an operator's values here, with broadcasting. `dtype` is its T, if that is not this array's."""
         if 0 not in self.shape:

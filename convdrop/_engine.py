@@ -4,15 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from convdrop import _layout
+from convdrop._graph.locks import GRAPH_LOCK
 from convdrop._graph.mode import Recording
 from convdrop._graph.record import ZERO, record
 from convdrop._graph.variable import Edge, Node, V, Variable
+from convdrop._ops import sparse_gradients
 from convdrop._ops.arithmetic import add
 from convdrop._ops.inplace import update
+from convdrop._ops.sparse_gradients import Gradient, dense, described, plus
 from convdrop._ops.views import clone
 
 # A leaf or a node, by identity, and which of its outputs.
 Place = tuple[int, int]
+
+_REPLACED = "a leaf whose data was replaced"
 
 
 def _place(edge: Edge) -> Place:
@@ -51,7 +56,9 @@ def _check(who: str, edge: Edge, gradient: object) -> None:
 
 
 def _run_node(node: Node, cotangents: list[Any], wanted: list[bool]) -> Sequence[Any]:
-    gradients = node.backward(cotangents, wanted)
+    gradients: Sequence[Any] | None = sparse_gradients.backward(getattr(node, "rule", None), cotangents[0], wanted)
+    if gradients is None:
+        gradients = node.backward(list(map(dense, cotangents)), wanted)
     if len(gradients) != len(node.edges):
         raise RuntimeError(
             f"backward of {node.name}: it returned {len(gradients)} gradients for {len(node.edges)} arguments. "
@@ -59,7 +66,7 @@ def _run_node(node: Node, cotangents: list[Any], wanted: list[bool]) -> Sequence
         )
     for edge, gradient in zip(node.edges, gradients, strict=True):
         if edge is not None and gradient is not None and gradient is not ZERO:
-            _check(f"backward of {node.name}: the", edge, gradient)
+            _check(f"backward of {node.name}: the", edge, described(gradient))
     return gradients
 
 
@@ -100,15 +107,25 @@ def _propagate(
         if any(needs):
             wanted[id(node)] = needs
 
-    totals: dict[Place, V] = {}
+    totals: dict[Place, Gradient] = {}
     zeros: set[Place] = set()
 
-    def send(edge: Edge, gradient: V) -> None:
+    def send(edge: Edge, gradient: Gradient) -> None:
         place = _place(edge)
         if gradient is ZERO:
             zeros.add(place)
+        elif place in totals:
+            if isinstance(edge.target, Variable):
+                # A leaf may have been given other data between its uses.
+                _check("backward: the", edge._replace(argument=_REPLACED), described(totals[place]))
+            totals[place] = plus(totals[place], gradient)
         else:
-            totals[place] = add(totals[place], gradient) if place in totals else gradient
+            totals[place] = gradient
+
+    def final(place: Place) -> Any:
+        if place in totals:
+            totals[place] = dense(totals[place])
+        return totals.get(place)
 
     for edge, cotangent in seeds:
         send(edge, cotangent)
@@ -116,7 +133,7 @@ def _propagate(
         places = [(id(node), index) for index in range(node.output_count)]
         if id(node) not in wanted or not any(place in totals or place in zeros for place in places):
             continue
-        cotangents = [totals.get(place) if place in kept else totals.pop(place, None) for place in places]
+        cotangents = [final(place) if place in kept else totals.pop(place, None) for place in places]
         needs = wanted[id(node)]
         only_zeros = all(cotangent is None for cotangent in cotangents)
         found: Sequence[Any] = [ZERO] * len(needs) if only_zeros else _run_node(node, cotangents, needs)
@@ -128,7 +145,7 @@ def _propagate(
     for place, value in zip(targets, inputs, strict=True):
         if place in zeros and place not in totals:
             totals[place] = value._of(value._array.empty_like().fill(0))
-    return [totals.get(place) for place in targets]
+    return [final(place) for place in targets]
 
 
 def _check_inputs(call: str, inputs: Sequence[Variable]) -> None:
@@ -175,15 +192,20 @@ def backward(
     receivers = list({id(receiver): receiver for receiver in receivers}.values())
     with Recording(create_graph):
         found = _propagate(seeds, nodes, receivers, create_graph if retain_graph is None else retain_graph)
-        for receiver, gradient in zip(receivers, found, strict=True):
-            if gradient is not None:
-                _check(f"{call}: the", Edge.to(receiver, "a leaf whose data was replaced"), gradient)
-        # A gradient may be some receiver's own .grad, which is about to change.
-        held = {id(receiver._grad._array.storage) for receiver in receivers if receiver._grad is not None}
-        found = [clone(each) if each is not None and id(each._array.storage) in held else each for each in found]
-        for receiver, gradient in zip(receivers, found, strict=True):
-            if gradient is not None:
-                _accumulate(receiver, gradient, create_graph)
+        with GRAPH_LOCK:
+            _deliver(call, receivers, found, create_graph)
+
+
+def _deliver(call: str, receivers: Sequence[V], found: Sequence[V | None], create_graph: bool) -> None:
+    for receiver, gradient in zip(receivers, found, strict=True):
+        if gradient is not None:
+            _check(f"{call}: the", Edge.to(receiver, _REPLACED), gradient)
+    # A gradient may be some receiver's own .grad, which is about to change.
+    held = {id(receiver._grad._array.storage) for receiver in receivers if receiver._grad is not None}
+    found = [clone(each) if each is not None and id(each._array.storage) in held else each for each in found]
+    for receiver, gradient in zip(receivers, found, strict=True):
+        if gradient is not None:
+            _accumulate(receiver, gradient, create_graph)
 
 
 def _accumulate(receiver: V, gradient: V, create_graph: bool) -> None:

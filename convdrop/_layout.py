@@ -64,6 +64,16 @@ def may_overlap(shape: Shape, strides: Strides) -> bool:
     return False
 
 
+def coordinates(shape: Shape, strides: Strides, offset: int) -> list[int]:
+    """The index of the element at `offset`, in a layout of which `may_overlap` is false."""
+    found, rest = [0] * len(shape), offset - extent(shape, strides)[0]
+    for axis in sorted(range(len(shape)), key=lambda axis: -abs(strides[axis])):
+        if shape[axis] > 1:
+            steps, rest = divmod(rest, abs(strides[axis]))
+            found[axis] = steps if strides[axis] > 0 else shape[axis] - 1 - steps
+    return found
+
+
 def broadcast_shapes(call: str, a: Shape, b: Shape) -> Shape:
     if a == b:
         return a

@@ -132,7 +132,7 @@ def assign(x: Tensor, key: Any, value: Tensor | float) -> None:
         inplace.copy_into(call, view, selection.overwrite(view, chosen, source))
     else:
         values = source._array.copy() if source._array.overlaps(view._array) else source._array
-        selection.scatter_into(view._array, chosen, values, add=False).storage.version += 1
+        selection.scatter_into(view._array.overwritten(), chosen, values, add=False)
 
 
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:

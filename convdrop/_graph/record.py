@@ -33,17 +33,19 @@ class _Primitive(Node):
             Saved(value) if isinstance(value, Variable) else Saved(result, 0) if value is RESULT else value
             for value in values
         ]
-        result._node, result._requires_grad = self, True
+        result._history, result._requires_grad = self, True
         return result
 
     def backward(self, cotangents: Sequence[Any], wanted: Sequence[bool]) -> Sequence[object]:
-        if self.saved is None:
+        saved = self.saved  # once, since another thread's pass may release it
+        if saved is None:
             raise released(self)
-        restored = [value.restore(self) if type(value) is Saved else value for value in self.saved]
+        restored = [value.restore(self) if type(value) is Saved else value for value in saved]
         return self.rule(cotangents[0], wanted, *restored)
 
     def release(self) -> None:
-        if self.saved and any(isinstance(value, Saved | Array) for value in self.saved):
+        saved = self.saved
+        if saved and any(isinstance(value, Saved | Array) for value in saved):
             self.saved = None
 
 
@@ -85,3 +87,16 @@ def record_jointly(
         for argument, operand in operands.items()
     ]
     return _Primitive(name, edges, rule).attach(result, saved) if any(edges) else result
+
+
+def view_node(name: str, x: Variable, rule: Callable[..., Sequence[object]]) -> Node:
+    """The history of a view of `x`, whatever the grad mode. `rule` is as for `record_jointly`."""
+    node = _Primitive(name, [Edge.to(x, "input")], rule)
+    node.saved = []
+    return node
+
+
+def record_view(name: str, x: V, array: Array, rule: Callable[..., Sequence[object]]) -> V:
+    recording = state.recording
+    node = view_node(name, x, rule) if recording and x._requires_grad else None
+    return x._of(array, node)._become_view(x, recording)

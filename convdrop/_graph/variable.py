@@ -5,7 +5,7 @@ References only run from results to operands, so a graph is freed as soon as its
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
@@ -13,9 +13,19 @@ from weakref import ref
 
 from convdrop._array import Array
 from convdrop._dtypes import DType
+from convdrop._graph.locks import GRAPH_LOCK
 from convdrop._layout import Shape
 
-_sequence = count()
+# The gap after each node is for the views of its result, which are numbered from there when they are next used.
+_sequence = count(step=1 << 64)
+_view_serials = count(1)
+
+
+class Outdated(NamedTuple):
+    """Stands for a view's history after a write to its base. Most views are never used again, so they wait."""
+
+    serial: int
+    node_for: Callable[[Any, Any], Node]  # given the base and the view
 
 
 class Variable:
@@ -26,8 +36,8 @@ class Variable:
         "_array",
         "_base",
         "_grad",
+        "_history",
         "_index",
-        "_node",
         "_requires_grad",
         "_tracks_base",
         "_views",
@@ -36,14 +46,14 @@ class Variable:
     _result_class: ClassVar[type[Any]]  # Tensor, even for an operation on a Parameter
 
     _array: Array
-    _node: Node | None
+    _history: Node | Outdated | None  # `_node` is never outdated
     _index: int  # among the node's outputs
     _requires_grad: bool
     _grad: Self | None
     # A write in place changes the history of every variable on the same elements.
     _base: Self | None
     _tracks_base: bool  # False for a view made while no graph was recorded
-    _views: dict[int, ref[Self]] | None
+    _views: dict[int, ref[Self]] | None  # by serial, those that have been made or used since the last recorded write
 
     @classmethod
     def _of(cls, array: Array, node: Node | None = None, index: int = 0) -> Self:
@@ -51,19 +61,46 @@ class Variable:
         return self._start(array, node, index)
 
     def _start(self, array: Array, node: Node | None = None, index: int = 0) -> Self:
-        self._array, self._node, self._index, self._requires_grad = array, node, index, node is not None
+        self._array, self._history, self._index, self._requires_grad = array, node, index, node is not None
         self._grad = self._base = self._views = None
         self._tracks_base = False
         return self
 
+    @property
+    def _node(self) -> Node | None:
+        history = self._history
+        if not isinstance(history, Outdated):
+            return history
+        with GRAPH_LOCK:
+            history, base = self._history, self._base
+            if isinstance(history, Outdated):
+                assert base is not None and isinstance(base._history, Node)
+                serial, history = history.serial, history.node_for(base, self)
+                # The order of the nodes fixes that of sums, and must not depend on which view is used first.
+                history.sequence = base._history.sequence + serial
+                base._note_view(self, serial)
+                self._history = history
+            return history
+
     def _become_view(self, of: Self, tracked: bool) -> Self:
         base = self._base = of if of._base is None else of._base
         self._tracks_base = tracked and (of._base is None or of._tracks_base)
-        if base._views is None:
-            base._views = {}
-        # A WeakValueDictionary costs several times as much. The callback's argument is pop's default.
-        base._views[id(self)] = ref(self, partial(base._views.pop, id(self)))
+        base._note_view(self, next(_view_serials))
         return self
+
+    def _note_view(self, view: Self, serial: int) -> None:
+        if self._views is None:
+            self._views = {}
+        # A WeakValueDictionary costs several times as much. The callback's argument is pop's default.
+        self._views[serial] = ref(view, partial(self._views.pop, serial))
+
+    def _outdate_views(self, node_for: Callable[[Self, Self], Node]) -> None:
+        """After a write has given this variable a new history."""
+        while self._views:
+            serial, link = self._views.popitem()
+            view = link()
+            if view is not None and view._base is self and (view._tracks_base or view._requires_grad):
+                view._history, view._index, view._requires_grad = Outdated(serial, node_for), 0, True
 
     def _live_views(self) -> list[Self]:
         views = [link() for link in list(self._views.values() if self._views else ())]
@@ -85,7 +122,8 @@ class Edge(NamedTuple):
 
     @staticmethod
     def to(operand: Variable, argument: str) -> Edge:
-        array, target = operand._array, operand if operand._node is None else operand._node
+        array, history = operand._array, operand._history
+        target: Any = operand if history is None else operand._node if type(history) is Outdated else history
         return Edge(target, operand._index, argument, array.shape, array.dtype, array.storage.backend.device)
 
 
@@ -118,7 +156,7 @@ class Saved:
         """A node's own output must not hold on to that node, so it is saved by its index."""
         self.array, self.version = variable._array, variable._array.storage.version
         self.index = variable._index if own_output is None else own_output
-        self.origin = None if own_output is not None else variable if variable._node is None else variable._node
+        self.origin = None if own_output is not None else variable if variable._history is None else variable._node
 
     def restore(self, node: Node) -> Any:
         if self.array.storage.version != self.version:

@@ -1,18 +1,19 @@
 """Writes in place, and what they do to the history of every view of the same elements."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 
 from convdrop import _layout
 from convdrop._dtypes import DType
+from convdrop._graph.locks import GRAPH_LOCK
 from convdrop._graph.mode import state
-from convdrop._graph.record import record, zero_gradient
-from convdrop._graph.variable import V, Variable
+from convdrop._graph.record import record, view_node, zero_gradient
+from convdrop._graph.variable import Node, V, Variable
 from convdrop._ops.arithmetic import constant
 from convdrop._ops.operands import check_same_device
 from convdrop._ops.operator import Operator
-from convdrop._ops.regions import Region, put_rules, scatter
+from convdrop._ops.regions import Region, TakeRule, record_write
 from convdrop._ops.views import cast, clone, sum_to
 
 
@@ -38,7 +39,7 @@ def check_writable(call: str, target: Variable, source: Variable | None = None) 
                 f"{call}: with shape {written.shape} and strides {written.strides}, elements overlap in memory "
                 "and could be written twice. Work on a copy, or do not work in place."
             )
-    if recorded and base._requires_grad and base._node is None:
+    if recorded and base._requires_grad and base._history is None:
         raise RuntimeError(
             f"{call}: a leaf tensor that requires a gradient, or a view of one, cannot be changed in place. "
             "Do it under convdrop.no_grad(), or do not work in place."
@@ -58,21 +59,16 @@ def rebase(target: V, value: V) -> V:
 
 
 def _rewrite_history(target: V, value: V) -> V:
-    if value._node is None:
+    if value._history is None:
         return target
     base = target if target._base is None else target._base
-    if base is not target:
-        value = record("write to a view", base._array, *put_rules(base, value, _region(base, target)))
-    _adopt(base, value)
-    for view in base._live_views():
-        if view._tracks_base or view._requires_grad:
-            gradient = _view_gradient(_region(base, view)) if view._tracks_base else _lost_history
-            _adopt(view, record("view", view._array, ("input", base, gradient)))
+    # Threads may write to different parts of one base.
+    with GRAPH_LOCK:
+        if base is not target:
+            value = record_write("write to a view", base._array, base, value, _region(base, target))
+        base._history, base._index, base._requires_grad = value._node, value._index, True
+        base._outdate_views(_view_history)
     return target
-
-
-def _adopt(target: V, value: V) -> None:
-    target._node, target._index, target._requires_grad = value._node, value._index, True
 
 
 def _region(base: V, view: V) -> Region:
@@ -81,14 +77,15 @@ def _region(base: V, view: V) -> Region:
     return Region(whole.shape, whole.strides, part.shape, part.strides, offset)
 
 
-def _view_gradient(region: Region) -> Callable[[V], V]:
-    distinct = tuple(
-        size if stride else min(size, 1) for size, stride in zip(region.shape, region.strides, strict=True)
-    )
-    return lambda c: scatter(sum_to(c, distinct), region._replace(shape=distinct))
+def _view_history(base: V, view: V) -> Node:
+    if not view._tracks_base:
+        return view_node("view", base, _lost_history)
+    region = _region(base, view)
+    distinct = [size if stride else min(size, 1) for size, stride in zip(region.shape, region.strides, strict=True)]
+    return view_node("view", base, TakeRule(region._replace(shape=tuple(distinct))))
 
 
-def _lost_history(cotangent: V) -> V:
+def _lost_history(cotangent: V, wanted: Sequence[bool]) -> list[V]:
     raise RuntimeError(
         "backward: a custom Function returned a view of its input, and that input was then changed in place. "
         "Return a clone() from the Function."
@@ -112,8 +109,8 @@ def as_element(call: str, value: float, target: V) -> V:
 def copy_into(call: str, target: V, source: V) -> V:
     check_writable(call, target, source)
     out, shape, dtype = target._array, source._array.shape, source._array.dtype
-    out.fill(source._array.apart_from(out))
-    return rebase(
+    out.overwritten().fill(source._array.apart_from(out))
+    return _rewrite_history(
         target,
         record(
             call,
@@ -138,5 +135,5 @@ def update(call: str, operator: Operator, target: V, *others: V | float) -> V:
         each = operands[at] if at < len(operands) else None
         if isinstance(each, Variable) and (each._array.storage is out.storage or each._array.overlaps(out)):
             operands[at] = copies[id(each)] = copies[id(each)] if id(each) in copies else clone(each)
-    out.assign(operator.name, *arrays).storage.version += 1
+    out.overwritten().assign(operator.name, *arrays)
     return _rewrite_history(target, operator.record(out, operands))

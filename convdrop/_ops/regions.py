@@ -2,19 +2,23 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from operator import ge, mul, sub
 from typing import Any, NamedTuple
 
 from convdrop import _host, _layout
 from convdrop._arguments import check_rank
 from convdrop._array import Array
-from convdrop._graph.record import Rule, record
+from convdrop._graph.record import Rule, record, record_jointly, record_view
 from convdrop._graph.variable import V
 from convdrop._layout import Shape, Strides
-from convdrop._ops.views import view
+from convdrop._ops.views import sum_to
 
 
 class Region(NamedTuple):
-    """Some elements of a whole, as a view of that whole when it is laid out with `whole_strides`."""
+    """Some elements of a whole, as a view of that whole when it is laid out with `whole_strides`.
+
+    No two elements of the whole share an offset.
+    """
 
     whole_shape: Shape
     whole_strides: Strides
@@ -25,11 +29,70 @@ class Region(NamedTuple):
     def within(self, whole: Array) -> Array:
         return whole.view(self.shape, self.strides, self.offset)
 
+    def empty(self, like: Array) -> Array:
+        """Memory for the whole, with `whole_strides`."""
+        low, high = _layout.extent(self.whole_shape, self.whole_strides)
+        memory = Array.empty(like.storage.backend, like.dtype, (high - low,))
+        return memory.view(self.whole_shape, self.whole_strides, -low)
+
     def laid_out(self, whole: Array) -> Array:
         """A copy of `whole` with `whole_strides`."""
-        low, high = _layout.extent(self.whole_shape, self.whole_strides)
-        room = Array.empty(whole.storage.backend, whole.dtype, (high - low,))
-        return room.view(self.whole_shape, self.whole_strides, -low).fill(whole)
+        return self.empty(whole).fill(whole)
+
+    def under(self, whole_strides: Strides) -> "Region | None":
+        """The same elements in another layout of the whole. None if they run across its axes, as after a reshape."""
+        if whole_strides == self.whole_strides:
+            return self
+        if 0 in self.shape:
+            return self._replace(whole_strides=whole_strides, offset=0)
+        first = _layout.coordinates(self.whole_shape, self.whole_strides, self.offset)
+        lowest, highest, strides = list(first), list(first), []
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            second = _layout.coordinates(self.whole_shape, self.whole_strides, self.offset + stride * (size > 1))
+            steps = list(map(sub, second, first))
+            strides.append(sum(map(mul, steps, whole_strides)))
+            for axis, step in enumerate(steps):
+                (highest if step > 0 else lowest)[axis] += step * (size - 1)
+        if min(lowest, default=0) < 0 or any(map(ge, highest, self.whole_shape)):
+            return None
+        return Region(self.whole_shape, whole_strides, self.shape, tuple(strides), sum(map(mul, first, whole_strides)))
+
+
+class TakeRule:
+    """The derivative of reading a region, which the result may broadcast. The engine also has a sparse form of it."""
+
+    __slots__ = ("region",)
+
+    def __init__(self, region: Region) -> None:
+        self.region = region
+
+    def __call__(self, cotangent: V, wanted: Sequence[bool]) -> list[V]:
+        part = sum_to(cotangent, self.region.shape)
+        return [put(zeros(part, self.region.whole_shape), part, self.region)]
+
+
+class WriteRule:
+    """The derivative of replacing a region, or of adding to it. The engine also has a sparse form of it."""
+
+    __slots__ = ("adds", "region")
+
+    def __init__(self, region: Region, adds: bool) -> None:
+        self.region, self.adds = region, adds
+
+    def __call__(self, cotangent: V, wanted: Sequence[bool]) -> list[V | None]:
+        whole = None
+        if wanted[0]:
+            whole = cotangent if self.adds else put(cotangent, zeros(cotangent, self.region.shape), self.region)
+        return [whole, take(cotangent, self.region) if wanted[1] else None]
+
+
+def record_take(array: Array, whole: V, region: Region) -> V:
+    return record_jointly("take", array, {"input": whole}, TakeRule(region))
+
+
+def record_write(name: str, array: Array, whole: V | None, part: V | None, region: Region, adds: bool = False) -> V:
+    """An operand is None where it is a constant."""
+    return record_jointly(name, array, {"input": whole, "value": part}, WriteRule(region, adds))
 
 
 def zeros(like: V, shape: Shape) -> V:
@@ -37,32 +100,25 @@ def zeros(like: V, shape: Shape) -> V:
 
 
 def take(whole: V, region: Region) -> V:
-    array = whole._array if whole._array.strides == region.whole_strides else region.laid_out(whole._array)
-    return record("take", region.within(array), ("input", whole, lambda c: scatter(c, region)))
+    array, fitted = whole._array, region.under(whole._array.strides)
+    if fitted is None:
+        return record_take(region.within(region.laid_out(array)), whole, region)
+    # Another layout may be a broadcast, which nobody could write to.
+    return record_take(region.within(array) if fitted is region else fitted.within(array).copy(), whole, region)
 
 
 def put(whole: V, part: V, region: Region) -> V:
     array = region.laid_out(whole._array)
     region.within(array).fill(part._array)
-    return record("put", array, *put_rules(whole, part, region))
-
-
-def put_rules(whole: V, part: V, region: Region) -> tuple[Rule[V], Rule[V]]:
-    return (
-        ("input", whole, lambda c: put(c, zeros(c, region.shape), region)),
-        ("value", part, lambda c: take(c, region)),
-    )
-
-
-def scatter(part: V, region: Region) -> V:
-    return put(zeros(part, region.whole_shape), part, region)
+    return record_write("put", array, whole, part, region)
 
 
 def index(x: V, items: Sequence[Any]) -> V:
     """A view, from an integer or slice for each axis, and None for each new one."""
-    shape = x._array.shape
-    region = _select(shape, _layout.dense_strides(shape), items)
-    return view("index", x, _select(shape, x._array.strides, items).within(x._array), lambda c: scatter(c, region))
+    array, dense = x._array, _layout.row_major_strides(x._array.shape)
+    own = _select(array.shape, array.strides, items)
+    region = own if array.strides == dense else _select(array.shape, dense, items)
+    return record_view("index", x, own.within(array), TakeRule(region))
 
 
 def narrow(x: V, axis: int, part: slice) -> V:

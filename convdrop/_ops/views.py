@@ -1,20 +1,46 @@
 """Operations that only rearrange elements, and the sum, which is the adjoint of broadcasting."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from math import prod
 
 from convdrop import _host, _layout
 from convdrop._array import Array, summed
 from convdrop._backend.protocol import Backend
 from convdrop._dtypes import DType
-from convdrop._graph.mode import state
-from convdrop._graph.record import record
+from convdrop._graph.record import record, record_view
 from convdrop._graph.variable import V
-from convdrop._layout import Shape
+from convdrop._layout import Shape, Strides
 
 
-def view(name: str, x: V, array: Array, gradient: Callable[[V], V]) -> V:
-    return record(name, array, ("input", x, gradient))._become_view(x, state.recording)
+class ReshapeRule:
+    __slots__ = ("source",)
+
+    def __init__(self, source: Shape) -> None:
+        self.source = source
+
+    def __call__(self, cotangent: V, wanted: Sequence[bool]) -> list[V]:
+        return [reshape(cotangent, self.source)]
+
+    def source_strides(self, shape: Shape, strides: Strides) -> Strides | None:
+        """Those of the gradient for a cotangent of this layout, if it is a view."""
+        return _layout.reshaped_strides(shape, strides, self.source)
+
+
+class PermuteRule:
+    __slots__ = ("order",)
+
+    def __init__(self, order: Shape) -> None:
+        self.order = order
+
+    def __call__(self, cotangent: V, wanted: Sequence[bool]) -> list[V]:
+        return [permute(cotangent, self._inverse())]
+
+    def source_strides(self, shape: Shape, strides: Strides) -> Strides:
+        """Those of the gradient for a cotangent of this layout."""
+        return tuple([strides[axis] for axis in self._inverse()])
+
+    def _inverse(self) -> Shape:
+        return tuple(map(self.order.index, sorted(self.order)))
 
 
 def clone(x: V) -> V:
@@ -48,16 +74,16 @@ def reshape(x: V, shape: Shape) -> V:
     strides = _layout.reshaped_strides(source, x._array.strides, shape)
     if strides is None:
         return reshape(contiguous(x), shape)
-    return view("reshape", x, x._array.view(shape, strides), lambda c: reshape(c, source))
+    return record_view("reshape", x, x._array.view(shape, strides), ReshapeRule(source))
 
 
 def permute(x: V, order: Shape) -> V:
-    return view("permute", x, x._array.permuted(order), lambda c: permute(c, tuple(map(order.index, sorted(order)))))
+    return record_view("permute", x, x._array.permuted(order), PermuteRule(order))
 
 
 def expand(x: V, shape: Shape) -> V:
     source = x._array.shape
-    return view("expand", x, x._array.broadcast_to(shape), lambda c: sum_to(c, source))
+    return record_view("expand", x, x._array.broadcast_to(shape), lambda c, _: [sum_to(c, source)])
 
 
 def sum_axes(x: V, axes: Shape, keep: bool) -> V:

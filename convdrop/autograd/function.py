@@ -42,9 +42,10 @@ class FunctionCtx:
         node = None if self._node is None else self._node()
         if node is None:
             return self._to_save
-        if node.saved is None:
+        saved = node.saved  # once, since another thread's pass may release it
+        if saved is None:
             raise released(node)
-        return tuple(None if value is None else value.restore(node) for value in node.saved)
+        return tuple(None if value is None else value.restore(node) for value in saved)
 
     def mark_dirty(self, *tensors: Tensor) -> None:
         """Declares the inputs that `forward` changed in place. It must also return them."""
