@@ -129,6 +129,9 @@ def check_same_bits(
                 f"{CALL}: the inputs' and results' first axes are {sorted(batches)}, not one batch of 2 or more. "
                 "Pass a larger batch, or batched=False."
             )
-        return BitsReport({name: _changed(found, expected) for name, found in conditions()})
-    finally:
+        report = BitsReport({name: _changed(found, expected) for name, found in conditions()})
+        reset()  # not in a `finally`, where Ctrl-C could cut it short
+    except BaseException:
         reset()
+        raise
+    return report
