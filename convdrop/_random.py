@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
@@ -14,6 +13,7 @@ from convdrop._array import Array
 from convdrop._backend import HOST, backend_for
 from convdrop._backend.protocol import Backend, Draw
 from convdrop._dtypes import DType, uint8
+from convdrop._graph.locks import fork_safe_lock
 from convdrop._graph.variable import Variable
 from convdrop._layout import Shape
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from convdrop._tensor import Tensor
 
 # One lock for all generators keeps them plain enough to copy and pickle.
-_LOCK = threading.Lock()
+_LOCK = fork_safe_lock()
 
 
 class Generator:

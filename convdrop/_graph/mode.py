@@ -1,10 +1,14 @@
 """Whether operations record a graph. Each thread has its own answer."""
 
+import sys
 from contextlib import ContextDecorator
+from dis import opname
 from threading import local
-from typing import Any, Self
+from types import FrameType
+from typing import Any
 
 from convdrop._arguments import flag
+from convdrop._backend import GradModeScope
 
 
 class _State(local):
@@ -19,23 +23,13 @@ def is_grad_enabled() -> bool:
     return state.recording
 
 
-class Recording(ContextDecorator):
+class Recording(GradModeScope, ContextDecorator):
+    _state = state
+    _before: bool | None = None  # the mode to go back to, where it has been changed ahead of the block
+
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
-        self._found: list[bool] = []
-
-    def _recreate_cm(self) -> Self:
-        # A decorated function may run on several threads at once.
-        fresh = object.__new__(type(self))
-        Recording.__init__(fresh, self._enabled)
-        return fresh
-
-    def __enter__(self) -> None:
-        self._found.append(state.recording)
-        state.recording = self._enabled
-
-    def __exit__(self, *exception: object) -> None:
-        state.recording = self._found.pop()
+        self._found: list[tuple[int, bool]] = []
 
 
 class no_grad(Recording):
@@ -52,22 +46,25 @@ class enable_grad(Recording):
         super().__init__(True)
 
 
+def _enters_the_result(caller: FrameType) -> bool:
+    """Whether the call that a frame is making is the subject of a `with`. False is always a safe answer."""
+    code = caller.f_code.co_code
+    for at in range(caller.f_lasti + 2, len(code), 2):
+        if opname[code[at]] not in ("CACHE", "COPY"):
+            return opname[code[at]] in ("BEFORE_WITH", "LOAD_SPECIAL")
+    return False
+
+
 class set_grad_enabled(Recording):
     """Sets at once whether this thread records a graph. As a `with` block or decorator, it sets that only inside."""
 
     def __init__(self, mode: bool) -> None:
         super().__init__(flag("set_grad_enabled", "mode", mode))
-        self._before: bool | None = state.recording
-        state.recording = mode
-
-    def _undo(self) -> None:
-        if getattr(self, "_before", None) is not None:
-            state.recording, self._before = bool(self._before), None
-
-    def __enter__(self) -> None:
-        self._undo()
-        super().__enter__()
+        # Ctrl-C can come between this call and the start of a block, and nothing would then undo the change.
+        if not _enters_the_result(sys._getframe(1)):
+            self._before, state.recording = state.recording, self._enabled
 
     def __call__(self, function: Any) -> Any:
-        self._undo()
+        if self._before is not None:
+            state.recording, self._before = self._before, None
         return super().__call__(function)

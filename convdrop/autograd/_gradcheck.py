@@ -66,14 +66,21 @@ def _analytical(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> NDArray[
 def _numerical(evaluate: Callable[[], NDArray[np.float64]], value: Tensor, index: tuple[int, ...], eps: float) -> Any:
     element = value.detach()[index]
     original, version = element.item(), value._array.storage.version
+
+    def restore() -> None:
+        element.fill_(original)
+        value._array.storage.version = version
+
     try:
         element.fill_(original + eps)
         above = evaluate()
         element.fill_(original - eps)
-        return (above - evaluate()) / (2 * eps)
-    finally:
-        element.fill_(original)
-        value._array.storage.version = version
+        slope = (above - evaluate()) / (2 * eps)
+        restore()  # not in a `finally`, where Ctrl-C could cut it short
+    except BaseException:
+        restore()
+        raise
+    return slope
 
 
 def _compare(

@@ -1,12 +1,11 @@
 """A device's primary context, which PyTorch and CuPy share."""
 
-from types import TracebackType
-
 from convdrop._backend.cuda import driver
 from convdrop._backend.protocol import Device
+from convdrop._native import scopes
 
 
-class Context:
+class Context(scopes.ContextScope):
     """`with context:` makes it current on this thread, and then restores the thread's own."""
 
     def __init__(self, index: int) -> None:
@@ -23,13 +22,11 @@ class Context:
             ) from error
         driver.keep_for_good(self._primary)
 
-    def __enter__(self) -> None:
+    def _check_usable(self) -> None:
         driver.check_not_forked()
-        self._primary.push()
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._primary.pop()
-        if error is not None and isinstance(error, self.pycuda.Error):
+    def _explain(self, error: BaseException) -> None:
+        if isinstance(error, self.pycuda.Error):
             raise RuntimeError(
                 f"{self.device}: {error}. Kernels run asynchronously, so the cause may be an earlier call; "
                 "set CUDA_LAUNCH_BLOCKING=1 to find it."

@@ -6,6 +6,7 @@ All work is on one stream, so a block can be handed out again while kernels that
 import os
 from collections import defaultdict
 from typing import Any
+from weakref import ref
 
 from convdrop._backend.cuda import driver
 from convdrop._backend.cuda.context import Context
@@ -18,14 +19,18 @@ def size_class(size: int) -> int:
 
 
 class Allocation:
-    __slots__ = ("_pool", "_size", "address")
+    __slots__ = ("__weakref__", "address")
 
-    def __init__(self, pool: "Pool", address: int, size: int) -> None:
-        self._pool, self.address, self._size = pool, address, size
+    def __init__(self, address: int) -> None:
+        self.address = address
 
-    def __del__(self) -> None:
-        if self._size:
-            self._pool.give_back(self.address, self._size)
+
+class _Lease(ref[Allocation]):
+    """Its callback hands the block back. That runs no Python, where a `__del__` would swallow Ctrl-C."""
+
+    __slots__ = ("address",)
+
+    address: int
 
 
 class Pool:
@@ -37,41 +42,44 @@ class Pool:
             raise RuntimeError(f"CONVDROP_CUDA_POOL={setting} is unknown. Set it to 0 to turn the pool off, or to 1.")
         self._context, self._enabled = context, setting == "1"
         self._blocks: dict[int, tuple[Any, int]] = {}  # PyCUDA's allocation and its size, by address
-        self._idle: defaultdict[int, list[int]] = defaultdict(list)
+        self._idle: defaultdict[int, list[_Lease]] = defaultdict(list)
+        self._leases: dict[int, _Lease] = {}  # by address; only a live weak reference calls back
         driver.keep_for_good(self._blocks)
 
     def allocate(self, size: int) -> Allocation:
         if not size:
-            return Allocation(self, 0, 0)
+            return Allocation(0)
         size = size_class(size) if self._enabled else size
         try:
-            address = self._idle[size].pop()
+            address = self._idle[size].pop().address
         except IndexError:
             address = self._new_block(size)
-        return Allocation(self, address, size)
+        allocation = Allocation(address)
+        lease = _Lease(allocation, self._idle[size].append if self._enabled else self._free_at_once)
+        lease.address, self._leases[address] = address, lease
+        return allocation
 
-    def give_back(self, address: int, size: int) -> None:
-        if self._enabled:
-            self._idle[size].append(address)
-        elif driver.can_clean_up():
-            self._free(address)
+    def _free_at_once(self, lease: _Lease) -> None:
+        if driver.can_clean_up():
+            self._free(lease.address)
 
     def release_idle(self) -> None:
-        for addresses in list(self._idle.values()):
+        for leases in list(self._idle.values()):
             while True:
                 try:
-                    address = addresses.pop()
+                    lease = leases.pop()
                 except IndexError:
                     break
-                self._free(address)
+                self._free(lease.address)
 
     def reserved(self) -> int:
         return sum(size for _, size in list(self._blocks.values()))
 
     def in_use(self) -> int:
-        return self.reserved() - sum(size * len(addresses) for size, addresses in list(self._idle.items()))
+        return self.reserved() - sum(size * len(leases) for size, leases in list(self._idle.items()))
 
     def _free(self, address: int) -> None:
+        self._leases.pop(address, None)
         with self._context:
             self._blocks.pop(address)[0].free()
 
