@@ -161,3 +161,58 @@ def test_draws_follow_the_logical_index_in_any_layout(device):
 
 def test_masked_fill_leaves_the_other_integers_exact():
     assert cd.tensor([2**60 + 1, 5]).masked_fill(cd.tensor([False, True]), 0.0).tolist() == [2**60 + 1, 0]
+
+
+SMALL_SHAPES = [(), (0,), (1,), (2,), (0, 2), (2, 0), (2, 2)]
+SMALL_ITEMS = [
+    None,
+    0,
+    slice(1, None),
+    True,
+    False,
+    np.array(True),
+    np.array(False),
+    np.zeros(0, int),
+    np.zeros(0, bool),
+]
+
+
+def outcome(library, shape, function):
+    """The result and its gradient, or None for a refusal."""
+    x = library.from_numpy(np.arange(1.0, 1 + np.prod(shape)).reshape(shape)).requires_grad_()
+    try:
+        y = function(library, x * 1)
+    except (IndexError, ValueError, RuntimeError):
+        return None
+    return tuple(y.shape), y.tolist(), library.autograd.grad((y * y).sum(), x)[0].tolist()
+
+
+@pytest.mark.parametrize("shape", SMALL_SHAPES, ids=str)
+def test_tensors_without_axes_or_elements_index_as_in_pytorch(shape):
+    for key in [(...,), *itertools.product(SMALL_ITEMS), *itertools.product(SMALL_ITEMS, repeat=2)]:
+
+        def read(library, x, key=key):
+            return x[for_torch(key) if library is torch else key]
+
+        def write(library, x, key=key):
+            x[for_torch(key) if library is torch else key] = x.sum()
+            return x
+
+        for function in (read, write):
+            assert outcome(cd, shape, function) == outcome(torch, shape, function), (key, function.__name__)
+
+
+@pytest.mark.parametrize("shape", SMALL_SHAPES, ids=str)
+def test_tensors_without_axes_or_elements_gather_and_split_as_in_pytorch(shape):
+    functions = [lambda m, x: x[x > 0], lambda m, x: x[x < 0], lambda m, x: m.cat(x.split(0))]
+    for dim, index in itertools.product((0, -1, 1), SMALL_SHAPES):
+        functions.append(lambda m, x, dim=dim, index=index: x.gather(dim, m.zeros(index, dtype=m.int64)))
+    for at, function in enumerate(functions):
+        assert outcome(cd, shape, function) == outcome(torch, shape, function), at
+
+
+def test_a_tensor_without_axes_is_indexed_on_any_device(device):
+    x, index = cd.tensor(3.0, device=device), cd.tensor(0, device=device)
+    assert (x.gather(0, index).tolist(), x[x > 0].tolist(), x[x < 0].tolist()) == (3, [3], [])
+    with pytest.raises(IndexError, match="index holds 1"):
+        x.gather(0, index + 1)

@@ -34,14 +34,14 @@ def _item(x: Tensor, item: Any) -> Any:
         array = item._array
         if array.dtype not in (int64, bool_):
             raise TypeError(f"{CALL}: a tensor of indices has dtype {array.dtype}. Convert it with .long() or .bool().")
-    elif isinstance(item, list | tuple | range | np.ndarray):
+    elif isinstance(item, list | tuple | range | np.ndarray | bool | np.bool_):
         values = np.asarray(item)
         if values.size and values.dtype.kind not in "iub":
             raise TypeError(f"{CALL}: the indices have dtype {values.dtype}. Pass integers or bools.")
         array = _host.upload(CALL, values, bool_ if values.dtype.kind == "b" else int64, x._array.storage.backend)
     else:
         return integer(CALL, "an index that is not a slice, array, None or `...`", item)
-    if not array.shape:
+    if not array.shape and array.dtype is not bool_:
         return integer(CALL, "an index without axes", _host.to_python(array))
     return _host.moved(array, x._array.storage.backend)
 
@@ -83,6 +83,11 @@ def _resolve(x: Tensor, items: list[Any]) -> tuple[Tensor, Selection | None]:
             basic.append(item)
             continue
         source, first = sum(each is not None for each in basic), sum(type(each) is not int for each in basic)
+        if not item.shape:
+            # A mask without axes adds one, and selects its only index or nothing.
+            arrays[first] = _host.scalar(0, int64, item.storage.backend).broadcast_to((selection.count_true(item),))
+            basic.append(None)
+            continue
         if item.dtype is bool_:
             _check_mask(item, x.shape[source : source + len(item.shape)])
             found = _true_places(item)
@@ -115,7 +120,8 @@ def assign(x: Tensor, key: Any, value: Tensor | float) -> None:
     source = as_operand(call, value)
     source = source if is_tensor(source) else inplace.as_element(call, source, x)
     check_same_device(call, "the tensor", x, "the value", source)
-    if items and _is_mask(items[0]) and items[0].shape == x.shape and not source.shape:
+    only_a_mask = items and _is_mask(items[0]) and all(item is None for item in items[1:])
+    if only_a_mask and items[0].shape == x.shape and not source.shape:
         inplace.copy_into(call, x, where(x._of(items[0].copy()), cast(source, x.dtype), x))
         return
     view, chosen = _resolve(x, items)
@@ -142,9 +148,16 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     along = axis("gather", dim, x.ndim)
     if index.dtype is not int64:
         raise TypeError(f"gather: index has dtype {index.dtype}. Convert it with .long().")
-    if not 0 < index.ndim == x.ndim or any(index.shape[at] > x.shape[at] for at in range(x.ndim) if at != along):
+    # As in PyTorch, a 0-D operand counts as 1-D, and an index without elements may have any shape.
+    rows, places = x if x.shape else reshape(x, (1,)), index._array if index.shape else index._array.reshaped((1,))
+    if not places.size:
+        return reshape(regions.narrow(rows, along, slice(0)), index.shape).clone()
+    if len(places.shape) != rows.ndim or any(
+        places.shape[at] > rows.shape[at] for at in range(rows.ndim) if at != along
+    ):
         raise ValueError(
             f"gather: index {index.shape} must have the axes of input {x.shape}, and be no larger except on {along}."
         )
-    indices = selection.checked_indices("gather", "index", index._array, x.shape[along], from_end=False)
-    return selection.gather(x, selection.along_axis(x.shape, along, indices))
+    indices = selection.checked_indices("gather", "index", places, rows.shape[along], from_end=False)
+    result = selection.gather(rows, selection.along_axis(rows.shape, along, indices))
+    return result if index.shape else reshape(result, ())

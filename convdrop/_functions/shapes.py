@@ -150,7 +150,9 @@ def split(tensor: Tensor, split_size_or_sections: Size, dim: int = 0) -> tuple[T
         if edges[-1] != x.shape[along]:
             raise ValueError(f"split: sizes {sections} must add up to the size of axis {along} of {x.shape}.")
     else:
-        edges = [*range(0, max(x.shape[along], 1), count("split", "the size", sections, 1)), x.shape[along]]
+        length = x.shape[along]
+        size = count("split", "the size", sections, 1 if length else 0)
+        edges = [*range(0, length, size), length] if length else [0, 0]
     return tuple(regions.narrow(x, along, slice(*part)) for part in pairwise(edges))
 
 
