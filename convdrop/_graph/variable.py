@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 from weakref import ref
 
 from convdrop._array import Array
@@ -72,9 +72,8 @@ class Variable:
         if not isinstance(history, Outdated):
             return history
         with GRAPH_LOCK:
-            history, base = self._history, self._base
+            history, base = self._history, cast(Any, self._base)
             if isinstance(history, Outdated):
-                assert base is not None and isinstance(base._history, Node)
                 serial, history = history.serial, history.node_for(base, self)
                 # The order of the nodes fixes that of sums, and must not depend on which view is used first.
                 history.sequence = base._history.sequence + serial

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from convdrop._array import Array, elementwise
 from convdrop._graph.variable import Variable
-from convdrop._layout import Shape
 from convdrop._ops.arithmetic import add
 from convdrop._ops.regions import Region, TakeRule, WriteRule, record_take, record_write
 from convdrop._ops.views import PermuteRule, ReshapeRule, sum_to
@@ -24,7 +23,7 @@ class Patch(NamedTuple):
     variable: Variable  # has the gradient's shape, dtype, device and history, but not its values
     values: Array
     region: Region
-    written: tuple[Variable, Region] | None  # what the last node of that history wrote, if it is a write to zeros
+    part: Variable | None  # `values` with their history, if the last node recorded is their write to zeros
 
 
 class Buffer:
@@ -48,9 +47,9 @@ class Buffer:
         # Outside the patch, a dense sum would add +0. That changes only -0, and only the first time.
         self.signed.assign("add", self.signed, 0.0)
         self.signed = inside.fill(sums)
-        if patch.written is not None and self.variable._array is self.array:
+        if patch.part is not None and self.variable._array is self.array:
             # One node for the write and the sum, so that the next derivative can keep its Buffer too.
-            self.variable = record_write("add", self.array, self.variable, *patch.written, adds=True)
+            self.variable = record_write("add", self.array, self.variable, patch.part, patch.region, adds=True)
         else:
             self.variable = add.record(self.array, [self.variable, patch.variable])
         return self
@@ -85,7 +84,7 @@ def plus(total: Gradient, gradient: Gradient) -> Gradient:
     if isinstance(gradient, Patch):
         return _buffer(total).add(gradient)
     if isinstance(total, Patch) and isinstance(gradient, Buffer):
-        return gradient.add(total._replace(written=None))
+        return gradient.add(total._replace(part=None))
     result: Variable = add(dense(total), dense(gradient))
     return result
 
@@ -101,21 +100,22 @@ def backward(rule: object, cotangent: Any, wanted: Sequence[bool]) -> list[Gradi
     return None
 
 
-def _valueless(like: Array, shape: Shape) -> Array:
-    return like.view(shape, (0,) * len(shape))
+def _written_to_zeros(part: Variable, region: Region) -> Variable:
+    """Only the history of that write. Its memory is one element."""
+    shape = region.whole_shape
+    return record_write("put", part._array.view(shape, (0,) * len(shape)), None, part, region)
 
 
 def _scattered(cotangent: Gradient, region: Region) -> Patch:
     """The cotangent of a view, as a patch of the tensor that was viewed."""
-    is_nested = isinstance(cotangent, Patch) and cotangent.region.whole_shape == region.shape
-    if isinstance(cotangent, Patch) and is_nested and (inner := cotangent.region.under(region.strides)):
-        part, values = cotangent.variable, cotangent.values
-        place = region._replace(shape=inner.shape, strides=inner.strides, offset=region.offset + inner.offset)
-    else:
-        part = sum_to(dense(cotangent), region.shape)
-        values, place = part._array, region
-    variable = record_write("put", _valueless(values, region.whole_shape), None, part, region)
-    return Patch(variable, values, place, (part, region))
+    if isinstance(cotangent, Patch) and cotangent.region.whole_shape == region.shape:
+        inner = cotangent.region.under(region.strides)
+        if inner is not None:
+            place = region._replace(shape=inner.shape, strides=inner.strides, offset=region.offset + inner.offset)
+            return Patch(_written_to_zeros(cotangent.variable, region), cotangent.values, place, None)
+    part = sum_to(dense(cotangent), region.shape)
+    # A copy, since a custom backward may write to the cotangent while the patch waits for its sum.
+    return Patch(_written_to_zeros(part, region), part._array.copy(), region, part)
 
 
 def _rearranged(patch: Patch, rule: PermuteRule | ReshapeRule) -> list[Gradient | None] | None:
