@@ -7,17 +7,25 @@ from math import prod
 
 from convdrop import _layout
 from convdrop._backend.protocol import Backend
-from convdrop._dtypes import DType
+from convdrop._dtypes import DType, bool_
 from convdrop._layout import Shape, Strides
 
 
 class Storage:
-    """What all views of one allocation share. `version` counts the writes in place."""
+    """What all views of one allocation share. `version` counts the writes in place.
 
-    __slots__ = ("backend", "owner", "version", "writable")
+    It is `exposed` if code outside convdrop may write to it, and so a bool in it may be any byte.
+    """
 
-    def __init__(self, backend: Backend, owner: object, writable: bool = True) -> None:
-        self.backend, self.owner, self.writable, self.version = backend, owner, writable, 0
+    __slots__ = ("__weakref__", "backend", "exposed", "owner", "version", "writable")
+
+    def __init__(self, backend: Backend, owner: object, writable: bool = True, exposed: bool = True) -> None:
+        self.backend, self.owner, self.writable, self.exposed, self.version = backend, owner, writable, exposed, 0
+
+    @property
+    def root(self) -> Storage:
+        """The storage that keeps the version."""
+        return self
 
 
 class Array:
@@ -36,7 +44,7 @@ class Array:
             )
         memory = backend.allocate(size)
         strides = _layout.row_major_strides(shape) if strides is None else strides
-        return Array(Storage(backend, memory), memory.address, shape, strides, dtype)
+        return Array(Storage(backend, memory, True, False), memory.address, shape, strides, dtype)
 
     def empty_like(self, shape: Shape | None = None, dtype: DType | None = None) -> Array:
         """Dense, with its axes in this array's order."""
@@ -83,8 +91,17 @@ class Array:
     def assign(self, name: str, *operands: Array | float, dtype: DType | None = None) -> Array:
         """Writes an operator's values here, with broadcasting. `dtype` is its T, if that is not this array's."""
         if 0 not in self.shape:
-            self.storage.backend.elementwise(name, self.dtype if dtype is None else dtype, self, operands)
+            dtype = self.dtype if dtype is None else dtype
+            self.storage.backend.elementwise(name, dtype, self, _flags(operands) if dtype is bool_ else operands)
         return self
+
+    def canonical(self) -> Array:
+        """This array, or a copy in which True is the byte 1. Kernels compute on the bytes, and Pillow's True is 255."""
+        if self.dtype is not bool_ or not self.storage.exposed or 0 in self.shape:
+            return self
+        out = self.empty_like()
+        self.storage.backend.elementwise("to_bool", bool_, out, (self,))
+        return out
 
     def fill(self, source: Array | float) -> Array:
         """Copies, broadcasts and converts."""
@@ -108,6 +125,13 @@ class Array:
         return self.copy() if not same and self.overlaps(out) else self
 
 
+def _flags(operands: tuple[Array | float, ...]) -> tuple[Array | float, ...]:
+    for operand in operands:
+        if type(operand) is Array and operand.storage.exposed:
+            return tuple([each.canonical() if type(each) is Array else each for each in operands])
+    return operands
+
+
 @lru_cache(maxsize=4096)
 def _result_layout(name: str, layouts: tuple[tuple[Shape, Strides], ...]) -> tuple[Shape, Strides]:
     """The result's axes follow those of the first operand that is not itself broadcast."""
@@ -123,7 +147,7 @@ def elementwise(name: str, *operands: Array | float, result: DType | None = None
     dtype, backend = arrays[-1].dtype, arrays[-1].storage.backend
     out = Array.empty(backend, dtype if result is None else result, shape, strides)
     if 0 not in shape:
-        backend.elementwise(name, dtype, out, operands)
+        backend.elementwise(name, dtype, out, _flags(operands) if dtype is bool_ else operands)
     return out
 
 

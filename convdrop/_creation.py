@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convdrop import _cuda_interface, _dtypes, _host, _random
+from convdrop import _cuda_interface, _dlpack, _dtypes, _host, _random, _sharing
 from convdrop._arguments import check_elements, count, flag, integer, integers, number, star_integers
 from convdrop._array import Array, elementwise
 from convdrop._backend import StandardFloatMode, backend_for
@@ -46,10 +46,17 @@ def _on_host(data: Any) -> Any:
     return [_on_host(item) for item in data] if nested else data
 
 
+def _resolved(data: Any) -> Any:
+    # PyTorch negates lazily, and neither protocol would carry the sign.
+    return data.resolve_neg() if hasattr(data, "resolve_neg") else data
+
+
 def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
     """A copy of `data`. Python floats become float32 and ints int64. Arrays keep their dtype."""
     if isinstance(data, np.ma.MaskedArray):
         raise TypeError("tensor: the data is a masked array, and its mask would be ignored. Pass .filled(0).")
+    if not isinstance(data, Tensor) and hasattr(data, "__cuda_array_interface__"):
+        data = Tensor._of(_cuda_interface.share("tensor", _resolved(data)))
     values = np.asarray(_on_host(data))
     if values.dtype.kind not in "fiub":
         raise TypeError(f"tensor: the data has dtype {values.dtype}. Pass real numbers of at most 64 bits.")
@@ -73,7 +80,7 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     elif not isinstance(data, Tensor):
         if not hasattr(data, "__cuda_array_interface__"):
             return tensor(data, dtype=dtype, device=device)
-        data = Tensor._of(_cuda_interface.share("as_tensor", data))
+        data = Tensor._of(_cuda_interface.share("as_tensor", _resolved(data)))
     result: Tensor = data.to(device=device, dtype=dtype)
     return result
 
@@ -82,19 +89,32 @@ def from_numpy(ndarray: NDArray[Any], /) -> Tensor:
     """A tensor on the array's own memory, with its strides, negative and zero ones too."""
     if not isinstance(ndarray, np.ndarray):
         raise TypeError(f"from_numpy: a {type(ndarray).__name__} is not a NumPy array. Call convdrop.tensor(data).")
-    return Tensor._of(_host.share("from_numpy", "the array", ndarray))
+    return Tensor._of(_sharing.imported(_host.share("from_numpy", "the array", ndarray)))
 
 
-def from_dlpack(ext_tensor: Any) -> Tensor:
-    """A tensor on the memory of any object that has `__dlpack__`. On a GPU it needs `__cuda_array_interface__` too."""
+def from_dlpack(ext_tensor: Any, *, device: Any = None, copy: bool | None = None) -> Tensor:
+    """A tensor on the memory of any object that has `__dlpack__`. On a GPU it needs `__cuda_array_interface__` too.
+
+    It is a copy if `copy` is True, or if `device` is another than the object's. With `copy=False`, that is an error.
+    """
+    call = "from_dlpack"
     if not hasattr(ext_tensor, "__dlpack__"):
-        raise TypeError(f"from_dlpack: a {type(ext_tensor).__name__} has no __dlpack__. Pass the array, not a capsule.")
-    if hasattr(ext_tensor, "resolve_neg"):
-        # PyTorch negates lazily, and DLPack would lose the sign.
-        ext_tensor = ext_tensor.resolve_neg()
-    if hasattr(ext_tensor, "__cuda_array_interface__"):
-        return Tensor._of(_cuda_interface.share("from_dlpack", ext_tensor))
-    return Tensor._of(_host.share("from_dlpack", "the array", np.from_dlpack(ext_tensor)))
+        raise TypeError(f"{call}: a {type(ext_tensor).__name__} has no __dlpack__. Pass the array, not a capsule.")
+    copy, source = None if copy is None else flag(call, "copy", copy), _resolved(ext_tensor)
+    if isinstance(source, Tensor):
+        if source.requires_grad:
+            raise RuntimeError(f"{call}: the tensor requires a gradient, which would be lost. Call .detach() first.")
+        array = source._array
+    elif hasattr(source, "__cuda_array_interface__"):
+        array = _cuda_interface.share(call, source)
+    else:
+        array = _dlpack.share(call, source)
+    own = array.storage.backend
+    backend = own if device is None else backend_for(call, device)
+    if copy is False and (backend is not own or source is not ext_tensor):
+        reason = "is negated lazily" if backend is own else f"is on {own.device}, not {backend.device}"
+        raise ValueError(f"{call}: the array {reason}, so it needs a copy. Leave out copy=False.")
+    return Tensor._of(array.copy() if copy and backend is own else _host.moved(array, backend))
 
 
 def _filled(call: str, shape: Shape, value: float, dtype: Any, device: Any, requires_grad: bool) -> Tensor:

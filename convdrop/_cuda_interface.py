@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from convdrop import _dtypes, _layout
+from convdrop import _dtypes, _layout, _sharing
 from convdrop._arguments import check_elements, check_rank
 from convdrop._array import Array, Storage
 from convdrop._backend.cuda.devices import LEGACY_DEFAULT_STREAM, borrow
 
 
 def describe(array: Array) -> dict[str, Any]:
+    _sharing.note_export(array)
     row_major = _layout.is_dense(array.shape, array.strides)
     return {
         "version": 3,
@@ -31,11 +32,13 @@ def share(call: str, owner: Any) -> Array:
     check_rank(call, len(shape))
     check_elements(call, shape)
     (address, read_only), steps = fields["data"], fields.get("strides")
+    if steps and len(steps) != len(shape):
+        raise ValueError(f"{call}: strides {steps} do not fit shape {shape}. There must be one for each axis.")
     if any(value % dtype.itemsize for value in (address, *(steps or ()))):
         raise ValueError(
             f"{call}: address {address:#x} and strides {steps} must be multiples of {dtype.itemsize} bytes. "
             "Pass a copy."
         )
     strides = tuple(int(step) // dtype.itemsize for step in steps) if steps else _layout.row_major_strides(shape)
-    backend, owner = borrow(call, owner, None if 0 in shape else address, fields.get("stream"))
-    return Array(Storage(backend, owner, not read_only), address, shape, strides, dtype)
+    backend, owner = borrow(call, owner, None if 0 in shape else address, fields)
+    return _sharing.imported(Array(Storage(backend, owner, not read_only), address, shape, strides, dtype))

@@ -201,8 +201,8 @@ def _deliver(call: str, receivers: Sequence[V], found: Sequence[V | None], creat
         if gradient is not None:
             _check(f"{call}: the", Edge.to(receiver, _REPLACED), gradient)
     # A gradient may be some receiver's own .grad, which is about to change.
-    held = {id(receiver._grad._array.storage) for receiver in receivers if receiver._grad is not None}
-    found = [clone(each) if each is not None and id(each._array.storage) in held else each for each in found]
+    held = {id(receiver._grad._array.storage.root.owner) for receiver in receivers if receiver._grad is not None}
+    found = [clone(each) if each is not None and id(each._array.storage.root.owner) in held else each for each in found]
     for receiver, gradient in zip(receivers, found, strict=True):
         if gradient is not None:
             _accumulate(receiver, gradient, create_graph)

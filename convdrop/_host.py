@@ -1,6 +1,7 @@
 """Between arrays and the host's own values, and from one device to another."""
 
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -14,6 +15,7 @@ from convdrop._backend import HOST, StandardFloatMode, address_of
 from convdrop._backend.protocol import Backend
 from convdrop._dtypes import DType
 from convdrop._layout import Shape
+from convdrop._sharing import Alias
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -47,7 +49,15 @@ def share(call: str, name: str, values: NDArray[Any]) -> Array:
             f"{call}: {name} has strides of {values.strides} bytes, not whole elements of {size}. Pass a .copy()."
         )
     strides = tuple([stride // size for stride in values.strides])
-    return Array(Storage(HOST, values, flags.writeable), address_of(values), values.shape, strides, dtype)
+    origin: Any = values.base
+    while isinstance(origin, np.ndarray):
+        origin = origin.base
+    storage = (
+        Alias(origin.storage, values, flags.writeable)
+        if type(origin) is _Exported
+        else Storage(HOST, values, flags.writeable)
+    )
+    return Array(storage, address_of(values), values.shape, strides, dtype)
 
 
 class _Exported:
@@ -86,7 +96,7 @@ def moved(array: Array, backend: Backend) -> Array:
     strides = _layout.strides_like(array.shape, array.shape, array.strides)
     out = Array.empty(backend, array.dtype, array.shape, strides)
     if array.size:
-        dense, size = array if strides == array.strides else array.copy(), array.size * array.dtype.itemsize
+        dense, size = array.canonical() if strides == array.strides else array.copy(), array.size * array.dtype.itemsize
         if source is HOST:
             backend.upload(out.address, dense.address, size)
         else:
@@ -96,8 +106,15 @@ def moved(array: Array, backend: Backend) -> Array:
 
 def upload(call: str, values: object, dtype: DType, backend: Backend) -> Array:
     """A row-major copy, rounded to nearest whatever the caller's floating-point mode."""
-    with StandardFloatMode(), np.errstate(over="ignore"):
-        return moved(share(call, "data", np.array(values, dtype, order="C")), backend)
+    with StandardFloatMode():
+        # Ctrl-C can skip the exit of np.errstate, which keeps its setting in the context.
+        converted = copy_context().run(_converted, values, dtype)
+    return moved(share(call, "data", converted).canonical(), backend)
+
+
+def _converted(values: object, dtype: DType) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        return np.array(values, dtype, order="C")
 
 
 def scalar(value: float, dtype: DType, backend: Backend) -> Array:

@@ -11,13 +11,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from convdrop import _cuda_interface, _dtypes, _engine, _host, _layout
+from convdrop import _cuda_interface, _dlpack, _dtypes, _engine, _host, _layout
 from convdrop._arguments import axis, check_elements, flag, is_number, number, star_integers
 from convdrop._array import Array, Storage
 from convdrop._backend import HOST, backend_for
 from convdrop._backend.protocol import Backend, Device
 from convdrop._dtypes import DType, bool_, float32, float64, int64, uint8
 from convdrop._functions import arithmetic, extremes, indexing, inplace, logic, products, reductions, shapes, unary
+from convdrop._functions.numpy_protocol import array_function
 from convdrop._functions.operands import as_tensor, as_tensors
 from convdrop._graph.variable import Variable
 from convdrop._layout import Shape
@@ -82,6 +83,7 @@ class Tensor(Variable):
 
     __slots__ = ()
     __array_ufunc__ = None  # NumPy then leaves `array * tensor` to us, and the graph survives
+    __array_function__ = array_function
     __hash__ = Variable.__hash__
 
     def __init__(self, *arguments: Any) -> None:
@@ -177,9 +179,9 @@ class Tensor(Variable):
     def requires_grad_(self, requires_grad: Bool = True) -> Self:
         """Sets `requires_grad` on a leaf."""
         requires_grad = flag("requires_grad_", "requires_grad", requires_grad)
-        if self._node is not None and not requires_grad:
+        if self._history is not None and not requires_grad:
             raise RuntimeError("requires_grad_: only a leaf can stop requiring a gradient. Call .detach().")
-        if self._node is None and requires_grad:
+        if self._history is None and requires_grad:
             _dtypes.check_float("requires_grad_", "the tensor", self.dtype)
             self._base = None
         self._requires_grad = requires_grad
@@ -188,7 +190,7 @@ class Tensor(Variable):
     @property
     def is_leaf(self) -> Bool:
         """Whether no recorded operation made this tensor."""
-        return self._node is None
+        return self._history is None
 
     @property
     def grad_fn(self) -> object | None:
@@ -231,6 +233,7 @@ class Tensor(Variable):
     def data(self) -> Tensor:
         """Like `detach()`, but a backward pass does not notice what is written to it. Assigning replaces a leaf's."""
         array, own = self._array, self._array.storage
+        own.exposed = True  # the new storage may be handed to NumPy
         storage = Storage(own.backend, own.owner, own.writable)
         return self._of(Array(storage, array.address, array.shape, array.strides, array.dtype))
 
@@ -245,7 +248,7 @@ class Tensor(Variable):
             own.strides,
         ):
             return
-        if self._node is not None:
+        if self._history is not None:
             raise RuntimeError(
                 "data: only a leaf's can be replaced. Write to it with .data.copy_(), or detach() first."
             )
@@ -265,6 +268,7 @@ class Tensor(Variable):
             raise RuntimeError("numpy: the tensor requires a gradient, which NumPy would lose. Call .detach().numpy().")
         if self._array.storage.backend is not HOST and not force:
             raise TypeError(f"numpy: the tensor is on {self.device}, which NumPy cannot read. Call .cpu().numpy().")
+        self._array.storage.exposed = True
         return _host.to_numpy(self._array)
 
     def __array__(self, dtype: Any = None, copy: Bool | None = None) -> NDArray[Any]:
@@ -273,16 +277,15 @@ class Tensor(Variable):
             raise ValueError(f"asarray: {array.dtype} cannot become {dtype} without a copy. Leave out copy=False.")
         return array.astype(array.dtype if dtype is None else dtype, copy=builtins.bool(copy))
 
-    def __dlpack__(self, **options: Any) -> Any:
-        if self.is_cuda:
-            raise BufferError(f"__dlpack__: the tensor is on {self.device}. Use __cuda_array_interface__, or .cpu().")
-        if any(stride < 0 for stride in self._array.strides):
-            # PyTorch aborts the process on one.
-            raise BufferError(f"__dlpack__: strides {self._array.strides} include a negative one. Export a .clone().")
-        return self.numpy().__dlpack__(**options)
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: Bool | None = None
+    ) -> Any:
+        if self._requires_grad:
+            raise RuntimeError("__dlpack__: the tensor requires a gradient, which would be lost. Call .detach() first.")
+        return _dlpack.export(self._array, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return 2 if self.is_cuda else 1, self.device.index or 0
+        return _dlpack.device_of(self._array)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
@@ -292,10 +295,21 @@ class Tensor(Variable):
             raise RuntimeError("__cuda_array_interface__: the tensor requires a gradient. Call .detach() first.")
         return _cuda_interface.describe(self._array)
 
+    def _check_copyable(self) -> None:
+        if self._history is not None:
+            raise RuntimeError("copy or pickle: a graph cannot be copied. Call .detach() or .clone().")
+
+    def __copy__(self) -> Self:
+        """Another leaf on the same memory, with the same `.grad`."""
+        self._check_copyable()
+        twin = object.__new__(type(self))._start(self._array)
+        twin._requires_grad, twin._grad = self._requires_grad, self._grad
+        getattr(twin, "__dict__", {}).update(getattr(self, "__dict__", {}))
+        return twin
+
     def __reduce__(self) -> tuple[Any, ...]:
         # The default would copy an address without the memory behind it.
-        if self._node is not None:
-            raise RuntimeError("copy or pickle: a graph cannot be copied. Call .detach() or .clone().")
+        self._check_copyable()
         state = self.numpy(force=True), str(self.device), self._requires_grad, self._grad
         return _rebuild, (type(self), *state), getattr(self, "__dict__", None) or None
 
@@ -534,6 +548,9 @@ def _is_operand(value: object) -> bool:
 
 def _rebuild(kind: type[Tensor], values: NDArray[Any], device: str, requires_grad: bool, grad: Tensor | None) -> Tensor:
     array = _host.moved(_host.share("unpickle", "the data", values), backend_for("unpickle", device))
+    if array.storage.owner is values and not (values.flags.owndata and values.flags.writeable):
+        # Protocol 5 keeps the read-only flag, and out of band it keeps the original's very memory.
+        array = array.copy()
     tensor = object.__new__(kind)._start(array).requires_grad_(requires_grad)
     tensor.grad = grad
     return tensor

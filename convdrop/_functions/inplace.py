@@ -34,10 +34,11 @@ def _check_result(call: str, target: Tensor, dtype: _dtypes.DType) -> None:
 def _overwrite(call: str, target: Tensor, function: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
     """target = function(*arguments, **options), by way of a fresh result."""
     check_writable(call, target)
+    root = target._array.storage.root
 
     def spared(value: Any) -> Any:
         # A derivative may need the values that are about to be overwritten.
-        return clone(value) if isinstance(value, Variable) and value._array.storage is target._array.storage else value
+        return clone(value) if isinstance(value, Variable) and value._array.storage.root is root else value
 
     result = function(*map(spared, arguments), **{name: spared(value) for name, value in options.items()})
     _check_result(call, target, result.dtype)

@@ -133,7 +133,7 @@ def update(call: str, operator: Operator, target: V, *others: V | float) -> V:
     copies: dict[int, V] = {}
     for at in operator.saves(operands) if recorded else ():
         each = operands[at] if at < len(operands) else None
-        if isinstance(each, Variable) and (each._array.storage is out.storage or each._array.overlaps(out)):
+        if isinstance(each, Variable) and (each._array.storage.root is out.storage.root or each._array.overlaps(out)):
             operands[at] = copies[id(each)] = copies[id(each)] if id(each) in copies else clone(each)
     out.overwritten().assign(operator.name, *arrays)
     return _rewrite_history(target, operator.record(out, operands))

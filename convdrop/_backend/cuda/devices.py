@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from convdrop._backend.cuda import driver
 
@@ -79,11 +80,12 @@ class _Borrowed:
             self.context.synchronize()
 
 
-def borrow(call: str, owner: object, address: int | None, stream: object) -> tuple[CudaBackend, object]:
+def borrow(call: str, owner: object, address: int | None, interface: Mapping[str, Any]) -> tuple[CudaBackend, object]:
     """The backend that has `address`, and what must live as long as the memory is in use.
 
-    Later work waits for the work that `stream` has now. An empty array has no address, and gets the current device.
+    Later work waits for the owner's pending work. An empty array has no address, and gets the current device.
     """
+    stream = interface.get("stream")
     if stream is not None and (not isinstance(stream, int) or not 0 < stream < 2**64):
         raise ValueError(f"{call}: the array's stream is {stream!r}. It must be None, 1, 2 or a stream's handle.")
     if address is None:
@@ -98,8 +100,24 @@ def borrow(call: str, owner: object, address: int | None, stream: object) -> tup
     if index is None:
         raise ValueError(f"{call}: address {address:#x} is on no CUDA device. Check that the array is still alive.")
     backend = backend_for(call, index)
-    if stream is None or stream == LEGACY_DEFAULT_STREAM:
+    # From version 3, naming no stream says that nothing is pending. PyTorch's is version 2, and never names one.
+    is_settled = stream is None and interface.get("version", 0) >= 3 and not hasattr(owner, "__dlpack__")
+    if is_settled or stream == LEGACY_DEFAULT_STREAM:
         return backend, owner
     with backend.context:
-        driver.wait_for_stream(stream)
+        if stream is not None:
+            driver.wait_for_stream(stream)
+        elif not _ordered_by_dlpack(owner):
+            backend.context.synchronize()
     return backend, _Borrowed(backend, owner)
+
+
+def _ordered_by_dlpack(owner: Any) -> bool:
+    """Asks the owner to make our stream wait for its own. Its device must be current, or PyTorch declines."""
+    if not hasattr(owner, "__dlpack__"):
+        return False
+    try:
+        owner.__dlpack__(stream=LEGACY_DEFAULT_STREAM)  # an unused capsule frees itself
+    except (BufferError, NotImplementedError, RuntimeError, TypeError, ValueError):
+        return False
+    return True
