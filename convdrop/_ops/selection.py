@@ -58,13 +58,14 @@ def gathered(whole: Array, selection: Selection) -> Array:
     out = Array.empty(whole.storage.backend, whole.dtype, selection.shape)
     if out.size:
         out.storage.backend.gather(out, *selection.within(whole))
-    return out
+    out.storage.exposed = whole.storage.exposed  # it has the same bytes
+    return out.canonical()
 
 
 def scatter_into(whole: Array, selection: Selection, values: Array, add: bool) -> Array:
     if 0 not in selection.shape:
         target, offsets = selection.within(whole)
-        whole.storage.backend.scatter(target, values.broadcast_to(selection.shape), offsets, add)
+        whole.storage.backend.scatter(target, values.canonical().broadcast_to(selection.shape), offsets, add)
     return whole
 
 
