@@ -1,7 +1,7 @@
 """The backward pass: walks a graph without recursion, and checks every gradient that a rule returns."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from convdrop import _layout
 from convdrop._graph.locks import GRAPH_LOCK
@@ -37,7 +37,14 @@ def _nodes_below(roots: Sequence[Edge]) -> list[Node]:
 
 
 def _check(who: str, edge: Edge, gradient: object) -> None:
-    start = f"{who} gradient for {edge.argument}"
+    if isinstance(gradient, Variable):
+        array = gradient._array
+        if array.shape == edge.shape and array.dtype is edge.dtype and array.storage.backend.device == edge.device:
+            return
+    _refuse(f"{who} gradient for {edge.argument}", edge, gradient)
+
+
+def _refuse(start: str, edge: Edge, gradient: object) -> NoReturn:
     if not isinstance(gradient, Variable):
         raise TypeError(f"{start} is a {type(gradient).__name__}. It must be a Tensor, or None for zero.")
     array = gradient._array
@@ -50,9 +57,8 @@ def _check(who: str, edge: Edge, gradient: object) -> None:
         raise RuntimeError(
             f"{start} has dtype {array.dtype}, but {edge.argument} is {edge.dtype}. Convert it with .to()."
         )
-    if array.storage.backend.device != edge.device:
-        device = array.storage.backend.device
-        raise RuntimeError(f"{start} is on {device}, but {edge.argument} is on {edge.device}. Move it with .to().")
+    device = array.storage.backend.device
+    raise RuntimeError(f"{start} is on {device}, but {edge.argument} is on {edge.device}. Move it with .to().")
 
 
 def _run_node(node: Node, cotangents: list[Any], wanted: list[bool]) -> Sequence[Any]:
@@ -130,12 +136,17 @@ def _propagate(
     for edge, cotangent in seeds:
         send(edge, cotangent)
     for node in reversed(nodes):
-        places = [(id(node), index) for index in range(node.output_count)]
-        if id(node) not in wanted or not any(place in totals or place in zeros for place in places):
+        needs = wanted.get(id(node))
+        if needs is None:
             continue
-        cotangents = [final(place) if place in kept else totals.pop(place, None) for place in places]
-        needs = wanted[id(node)]
-        only_zeros = all(cotangent is None for cotangent in cotangents)
+        cotangents, only_zeros, got_zero = [], True, False
+        for index in range(node.output_count):
+            place = id(node), index
+            cotangents.append(final(place) if place in kept else totals.pop(place, None))
+            only_zeros &= cotangents[-1] is None
+            got_zero |= place in zeros
+        if only_zeros and not got_zero:
+            continue
         found: Sequence[Any] = [ZERO] * len(needs) if only_zeros else _run_node(node, cotangents, needs)
         for operand, gradient, needed in zip(node.edges, found, needs, strict=True):
             if needed and operand is not None and gradient is not None:

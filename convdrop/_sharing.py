@@ -3,9 +3,10 @@
 from functools import partial
 from weakref import ref
 
+from convdrop import _layout
 from convdrop._array import Array, Storage
 
-# By device and range of addresses. A live storage keeps its memory, so no other allocation can have that range.
+# By device, lowest address and bytes spanned. A live storage keeps its memory, so no other allocation lies there.
 _known: dict[tuple[str, int, int], ref[Storage]] = {}
 
 
@@ -32,9 +33,11 @@ class Alias(Storage):
 
 def _first_with_memory_of(array: Array) -> Storage:
     storage = array.storage
-    if 0 in array.shape:
+    low, high = _layout.extent(array.shape, array.strides)
+    if low == high:
         return storage
-    key = (storage.backend.device, *array.byte_range())
+    size = array.dtype.itemsize
+    key = storage.backend.device, array.address + low * size, (high - low) * size
     # The callback's argument is pop's default.
     return _known.setdefault(key, ref(storage.root, partial(_known.pop, key)))() or storage
 

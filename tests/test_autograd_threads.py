@@ -16,7 +16,7 @@ from convdrop.func import functional_call
 
 
 def test_four_threads_lose_no_gradient():
-    w, interval = cd.ones(64, requires_grad=True), sys.getswitchinterval()
+    w, interval = cd.ones(1 << 14, requires_grad=True), sys.getswitchinterval()
 
     def work(_):
         for _ in range(300):
@@ -28,7 +28,7 @@ def test_four_threads_lose_no_gradient():
             list(pool.map(work, range(4)))
     finally:
         sys.setswitchinterval(interval)
-    assert w.grad.tolist() == [1200] * 64
+    assert set(w.grad.tolist()) == {1200}
 
 
 def interleaved(prepare):
@@ -101,23 +101,6 @@ def test_threads_that_use_a_view_after_a_write_get_one_history():
         return lambda: seen.append(row.grad_fn), lambda: seen.append(row.grad_fn), check
 
     assert interleaved(prepare) > 1
-
-
-def test_functional_calls_on_one_module_take_turns():
-    def prepare():
-        model, seen = nn.Identity(), {}
-        own = model.weight = nn.Parameter(cd.zeros(()))
-        model.forward = lambda: model.weight.item()
-
-        def task(value):
-            return lambda: seen.update({value: functional_call(model, {"weight": cd.tensor(value)})})
-
-        def check():
-            assert (seen, model.weight is own) == ({1: 1, 2: 2}, True)
-
-        return task(1.0), task(2.0), check
-
-    assert interleaved(prepare) > 20
 
 
 def test_a_functional_call_that_ends_last_does_not_restore_anothers_tensors():

@@ -36,14 +36,14 @@ class no_grad(Recording):
     """A `with` block or decorator in which this thread records no graph."""
 
     def __init__(self) -> None:
-        super().__init__(False)
+        self._enabled, self._found = False, []
 
 
 class enable_grad(Recording):
     """A `with` block or decorator in which this thread records a graph, even inside `no_grad`."""
 
     def __init__(self) -> None:
-        super().__init__(True)
+        self._enabled, self._found = True, []
 
 
 def _enters_the_result(caller: FrameType) -> bool:
@@ -59,7 +59,7 @@ class set_grad_enabled(Recording):
     """Sets at once whether this thread records a graph. As a `with` block or decorator, it sets that only inside."""
 
     def __init__(self, mode: bool) -> None:
-        super().__init__(flag("set_grad_enabled", "mode", mode))
+        self._enabled, self._found = flag("set_grad_enabled", "mode", mode), []
         # Ctrl-C can come between this call and the start of a block, and nothing would then undo the change.
         if not _enters_the_result(sys._getframe(1)):
             self._before, state.recording = state.recording, self._enabled

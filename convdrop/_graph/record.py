@@ -45,7 +45,7 @@ class _Primitive(Node):
 
     def release(self) -> None:
         saved = self.saved
-        if saved and any(isinstance(value, Saved | Array) for value in saved):
+        if saved and any(isinstance(value, (Saved, Array)) for value in saved):
             self.saved = None
 
 
