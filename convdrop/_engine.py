@@ -1,18 +1,23 @@
 """The backward pass: walks a graph without recursion, and checks every gradient that a rule returns."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from convdrop import _layout
+from convdrop._graph.locks import GRAPH_LOCK
 from convdrop._graph.mode import Recording
 from convdrop._graph.record import ZERO, record
 from convdrop._graph.variable import Edge, Node, V, Variable
+from convdrop._ops import sparse_gradients
 from convdrop._ops.arithmetic import add
 from convdrop._ops.inplace import update
+from convdrop._ops.sparse_gradients import Gradient, dense, described, plus
 from convdrop._ops.views import clone
 
 # A leaf or a node, by identity, and which of its outputs.
 Place = tuple[int, int]
+
+_REPLACED = "a leaf whose data was replaced"
 
 
 def _place(edge: Edge) -> Place:
@@ -32,7 +37,14 @@ def _nodes_below(roots: Sequence[Edge]) -> list[Node]:
 
 
 def _check(who: str, edge: Edge, gradient: object) -> None:
-    start = f"{who} gradient for {edge.argument}"
+    if isinstance(gradient, Variable):
+        array = gradient._array
+        if array.shape == edge.shape and array.dtype is edge.dtype and array.storage.backend.device == edge.device:
+            return
+    _refuse(f"{who} gradient for {edge.argument}", edge, gradient)
+
+
+def _refuse(start: str, edge: Edge, gradient: object) -> NoReturn:
     if not isinstance(gradient, Variable):
         raise TypeError(f"{start} is a {type(gradient).__name__}. It must be a Tensor, or None for zero.")
     array = gradient._array
@@ -45,13 +57,14 @@ def _check(who: str, edge: Edge, gradient: object) -> None:
         raise RuntimeError(
             f"{start} has dtype {array.dtype}, but {edge.argument} is {edge.dtype}. Convert it with .to()."
         )
-    if array.storage.backend.device != edge.device:
-        device = array.storage.backend.device
-        raise RuntimeError(f"{start} is on {device}, but {edge.argument} is on {edge.device}. Move it with .to().")
+    device = array.storage.backend.device
+    raise RuntimeError(f"{start} is on {device}, but {edge.argument} is on {edge.device}. Move it with .to().")
 
 
 def _run_node(node: Node, cotangents: list[Any], wanted: list[bool]) -> Sequence[Any]:
-    gradients = node.backward(cotangents, wanted)
+    gradients: Sequence[Any] | None = sparse_gradients.backward(getattr(node, "rule", None), cotangents[0], wanted)
+    if gradients is None:
+        gradients = node.backward(list(map(dense, cotangents)), wanted)
     if len(gradients) != len(node.edges):
         raise RuntimeError(
             f"backward of {node.name}: it returned {len(gradients)} gradients for {len(node.edges)} arguments. "
@@ -59,7 +72,7 @@ def _run_node(node: Node, cotangents: list[Any], wanted: list[bool]) -> Sequence
         )
     for edge, gradient in zip(node.edges, gradients, strict=True):
         if edge is not None and gradient is not None and gradient is not ZERO:
-            _check(f"backward of {node.name}: the", edge, gradient)
+            _check(f"backward of {node.name}: the", edge, described(gradient))
     return gradients
 
 
@@ -100,25 +113,40 @@ def _propagate(
         if any(needs):
             wanted[id(node)] = needs
 
-    totals: dict[Place, V] = {}
+    totals: dict[Place, Gradient] = {}
     zeros: set[Place] = set()
 
-    def send(edge: Edge, gradient: V) -> None:
+    def send(edge: Edge, gradient: Gradient) -> None:
         place = _place(edge)
         if gradient is ZERO:
             zeros.add(place)
+        elif place in totals:
+            if isinstance(edge.target, Variable):
+                # A leaf may have been given other data between its uses.
+                _check("backward: the", edge._replace(argument=_REPLACED), described(totals[place]))
+            totals[place] = plus(totals[place], gradient)
         else:
-            totals[place] = add(totals[place], gradient) if place in totals else gradient
+            totals[place] = gradient
+
+    def final(place: Place) -> Any:
+        if place in totals:
+            totals[place] = dense(totals[place])
+        return totals.get(place)
 
     for edge, cotangent in seeds:
         send(edge, cotangent)
     for node in reversed(nodes):
-        places = [(id(node), index) for index in range(node.output_count)]
-        if id(node) not in wanted or not any(place in totals or place in zeros for place in places):
+        needs = wanted.get(id(node))
+        if needs is None:
             continue
-        cotangents = [totals.get(place) if place in kept else totals.pop(place, None) for place in places]
-        needs = wanted[id(node)]
-        only_zeros = all(cotangent is None for cotangent in cotangents)
+        cotangents, only_zeros, got_zero = [], True, False
+        for index in range(node.output_count):
+            place = id(node), index
+            cotangents.append(final(place) if place in kept else totals.pop(place, None))
+            only_zeros &= cotangents[-1] is None
+            got_zero |= place in zeros
+        if only_zeros and not got_zero:
+            continue
         found: Sequence[Any] = [ZERO] * len(needs) if only_zeros else _run_node(node, cotangents, needs)
         for operand, gradient, needed in zip(node.edges, found, needs, strict=True):
             if needed and operand is not None and gradient is not None:
@@ -128,7 +156,7 @@ def _propagate(
     for place, value in zip(targets, inputs, strict=True):
         if place in zeros and place not in totals:
             totals[place] = value._of(value._array.empty_like().fill(0))
-    return [totals.get(place) for place in targets]
+    return [final(place) for place in targets]
 
 
 def _check_inputs(call: str, inputs: Sequence[Variable]) -> None:
@@ -175,15 +203,20 @@ def backward(
     receivers = list({id(receiver): receiver for receiver in receivers}.values())
     with Recording(create_graph):
         found = _propagate(seeds, nodes, receivers, create_graph if retain_graph is None else retain_graph)
-        for receiver, gradient in zip(receivers, found, strict=True):
-            if gradient is not None:
-                _check(f"{call}: the", Edge.to(receiver, "a leaf whose data was replaced"), gradient)
-        # A gradient may be some receiver's own .grad, which is about to change.
-        held = {id(receiver._grad._array.storage) for receiver in receivers if receiver._grad is not None}
-        found = [clone(each) if each is not None and id(each._array.storage) in held else each for each in found]
-        for receiver, gradient in zip(receivers, found, strict=True):
-            if gradient is not None:
-                _accumulate(receiver, gradient, create_graph)
+        with GRAPH_LOCK:
+            _deliver(call, receivers, found, create_graph)
+
+
+def _deliver(call: str, receivers: Sequence[V], found: Sequence[V | None], create_graph: bool) -> None:
+    for receiver, gradient in zip(receivers, found, strict=True):
+        if gradient is not None:
+            _check(f"{call}: the", Edge.to(receiver, _REPLACED), gradient)
+    # A gradient may be some receiver's own .grad, which is about to change.
+    held = {id(receiver._grad._array.storage.root.owner) for receiver in receivers if receiver._grad is not None}
+    found = [clone(each) if each is not None and id(each._array.storage.root.owner) in held else each for each in found]
+    for receiver, gradient in zip(receivers, found, strict=True):
+        if gradient is not None:
+            _accumulate(receiver, gradient, create_graph)
 
 
 def _accumulate(receiver: V, gradient: V, create_graph: bool) -> None:

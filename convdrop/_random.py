@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
@@ -15,6 +13,7 @@ from convdrop._array import Array
 from convdrop._backend import HOST, backend_for
 from convdrop._backend.protocol import Backend, Draw
 from convdrop._dtypes import DType, uint8
+from convdrop._graph.locks import fork_safe_lock
 from convdrop._graph.variable import Variable
 from convdrop._layout import Shape
 
@@ -22,16 +21,7 @@ if TYPE_CHECKING:
     from convdrop._tensor import Tensor
 
 # One lock for all generators keeps them plain enough to copy and pickle.
-_LOCK = threading.Lock()
-
-
-def _renew_lock() -> None:
-    """The thread that held it at a fork is not in the child to release it."""
-    global _LOCK
-    _LOCK = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
+_LOCK = fork_safe_lock()
 
 
 class Generator:
