@@ -1,7 +1,7 @@
 __version__ = "0.1.0"
 
-# Rises whenever any result's bits change. tests/golden.json holds this version's hashes.
-NUMERICS_VERSION = 1
+# Rises whenever any result's bits change. convdrop/_verify/golden.json holds this version's hashes.
+NUMERICS_VERSION = 2
 
 # Of checkpoints. tests/fixtures holds a file of each version, and all must go on loading.
 FORMAT_VERSION = 1

@@ -1,7 +1,7 @@
 """The validated windows of a pooling. Every error about its shapes and arguments starts here."""
 
 from functools import lru_cache
-from math import prod
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,18 @@ class Windows(NamedTuple):
     @property
     def adjoint(self) -> "Windows":
         return Windows(self.output_size, self.input_size, self.covers, self.reads)
+
+    @property
+    def longest(self) -> int:
+        """The most inputs that a window spans, if each axis is cut to the input's size."""
+        return prod(map(_longest, self.reads, self.input_size))
+
+
+def _longest(span: Span, size: int) -> int:
+    # A start is rounded down by a remainder that steps through the multiples of this.
+    common = gcd(span.scale, span.divisor)
+    remainder = span.divisor - common + span.begin % common
+    return min(size, (remainder + span.end - span.begin) // span.divisor)
 
 
 def check_input(call: str, shape: Shape, rank: int) -> Shape:
@@ -71,13 +83,31 @@ def adaptive(call: str, size: Shape, output_size: Shape) -> Windows:
     return Windows(size, output_size, reads, covers)
 
 
-@lru_cache(maxsize=64)
-def element_counts(windows: Windows, with_padding: bool) -> int | NDArray[Any]:
+Counts = int | NDArray[Any]
+
+# An array of counts is as large as a plane of the output, so the cache is bounded in bytes as well as in entries.
+_MOST_COUNTS, _MOST_COUNT_BYTES = 64, 8 << 20
+_counts: dict[tuple[Windows, bool], Counts] = {}
+
+
+def element_counts(windows: Windows, with_padding: bool) -> Counts:
     """What an average divides by: one number if it is the same for every window."""
+    counts = _counts.get((windows, with_padding))
+    if counts is None:
+        counts = _count_elements(windows, with_padding)
+        sizes = [getattr(each, "nbytes", 0) for each in (counts, *_counts.copy().values())]
+        if sizes[0] <= _MOST_COUNT_BYTES:
+            if len(sizes) > _MOST_COUNTS or sum(sizes) > _MOST_COUNT_BYTES:
+                _counts.clear()
+            _counts[windows, with_padding] = counts
+    return counts
+
+
+def _count_elements(windows: Windows, with_padding: bool) -> Counts:
     counts = []
     for length, outputs, span in zip(windows.input_size, windows.output_size, windows.reads, strict=True):
         starts, margin = np.arange(outputs) * span.scale, -span.begin * with_padding
         first, end = (np.clip((starts + edge) // span.divisor, -margin, length + margin) for edge in span[1:3])
         counts.append(end - first if np.ptp(end - first) else (end - first)[:1])
     product: Any = prod(np.ix_(*counts))
-    return int(product.item()) if product.size == 1 else product
+    return int(product.item()) if product.size == 1 else product.astype(np.min_scalar_type(product.max()))

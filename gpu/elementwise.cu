@@ -16,8 +16,8 @@ CONVDROP_INLINE uint64_t result_bits(const T (&values)[kMaxOperands]) {
     else return result;
 }
 
-static __device__ __noinline__ uint64_t apply(int number, T a, T b, T c, T d, T e, T f) {
-    const T values[kMaxOperands] = {a, b, c, d, e, f};
+static __device__ __noinline__ uint64_t apply(int number, T a, T b, T c, T d, T e, T f, T g) {
+    const T values[kMaxOperands] = {a, b, c, d, e, f, g};
 #define CONVDROP_CASE(types, Result, name, ...) \
     case kOperator_##name:                      \
         return result_bits<Operator_##name<T>>(values);
@@ -64,7 +64,7 @@ CONVDROP_KERNEL(elementwise, Elementwise, kThreads) {
     UNROLLED_FOR (int i = 0; i < kMaxOperands; ++i) in[i] = p.load(i, offsets[1 + i], count);
     uint64_t bits[4];
     UNROLLED_FOR (int j = 0; j < 4; ++j)
-        bits[j] = apply(int(p.number), in[0].at[j], in[1].at[j], in[2].at[j], in[3].at[j], in[4].at[j], in[5].at[j]);
+        bits[j] = apply(int(p.number), in[0].at[j], in[1].at[j], in[2].at[j], in[3].at[j], in[4].at[j], in[5].at[j], in[6].at[j]);
     if (p.out_bytes == 4) p.store<uint32_t>(offsets[0], count, bits);
     else if (p.out_bytes == 8) p.store<uint64_t>(offsets[0], count, bits);
     else p.store<uint8_t>(offsets[0], count, bits);

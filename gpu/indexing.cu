@@ -38,13 +38,19 @@ CONVDROP_KERNEL(find_targets, Indexing, kThreads) {
     if (number < p.nest.count) p.targets[number] = p.places(number).indexed;
 }
 
-// Of a run of elements with one target, the first adds them all, or the last overwrites it.
+// Of a run of elements with one target, the first adds them all, or the last overwrites it. A long run is added in float64.
 CONVDROP_KERNEL(scatter, Indexing, kThreads) {
     int64_t rank = thread_number(first_block), count = p.nest.count;
     if (rank >= count) return;
     int64_t target = p.targets[p.order[rank]], rival = p.add ? rank - 1 : rank + 1;
     if (within(rival, count) && p.targets[p.order[rival]] == target) return;
     T result = p.indexed[target];
+    if (kIsFloat<T> && p.add && rank + kLongestChain < count && p.targets[p.order[rank + kLongestChain]] == target) {
+        double wide = result;
+        for (; rank < count && p.targets[p.order[rank]] == target; ++rank) wide += p.plain[p.places(p.order[rank]).plain];
+        p.indexed[target] = T(wide);
+        return;
+    }
     for (; rank < count && p.targets[p.order[rank]] == target; ++rank) {
         T value = p.plain[p.places(p.order[rank]).plain];
         result = p.add ? T(wrapping(result) + wrapping(value)) : value;

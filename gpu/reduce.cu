@@ -4,7 +4,7 @@
 
 namespace convdrop {
 
-constexpr int kTermOperands = 3, kLanes = kSumLanes, kSumsInBlock = kThreads / kLanes;
+constexpr int kTermOperands = 4, kLanes = kSumLanes, kSumsInBlock = kThreads / kLanes;
 
 struct Sum {
     T* partials;  // [chunk][result]
@@ -26,7 +26,7 @@ CONVDROP_INLINE T lane_sum(const Sum& p, int64_t number, int lane) {
     for (int64_t first = number * kSumChunk + lane; first < end; first += kAhead * kLanes) {
         T values[kAhead][kOperands];
         UNROLLED_FOR (int j = 0; j < kAhead; ++j) {
-            int64_t offsets[kTermOperands] = {starts[0], starts[1], starts[2]};
+            int64_t offsets[kTermOperands] = {starts[0], starts[1], starts[2], starts[3]};
             p.reduced.locate(least(first + j * kLanes, end - 1), offsets);
             UNROLLED_FOR (int i = 0; i < kOperands; ++i) values[j][i] = p.operands[i][offsets[i]];
         }

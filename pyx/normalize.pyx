@@ -9,6 +9,7 @@ from libc.string cimport memcpy, memset
 from convdrop._native.kernels cimport Box, Kernels, ceil_div, kShortestRow, kSumChunk, kSumLanes
 from convdrop._native.pairwise cimport Tree, merge_trees, plant
 from convdrop._native.reduce cimport add_chunks
+from convdrop._native.rows cimport Rows, Strip, kRescaleCubes, place_probes, rescale_rows, take_means
 from convdrop._native.runtime cimport kernels_of, run_tasks, workers_for
 from convdrop._native.walk cimport Program, Walk, evaluate, extend, kSlots, operator_index, positions, store_number
 
@@ -31,7 +32,8 @@ cdef struct Channels:
 cdef struct Job:
     const Kernels* kernels
     int64_t samples, channels, plane, block
-    Channels out, cotangent, x, mean, squares, weight, bias, by_weight, by_bias
+    Channels out, cotangent, x, mean, squares, rescale, weight, bias, by_weight, by_bias
+    Rows rows  # of `x`: each channel is one
     Row count, minus_count, eps
     bint measures
 
@@ -43,19 +45,26 @@ cdef struct Task:
 
 cdef int ADD = operator_index("add"), MUL = operator_index("mul"), DIV = operator_index("div"), RSQRT = operator_index("rsqrt")
 cdef int COPY = operator_index("copy"), SQUARE = operator_index("centered_square"), PRODUCT = operator_index("centered_product")
+cdef int INVERSE_DEVIATION = operator_index("inverse_deviation")
 cdef int NORMALIZE = operator_index("normalize"), BACKWARD = operator_index("normalize_backward")
 
 
-cdef Row apply(const Task* task, int operator, Row a, Row b) noexcept nogil:
+cdef Row apply_to(const Task* task, int operator, int count, const Row** operands) noexcept nogil:
     cdef Row result
     cdef Box box
     cdef int slot
-    box.data[0], box.data[1], box.data[2] = result.values, a.values, b.values
     box.size[0], box.size[1], box.size[2] = kShortestRow, 1, 1
-    for slot in range(3):
+    for slot in range(1 + count):
+        box.data[slot] = <char*>(operands[slot - 1] if slot else &result)
         box.stride[slot][0], box.stride[slot][1], box.stride[slot][2] = task.job.kernels.itemsize, 0, 0
     task.job.kernels.operators[operator](&box)
     return result
+
+
+cdef Row apply(const Task* task, int operator, Row a, Row b) noexcept nogil:
+    cdef const Row* operands[2]
+    operands[0], operands[1] = &a, &b
+    return apply_to(task, operator, 2, operands)
 
 
 cdef Row read(const Task* task, Channels vector) noexcept nogil:
@@ -108,7 +117,7 @@ cdef void assign(const Task* task, int operator, int slots, const Channels* oper
     evaluate(&program, &walk, program.data, 0, positions(&walk))
 
 
-cdef Row total(const Task* task, int term, int count, Channels a, Channels b, Channels c) noexcept nogil:
+cdef Row total(const Task* task, int term, int count, const Channels* terms) noexcept nogil:
     """Each channel's sum of an operator of `count` operands."""
     cdef const Kernels* kernels = task.job.kernels
     cdef int64_t length = task.job.samples * task.job.plane
@@ -119,7 +128,9 @@ cdef Row total(const Task* task, int term, int count, Channels a, Channels b, Ch
     cdef Tree tree
     cdef Row sums
     memset(&sums, 0, sizeof(sums))
-    cdef Channels[4] operands = [spread(task, &sums), a, b, c]
+    cdef Channels operands[kSlots]
+    operands[0] = spread(task, &sums)
+    memcpy(&operands[1], terms, count * sizeof(Channels))
     lay_out(task, &program, &walk, 1, 1 + count, operands)
     program.kernel, program.sums = kernels.add_terms[term], True
     for _ in range(task.count):
@@ -131,28 +142,47 @@ cdef Row total(const Task* task, int term, int count, Channels a, Channels b, Ch
     return sums
 
 
-cdef Row inverse_deviation(const Task* task, Row variance) noexcept nogil:
-    return apply(task, RSQRT, apply(task, ADD, variance, task.job.eps), variance)
+cdef Row inverse_deviation(const Task* task, Row squares, Row rescale) noexcept nogil:
+    cdef const Row* operands[4]
+    operands[0], operands[1], operands[2], operands[3] = &squares, &task.job.count, &task.job.eps, &rescale
+    return apply_to(task, INVERSE_DEVIATION, 4, operands)
 
 
 cdef Row weighted(const Task* task, Row inverse) noexcept nogil:
     return apply(task, MUL, inverse, read(task, task.job.weight)) if task.job.weight.data else inverse
 
 
+cdef Row measure(const Task* task, Channels x, Row* mean) noexcept nogil:
+    """Writes the moments, and returns what the distances from the mean are multiplied by."""
+    cdef const Job* job = task.job
+    cdef int64_t itemsize = job.kernels.itemsize
+    cdef Channels[2] operands = [x, spread(task, mean)]
+    cdef Row squares, rescale
+    mean[0] = total(task, COPY, 1, operands)
+    take_means(&job.rows, mean.values, Strip(x.data, x.channel), task.count)
+    squares = total(task, SQUARE, 2, operands)
+    memset(&rescale, 0, sizeof(rescale))
+    cdef Strip[5] strips = [
+        Strip(<char*>&rescale, itemsize), Strip(x.data, x.channel), Strip(<char*>mean, itemsize), Strip(<char*>&squares, itemsize),
+        Strip(<char*>&job.eps, 0),
+    ]
+    rescale_rows(&job.rows, kRescaleCubes, strips, task.count)
+    write(task, job.mean, mean[0])
+    write(task, job.squares, squares)
+    write(task, job.rescale, rescale)
+    return apply(task, MUL, weighted(task, inverse_deviation(task, squares, rescale)), rescale)
+
+
 cdef void forward_task(void* shared, int64_t index, int worker) noexcept nogil:
     cdef Job* job = <Job*>shared
     cdef Task task = Task(job, index * job.block, min(job.block, job.channels - index * job.block))
     cdef Channels x = part(&task, job.x)
-    cdef Row mean, squares, variance, scale, shift = read(&task, job.bias)
+    cdef Row mean, variance, scale, shift = read(&task, job.bias)
     if job.measures:
-        mean = apply(&task, DIV, total(&task, COPY, 1, x, x, x), job.count)
-        squares = total(&task, SQUARE, 2, x, spread(&task, &mean), x)
-        variance = apply(&task, DIV, squares, job.count)
-        write(&task, job.mean, mean)
-        write(&task, job.squares, squares)
+        scale = measure(&task, x, &mean)
     else:
         mean, variance = read(&task, job.mean), read(&task, job.squares)
-    scale = weighted(&task, inverse_deviation(&task, variance))
+        scale = weighted(&task, apply(&task, RSQRT, apply(&task, ADD, variance, job.eps), variance))
     cdef Channels[5] operands = [part(&task, job.out), x, spread(&task, &mean), spread(&task, &scale), spread(&task, &shift)]
     assign(&task, NORMALIZE, 5, operands)
 
@@ -161,8 +191,10 @@ cdef void backward_task(void* shared, int64_t index, int worker) noexcept nogil:
     cdef Job* job = <Job*>shared
     cdef Task task = Task(job, index * job.block, min(job.block, job.channels - index * job.block))
     cdef Channels x = part(&task, job.x), c = part(&task, job.cotangent)
-    cdef Row mean = read(&task, job.mean), inverse = inverse_deviation(&task, apply(&task, DIV, read(&task, job.squares), job.count))
-    cdef Row centered = total(&task, PRODUCT, 3, c, x, spread(&task, &mean)), plain = total(&task, COPY, 1, c, c, c)
+    cdef Row mean = read(&task, job.mean), rescale = read(&task, job.rescale)
+    cdef Row inverse = inverse_deviation(&task, read(&task, job.squares), rescale)
+    cdef Channels[4] terms = [c, x, spread(&task, &mean), spread(&task, &rescale)]
+    cdef Row centered = total(&task, PRODUCT, 4, terms), plain = total(&task, COPY, 1, terms)
     write(&task, job.by_weight, apply(&task, MUL, centered, inverse))
     write(&task, job.by_bias, plain)
     if not job.out.data:
@@ -170,11 +202,12 @@ cdef void backward_task(void* shared, int64_t index, int worker) noexcept nogil:
     cdef Row scale = weighted(&task, inverse)
     cdef Row shift = apply(&task, DIV, apply(&task, MUL, plain, scale), job.minus_count)
     cdef Row slope = apply(&task, DIV, apply(&task, MUL, centered, scale), job.minus_count)
-    slope = apply(&task, MUL, slope, apply(&task, MUL, inverse, inverse))
-    cdef Channels[7] operands = [
-        part(&task, job.out), c, spread(&task, &scale), x, spread(&task, &mean), spread(&task, &slope), spread(&task, &shift)
+    slope = apply(&task, MUL, apply(&task, MUL, slope, rescale), apply(&task, MUL, inverse, inverse))
+    scale, shift = apply(&task, MUL, scale, rescale), apply(&task, MUL, shift, rescale)
+    cdef Channels[8] operands = [
+        part(&task, job.out), c, spread(&task, &scale), x, terms[2], spread(&task, &slope), spread(&task, &shift), terms[3]
     ]
-    assign(&task, BACKWARD, 7, operands)
+    assign(&task, BACKWARD, 8, operands)
 
 
 cdef bint read_planes(Channels* planes, operand) except -1:
@@ -221,6 +254,10 @@ cdef bint run(Job* job, out, cotangent, x, moments, weight, eps) except -1:
         return False
     job.kernels, job.block = kernels_of(x.dtype), max(1, min(kShortestRow, kTaskElements // length))
     job.mean, job.squares, job.weight = vector_of(moments[0]), vector_of(moments[1]), vector_of(weight)
+    job.rescale = vector_of(moments[2] if len(moments) > 2 else None)
+    job.rows.itemsize, job.rows.depth = job.kernels.itemsize, 2
+    job.rows.size[0], job.rows.stride[0], job.rows.size[1], job.rows.stride[1] = job.plane, job.x.element, job.samples, job.x.sample
+    place_probes(&job.rows)
     set_number(&job.count, length, x.dtype)
     set_number(&job.minus_count, -length, x.dtype)
     set_number(&job.eps, eps, x.dtype)

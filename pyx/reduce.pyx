@@ -7,6 +7,7 @@ from libc.string cimport memcpy, memset
 from convdrop._native.kernels cimport Kernels, ceil_div, kSumChunk, kSumLanes
 from convdrop._native.memory cimport Buffer, allocate, whole_lines
 from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, plant, push_chunk, slots_needed
+from convdrop._native.rows cimport Rows, Strip, describe_rows, take_means
 from convdrop._native.runtime cimport kernels_of, run_tasks, workers_for
 from convdrop._native.strided cimport kMaxRank
 from convdrop._native.walk cimport (
@@ -27,6 +28,7 @@ cdef struct Job:
     char* rooms
     char* slots
     Tree* trees
+    const Rows* averaged  # null unless the sums become means
 
 
 cdef void walk_strip(const Job* job, int64_t width, Walk* walk) noexcept nogil:
@@ -94,6 +96,8 @@ cdef void write_strip(const Job* job, int64_t strip, Tree* trees) noexcept nogil
     cdef char* data[kSlots]
     cdef int64_t width = locate_strip(job, strip, data)
     memcpy(data[0], merge_trees(trees, job.parts), width * job.kernels.itemsize)
+    if job.averaged:
+        take_means(job.averaged, data[0], Strip(data[1], job.kept.stride[0][1]), width)
 
 
 cdef void add_chunks(
@@ -142,21 +146,33 @@ cdef void merge_parts(void* shared, int64_t strip, int worker) noexcept nogil:
     write_strip(job, strip, job.trees + strip * job.parts)
 
 
-def sum(str term, out, tuple shape, operands):
-    """`Backend.sum`."""
-    cdef Job job
-    cdef tuple kept_shape = out.shape
+cdef int split_loops(Walk* kept, Walk* summed, const Program* program, tuple kept_shape, tuple shape) except -1:
+    """The loops over the results, in the order of their memory, and over each one's terms, in row-major order."""
     cdef int64_t sizes[kMaxRank]
     cdef int axis
-    job.kernels = kernels_of(out.dtype)
-    read_program(&job.program, term, out.dtype, shape, out, operands)
-    job.summed.depth = 0
+    summed.depth = 0
     for axis in range(len(shape) - 1, -1, -1):
         sizes[axis] = kept_shape[axis]
         if sizes[axis] == 1:
-            extend(&job.summed, job.program.slots, shape[axis], job.program.strides[axis])
-    memset(job.kept.stride[0], 0, sizeof(job.kept.stride[0]))
-    follow_result(&job.kept, &job.program, len(shape), sizes)
+            extend(summed, program.slots, shape[axis], program.strides[axis])
+    memset(kept.stride[0], 0, sizeof(kept.stride[0]))
+    follow_result(kept, program, len(shape), sizes)
+    return 0
+
+
+def sum(str term, out, tuple shape, operands):
+    """`Backend.sum`, for an operator or "mean"."""
+    cdef Job job
+    cdef Rows rows
+    job.kernels = kernels_of(out.dtype)
+    job.averaged = NULL
+    if term == "mean":
+        job.averaged = &rows
+        term = "copy"
+    read_program(&job.program, term, out.dtype, shape, out, operands)
+    split_loops(&job.kept, &job.summed, &job.program, out.shape, shape)
+    if job.averaged:
+        describe_rows(&rows, &job.summed, 1, job.kernels.itemsize)
     job.across, job.length = job.kept.size[0] if job.kept.depth else 1, positions(&job.summed)
     job.chunks = ceil_div(job.length, kSumChunk)
     cdef bint side_by_side = job.length < kSumLanes or (job.across >= 8 and outputs_are_closer(&job))

@@ -9,11 +9,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convdrop._backend import cpu_scatter
 from convdrop._backend.protocol import ConvPass, ConvRun, Device, Draw, Mask, Memory, Operand, PoolMode, Span
 from convdrop._dtypes import DType
 from convdrop._geometry import Geometry
 from convdrop._layout import Shape, Strides
-from convdrop._native import dropout, elementwise, indexing, memory, normalize, planner, pool, reduce, repeats, runtime
+from convdrop._native import (
+    dropout,
+    elementwise,
+    indexing,
+    memory,
+    normalize,
+    planner,
+    pool,
+    reduce,
+    repeats,
+    rescale,
+    runtime,
+)
 
 
 @lru_cache(maxsize=1024)
@@ -62,7 +75,7 @@ class CpuBackend:
         elementwise.apply(name, dtype, out, operands)
 
     def sum(self, term: str, out: Operand, shape: Shape, operands: Sequence[Operand]) -> None:
-        reduce.sum(term, out, shape, operands)
+        (rescale.rescale if term in rescale.KINDS else reduce.sum)(term, out, shape, operands)
 
     def batch_norm(
         self,
@@ -93,7 +106,10 @@ class CpuBackend:
         indexing.gather(out, source, offsets)
 
     def scatter(self, target: Operand, values: Operand, offsets: Operand, add: bool) -> None:
-        indexing.scatter(target, values, offsets, add)
+        if add and cpu_scatter.may_have_long_chain(target, offsets):
+            cpu_scatter.add_with_long_chains(target, values, offsets)
+        else:
+            indexing.scatter(target, values, offsets, add)
 
     def argsort(self, out: Operand, keys: Operand) -> None:
         # A stable order has one answer, so NumPy's will do.

@@ -7,6 +7,9 @@ from convdrop._dtypes import DType
 from convdrop._geometry import Geometry
 from convdrop._layout import Shape, Strides
 
+# A reduction of more terms is not added up as one chain in float32. It is kLongestChain of include/contract.h.
+LONGEST_CHAIN = 65536
+
 
 class Device(str):
     """A device's name, such as "cpu", with PyTorch's `type` and `index`."""
@@ -94,6 +97,10 @@ class Backend(Protocol):
         """Sums one of CONVDROP_TERMS over the axes on which the dense `out` has size 1.
 
         Operands broadcast to `shape`. All are float32, all float64 or, for "copy", all int64.
+
+        Other terms are those of include/moments.h, on floats. "mean" takes `x`. "rescale_squares", "rescale_cubes" and
+        "rescale_powers" take `x`, its center or 0, the plain sum of squares about that, and eps or the exponent. They
+        give the scale, and the first two replace that sum wherever the scale is not 1.
         """
 
     def batch_norm(
@@ -107,8 +114,8 @@ class Backend(Protocol):
     ) -> bool:
         """The operators of _ops/normalize.py on (N, C, ...) at once, or False if that would be no faster here.
 
-        `affine` is the weight and bias. `moments` is the mean and variance or, if it `measures` them, takes the mean
-        and the sum of squares about it. All of those are (C,).
+        `affine` is the weight and bias. `moments` is the mean and variance or, if it `measures` them, takes the mean,
+        the sum of squares about it and the scale of "rescale_cubes". All of those are (C,).
         """
 
     def batch_norm_backward(
@@ -132,7 +139,10 @@ class Backend(Protocol):
         """out[i] = the element that lies offsets[i] elements past source[i]. Shapes are equal; offsets are int64."""
 
     def scatter(self, target: Operand, values: Operand, offsets: Operand, add: bool) -> None:
-        """The reverse of `gather`, as if one i at a time in row-major order. Only floats are added."""
+        """The reverse of `gather`, as if one i at a time in row-major order. Only floats are added.
+
+        A target that over LONGEST_CHAIN values reach adds them in float64.
+        """
 
     def argsort(self, out: Operand, keys: Operand) -> None:
         """Sorts each row stably, with NaN last. Both are 2-D and row-major; keys are floats or int64."""

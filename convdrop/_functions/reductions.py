@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import inf, isinf
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +12,9 @@ from convdrop._dtypes import bool_, int64
 from convdrop._functions.extremes import amax, amin
 from convdrop._functions.operands import as_floats, as_tensor
 from convdrop._functions.shapes import without_axes
+from convdrop._layout import Shape
 from convdrop._ops import arithmetic as ops
-from convdrop._ops.normalize import count_of, moments
+from convdrop._ops import moments
 from convdrop._ops.views import cast, sum_axes
 
 if TYPE_CHECKING:
@@ -32,13 +34,20 @@ def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = 
 
 
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
-    """The sum divided by the count."""
+    """The sum divided by the count. It never lies outside the range of the elements."""
     x = as_floats("mean", "input", _converted("mean", input, dtype))
-    summed = axes("mean", dim, x.ndim)
-    return ops.div(sum_axes(x, summed, flag("mean", "keepdim", keepdim)), count_of(x, summed))
+    return moments.mean(x, axes("mean", dim, x.ndim), flag("mean", "keepdim", keepdim))
 
 
-def _variance(call: str, input: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: Any) -> Tensor:
+def _spread(
+    call: str,
+    measure: Callable[[Tensor, Shape, float], Tensor],
+    input: Tensor,
+    dim: Dims,
+    unbiased: bool | None,
+    keepdim: bool,
+    correction: Any,
+) -> Tensor:
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     if unbiased is not None and correction is not None:
@@ -46,8 +55,8 @@ def _variance(call: str, input: Tensor, dim: Dims, unbiased: bool | None, keepdi
     lost = 1 if unbiased is None else flag(call, "unbiased", unbiased)
     x = as_floats(call, "input", input)
     summed = axes(call, dim, x.ndim)
-    freedom = count_of(x, summed) - (lost if correction is None else real(call, "correction", correction))
-    return without_axes(call, moments(x, summed)[1] / max(freedom, 0), summed, keepdim)
+    freedom = moments.count_of(x, summed) - (lost if correction is None else real(call, "correction", correction))
+    return without_axes(call, measure(x, summed, max(freedom, 0)), summed, keepdim)
 
 
 def var(
@@ -59,7 +68,7 @@ def var(
     correction: float | None = None,
 ) -> Tensor:
     """The squares about the mean, summed and divided by the count less `correction`, which is 1 by default."""
-    return _variance("var", input, dim, unbiased, keepdim, correction)
+    return _spread("var", moments.variance, input, dim, unbiased, keepdim, correction)
 
 
 def std(
@@ -71,7 +80,7 @@ def std(
     correction: float | None = None,
 ) -> Tensor:
     """The square root of `var`."""
-    return ops.root_of_squares(_variance("std", input, dim, unbiased, keepdim, correction))
+    return _spread("std", moments.deviation, input, dim, unbiased, keepdim, correction)
 
 
 def norm(input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False) -> Tensor:
@@ -84,14 +93,30 @@ def norm(input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim
     if isinf(order):
         result = (amax if order == inf else amin)(x.abs(), summed, True)
     elif order == 2:
-        result = ops.root_of_squares(ops.mul.summed(summed, x, x))
+        result = moments.euclidean_norm(x, summed)[0]
     elif order in (0, 1):
         result = sum_axes(x.abs() if order else cast(x != 0, x.dtype), summed, True)
-    else:
+    elif order < 1:
         # Below 1 the power is infinitely steep at 0. `where` drops that slope; the sign of 0 would make it NaN.
-        total = sum_axes((ops.where(x == 0, 0, x.abs()) if order < 1 else x.abs()) ** order, summed, True)
-        result = ops.where(total == 0, 0, ops.where(total == 0, 1, total) ** ops.div(1, ops.constant(order, x)))
+        result = _root_of_powers(ops.where(x == 0, 0, x.abs()), order, summed)
+    else:
+        sizes, rescale = moments.sizes_for_powers(x, summed, order)
+        result = ops.div(_root_of_powers(sizes, order, summed), rescale)
     return without_axes("norm", result, summed, keepdim)
+
+
+def _root_of_powers(sizes: Tensor, order: float, summed: Shape) -> Tensor:
+    total = sum_axes(sizes**order, summed, True)
+    return ops.where(total == 0, 0, ops.where(total == 0, 1, total) ** ops.div(1, ops.constant(order, sizes)))
+
+
+def with_length(call: str, direction: Tensor, length: Tensor, summed: Shape) -> Tensor:
+    """`direction * (length / norm)`, where the norm is that of `direction` over the axes `summed`."""
+    if not summed:
+        return direction * (length / direction.abs())
+    size, rescale = moments.euclidean_norm(as_floats(call, "the direction", direction), summed)
+    # The quotient's gradient divides by the norm twice, so that is rescaled too.
+    return direction * (length / ops.mul(size, rescale) * rescale)
 
 
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:

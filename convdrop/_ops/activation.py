@@ -2,7 +2,18 @@
 
 from convdrop._graph.record import zero_gradient
 from convdrop._graph.variable import V
-from convdrop._ops.arithmetic import NORMAL_PEAK, add, compare, exp, minimum, mul, sub, where
+from convdrop._ops.arithmetic import (
+    NORMAL_PEAK,
+    add,
+    compare,
+    exp,
+    minimum,
+    mul,
+    mul_into_gate,
+    mul_saturated,
+    sub,
+    where,
+)
 from convdrop._ops.operator import Operator
 
 relu: Operator = Operator("relu", a=lambda c, result: _where_positive(c, result))
@@ -25,6 +36,14 @@ sigmoid: Operator = Operator("sigmoid", a=lambda c, result: _sigmoid_backward(c,
 _sigmoid_backward: Operator = Operator(
     "sigmoid_backward", a=lambda c, y: _sigmoid_backward(c, y), y=lambda c, a, y: mul(mul(c, a), sub(1, add(y, y)))
 )
+_saturated_sigmoid_backward: Operator = Operator(
+    "saturated_sigmoid_backward",
+    a=lambda c, y: _sigmoid_backward(c, y),
+    y=lambda c, a, y: mul(mul_saturated(c, a), sub(1, add(y, y))),
+)
+
+# a * gate, where the gate is a function of `a` that goes from 0 to 1. It has its limits at both infinities.
+gated: Operator = Operator("gated", a=lambda c, gate: mul(c, gate), gate=lambda c, a: mul_saturated(c, a))
 
 
 def _elu_gradient(c: V, a: V, alpha: float) -> V:
@@ -44,8 +63,8 @@ softplus: Operator = Operator("softplus", a=_softplus_gradient, beta=None, thres
 
 
 def _gelu_curvature(c: V, a: V) -> V:
-    square = mul(a, a)
-    return mul(c, mul(mul(exp(mul(square, -0.5)), NORMAL_PEAK), sub(2, square)))
+    square = mul_into_gate(a, a)
+    return mul(c, mul_saturated(mul(exp(mul(square, -0.5)), NORMAL_PEAK), sub(2, square)))
 
 
 gelu: Operator = Operator("gelu", a=lambda c, a: mul(c, _gelu_slope(a)))
@@ -54,9 +73,9 @@ _gelu_slope: Operator = Operator("gelu_slope", a=_gelu_curvature)
 
 def _gelu_tanh_gradient(c: V, a: V) -> V:
     # Past the bound the gate is 0 or 1 anyway, and an overflow would make its slope NaN.
-    cubic, linear = mul(minimum(mul(a, a), 1e4), 0.07135481627260025), 1.5957691216057308
-    gate = sigmoid(mul(a, add(cubic, linear)))
-    return mul(c, add(gate, mul(_sigmoid_backward(a, gate), add(mul(cubic, 3), linear))))
+    cubic, linear = mul(minimum(mul_into_gate(a, a), 1e4), 0.07135481627260025), 1.5957691216057308
+    gate = sigmoid(mul_into_gate(a, add(cubic, linear)))
+    return mul(c, add(gate, mul(_saturated_sigmoid_backward(a, gate), add(mul(cubic, 3), linear))))
 
 
 gelu_tanh: Operator = Operator("gelu_tanh", a=_gelu_tanh_gradient)

@@ -31,6 +31,14 @@ add: Operator = Operator("add", a=_passed, b=_passed)
 sub: Operator = Operator("sub", a=_passed, b=lambda c: neg(c))
 mul: Operator = Operator("mul", a=lambda c, b: mul(c, b), b=lambda c, a: mul(c, a))
 div: Operator = Operator("div", a=lambda c, b: div(c, b), b=lambda c, a, b: neg(mul(c, div(div(a, b), b))))
+# 0 times an infinity is 0: for a term whose weight may be 0.
+absorbing_mul: Operator = Operator(
+    "absorbing_mul", a=lambda c, b: absorbing_mul(c, b), b=lambda c, a: absorbing_mul(c, a)
+)
+# c * a, for a `c` that is 0 wherever `a` is huge, and must stay 0 there. See kSaturated in include/arithmetic.h.
+mul_saturated: Operator = Operator("mul_saturated", a=lambda c, b: mul_saturated(c, b), b=lambda c, a: mul(c, a))
+# a * b, on its way into a function that is flat wherever either is huge.
+mul_into_gate: Operator = Operator("mul", a=lambda c, b: mul_saturated(c, b), b=lambda c, a: mul_saturated(c, a))
 neg: Operator = Operator("neg", a=lambda c: neg(c))
 add_scaled: Operator = Operator("add_scaled", a=_passed, b=lambda c, scale: mul(c, scale), scale=None)
 floor_divide: Operator = Operator("floor_divide", a=zero_gradient, b=zero_gradient)
@@ -74,8 +82,8 @@ exp: Operator = Operator("exp", a=lambda c, result: mul(c, result))
 log: Operator = Operator("log", a=lambda c, a: div(c, a))
 log2: Operator = Operator("log2", a=lambda c, a: div(c, mul(a, LN2)))
 log1p: Operator = Operator("log1p", a=lambda c, a: div(c, add(a, 1)))
-erf: Operator = Operator("erf", a=lambda c, a: mul(c, mul(exp(neg(mul(a, a))), TWO_BY_ROOT_PI)))
-erfc: Operator = Operator("erfc", a=lambda c, a: mul(c, mul(exp(neg(mul(a, a))), -TWO_BY_ROOT_PI)))
+erf: Operator = Operator("erf", a=lambda c, a: mul(c, mul(exp(neg(mul_into_gate(a, a))), TWO_BY_ROOT_PI)))
+erfc: Operator = Operator("erfc", a=lambda c, a: mul(c, mul(exp(neg(mul_into_gate(a, a))), -TWO_BY_ROOT_PI)))
 
 
 def _by_base(c: V, a: V, b: V | float) -> V:
@@ -112,9 +120,3 @@ def whole_power(x: V, exponent: int) -> V:
         return mul(c, mul(exponent, x if exponent == 2 else whole_power(x, exponent - 1)))
 
     return record("pow", product if exponent > 0 else elementwise("div", 1, product), ("input", x, gradient, x))
-
-
-def root_of_squares(squares: V) -> V:
-    """A square root whose derivatives at 0 are 0, as a norm's are."""
-    zero = compare("eq", squares, 0)
-    return where(zero, 0, sqrt(where(zero, 1, squares)))

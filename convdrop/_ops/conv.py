@@ -5,6 +5,7 @@ from convdrop._geometry import Geometry
 from convdrop._graph.record import record
 from convdrop._graph.variable import V
 from convdrop._layout import Shape
+from convdrop._ops import long_chains
 from convdrop._ops.views import sum_axes
 
 
@@ -14,7 +15,8 @@ def conv_forward(x: V, weight: V, bias: V | None, geometry: Geometry, like: V | 
     if geometry.is_empty:
         _fill_with_bias(out, bias)
     else:
-        out.storage.backend.conv_forward(out, x._array, weight._array, None if bias is None else bias._array, geometry)
+        run = long_chains.forward if long_chains.is_long(geometry, False) else out.storage.backend.conv_forward
+        run(out, x._array, weight._array, None if bias is None else bias._array, geometry)
     return record(
         "convolution",
         out,
@@ -29,9 +31,8 @@ def conv_input_grad(g: V, weight: V, bias: V | None, geometry: Geometry, like: V
     if geometry.is_empty:
         _fill_with_bias(out, bias)
     else:
-        out.storage.backend.conv_input_grad(
-            out, g._array, weight._array, None if bias is None else bias._array, geometry
-        )
+        run = long_chains.input_grad if long_chains.is_long(geometry, True) else out.storage.backend.conv_input_grad
+        run(out, g._array, weight._array, None if bias is None else bias._array, geometry)
     return record(
         "transposed convolution",
         out,

@@ -1,62 +1,41 @@
-"""Moments, and normalisation by them. In every rule, `c` is the cotangent."""
+"""Normalisation by the moments of _ops/moments.py. In every rule, `c` is the cotangent."""
 
 from collections.abc import Sequence
-from math import prod
 from typing import NamedTuple
 
-from convdrop._array import Array
+from convdrop._array import Array, elementwise
 from convdrop._graph.mode import Recording, state
 from convdrop._graph.record import record_jointly
 from convdrop._graph.variable import V
 from convdrop._layout import Shape
 from convdrop._ops.arithmetic import add, div, mul, neg, rsqrt
+from convdrop._ops.moments import centered_product, count_of, inverse_deviation, moments, rescaled_product
 from convdrop._ops.operator import Operator
 from convdrop._ops.views import reshape, sum_axes, sum_to
 
-centered_square: Operator = Operator(
-    "centered_square",
-    x=lambda c, x, mean: mul(_centered_product(c, x, mean), 2),
-    mean=lambda c, x, mean: mul(_centered_product(c, x, mean), -2),
-)
-_centered_product: Operator = Operator(
-    "centered_product",
-    a=lambda c, x, mean: _centered_product(c, x, mean),
-    x=lambda c, a: mul(c, a),
-    mean=lambda c, a: neg(mul(c, a)),
-)
 # (x - mean) * scale + shift
 _normalize: Operator = Operator(
     "normalize",
     x=lambda c, scale: mul(c, scale),
     mean=lambda c, scale: neg(mul(c, scale)),
-    scale=lambda c, x, mean: _centered_product(c, x, mean),
+    scale=lambda c, x, mean: centered_product(c, x, mean, 1),
     shift=lambda c: c,
 )
-# a * scale + (x - mean) * slope + shift
+# (a * scale + (x - mean) * slope) * rescale + shift. The kernel is handed `scale * rescale`.
 _normalize_backward: Operator = Operator(
     "normalize_backward",
-    a=lambda c, scale: mul(c, scale),
-    scale=lambda c, a: mul(c, a),
-    x=lambda c, slope: mul(c, slope),
-    mean=lambda c, slope: neg(mul(c, slope)),
-    slope=lambda c, x, mean: _centered_product(c, x, mean),
+    a=lambda c, scale, rescale: rescaled_product(c, scale, rescale),
+    scale=lambda c, a, rescale: rescaled_product(c, a, rescale),
+    x=lambda c, slope, rescale: rescaled_product(c, slope, rescale),
+    mean=lambda c, slope, rescale: neg(rescaled_product(c, slope, rescale)),
+    slope=lambda c, x, mean, rescale: centered_product(c, x, mean, rescale),
     shift=lambda c: c,
+    rescale=None,
 )
 
 
-def count_of(x: V, axes: Shape) -> int:
-    return prod([x._array.shape[axis] for axis in axes])
-
-
-def moments(x: V, axes: Shape) -> tuple[V, V]:
-    """The mean, and the sum of squares about it. Both have size 1 on `axes`."""
-    mean = div(sum_axes(x, axes, True), count_of(x, axes))
-    return mean, centered_square.summed(axes, x, mean)
-
-
-def _scales(variance: V, weight: V | None, eps: float) -> tuple[V, V]:
-    inverse = rsqrt(add(variance, eps))
-    return inverse, inverse if weight is None else mul(inverse, weight)
+def _weighted(inverse: V, weight: V | None, affine: Shape) -> V:
+    return inverse if weight is None else mul(inverse, reshape(weight, affine))
 
 
 def _shaped(x: V | None, shape: Shape) -> V | None:
@@ -67,9 +46,8 @@ def _array(x: V | None) -> Array | None:
     return None if x is None else x._array
 
 
-def _apply(x: V, mean: V, variance: V, weight: V | None, bias: V | None, affine: Shape, eps: float) -> V:
-    shift = _shaped(bias, affine)
-    return _normalize(x, mean, _scales(variance, _shaped(weight, affine), eps)[1], 0 if shift is None else shift)
+def _apply(x: V, mean: V, scale: V, bias: V | None, affine: Shape) -> V:
+    return _normalize(x, mean, scale, 0 if bias is None else reshape(bias, affine))
 
 
 def channel_shape(x: V) -> Shape:
@@ -84,7 +62,8 @@ def normalize_channels(x: V, mean: V, variance: V, weight: V | None, bias: V | N
         if array.storage.backend.batch_norm(out, array, given, affine, eps, False):
             return x._of(out)
     shape = channel_shape(x)
-    return _apply(x, reshape(mean, shape), reshape(variance, shape), weight, bias, shape, eps)
+    center, inverse = reshape(mean, shape), rsqrt(add(reshape(variance, shape), eps))
+    return _apply(x, center, _weighted(inverse, weight, shape), bias, shape)
 
 
 class _Standardization(NamedTuple):
@@ -94,24 +73,24 @@ class _Standardization(NamedTuple):
     eps: float
     given: Shape  # the shape in which the weight and bias were passed
 
-    def forward(self, x: V, weight: V | None, bias: V | None) -> tuple[Array, Array, Array]:
+    def forward(self, x: V, weight: V | None, bias: V | None) -> tuple[Array, list[Array]]:
         array, backend = x._array, x._array.storage.backend
         if self.by_channel:
-            out, measured = array.empty_like(), [Array.empty(backend, array.dtype, array.shape[1:2]) for _ in range(2)]
+            out, measured = array.empty_like(), [Array.empty(backend, array.dtype, array.shape[1:2]) for _ in range(3)]
             if backend.batch_norm(out, array, measured, (_array(weight), _array(bias)), self.eps, True):
-                return out, measured[0], measured[1]
+                return out, measured
             del out
         with Recording(False):
-            mean, squares = moments(x, self.axes)
-            result = _apply(x, mean, div(squares, count_of(x, self.axes)), weight, bias, self.affine, self.eps)
-        flat = (mean._array.size,)
-        return result._array, mean._array.reshaped(flat), squares._array.reshaped(flat)
+            mean, squares, rescale = moments(x, self.axes, self.eps)
+            inverse = inverse_deviation(squares, count_of(x, self.axes), self.eps, rescale)
+            result = _apply(x, mean, mul(_weighted(inverse, weight, self.affine), rescale), bias, self.affine)
+        return result._array, [each._array.reshaped((each._array.size,)) for each in (mean, squares, rescale)]
 
     def backward(self, c: V, wanted: Sequence[bool], x: V, weight: V | None, *measured: Array) -> list[V | None]:
         array, backend = x._array, x._array.storage.backend
         if state.recording:
             # Higher derivatives go through the moments, so they are measured again with their history.
-            return self._gradients(c, wanted, x, weight, *moments(x, self.axes))
+            return self._gradients(c, wanted, x, weight, *moments(x, self.axes, self.eps))
         if self.by_channel:
             found = [array.empty_like() if wanted[0] else None]
             found += [Array.empty(backend, array.dtype, self.given) if needed else None for needed in wanted[1:]]
@@ -123,14 +102,19 @@ class _Standardization(NamedTuple):
 
     def _gradients(self, c: V, wanted: Sequence[bool], x: V, weight: V | None, *measured: V) -> list[V | None]:
         """One rule covers the paths through the moments too, in three passes over `x`."""
-        (mean, squares), count, affine = measured, count_of(x, self.axes), self.affine
-        inverse, scale = _scales(div(squares, count), _shaped(weight, affine), self.eps)
+        (mean, squares, rescale), count, affine = measured, count_of(x, self.axes), self.affine
+        # `inverse`, `scale` and `centered` are those of the rescaled input.
+        inverse = inverse_deviation(squares, count, self.eps, rescale)
+        scale = _weighted(inverse, weight, affine)
         uniform = tuple([axis for axis in self.axes if affine[axis] == 1])
-        plain, centered = sum_axes(c, uniform, True), _centered_product.summed(uniform, c, x, mean)
+        plain, centered = sum_axes(c, uniform, True), centered_product.summed(uniform, c, x, mean, rescale)
         by_input = None
         if wanted[0]:
             shift, slope = (div(sum_to(mul(total, scale), mean._array.shape), -count) for total in (plain, centered))
-            by_input = _normalize_backward(c, scale, x, mean, mul(slope, mul(inverse, inverse)), shift)
+            others = x, mean, mul(mul(slope, rescale), mul(inverse, inverse)), mul(shift, rescale), rescale
+            factor = elementwise("mul", scale._array, rescale._array)
+            values = elementwise("normalize_backward", c._array, factor, *[each._array for each in others])
+            by_input = _normalize_backward.record(values, (c, scale, *others))
         by_weight = sum_to(mul(centered, inverse), affine) if wanted[1] else None
         by_bias = sum_to(plain, affine) if wanted[2] else None
         return [by_input, _shaped(by_weight, self.given), _shaped(by_bias, self.given)]
@@ -138,7 +122,7 @@ class _Standardization(NamedTuple):
 
 def standardize(
     x: V, axes: Shape, weight: V | None, bias: V | None, affine: Shape, eps: float
-) -> tuple[V, Array, Array]:
+) -> tuple[V, list[Array]]:
     """`x` normalised by its own `moments` over `axes`, then those as vectors.
 
     `weight` and `bias` have one shape, and are viewed as `affine` to broadcast against `x`.
@@ -148,6 +132,6 @@ def standardize(
         affine = tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
     by_channel = len(shape) > 2 and 0 not in shape and axes == (0, *range(2, len(shape))) and affine == channel_shape(x)
     plan = _Standardization(axes, affine, by_channel, eps, () if given is None else given._array.shape)
-    out, mean, squares = plan.forward(x, weight, bias)
+    out, measured = plan.forward(x, weight, bias)
     operands = {"input": x, "weight": weight, "bias": bias}
-    return record_jointly("normalization", out, operands, plan.backward, x, weight, mean, squares), mean, squares
+    return record_jointly("normalization", out, operands, plan.backward, x, weight, *measured), measured

@@ -3,8 +3,8 @@
 from math import prod
 
 from convdrop._array import Array, elementwise
-from convdrop._backend.protocol import PoolMode
-from convdrop._dtypes import int64
+from convdrop._backend.protocol import LONGEST_CHAIN, PoolMode
+from convdrop._dtypes import float32, float64, int64
 from convdrop._graph.mode import state
 from convdrop._graph.record import record
 from convdrop._graph.variable import V
@@ -35,12 +35,22 @@ def run(mode: PoolMode, array: Array, windows: Windows, marks: Array | None = No
     return out
 
 
+def _added(mode: PoolMode, array: Array, windows: Windows, marks: Array | None = None) -> Array:
+    """A window that is too long for a chain in float32 is added in float64."""
+    if array.dtype is not float32 or windows.longest <= LONGEST_CHAIN:
+        return run(mode, array, windows, marks)
+    if marks is not None:
+        wide = indices_of(marks)
+        marks = Array(wide.storage, wide.address, wide.shape, wide.strides, float64)
+    return run(mode, array.copy(float64), windows, marks).copy(float32)
+
+
 def indices_of(marks: Array) -> Array:
     return marks if marks.dtype is int64 else elementwise("mark_to_index", marks, result=int64)
 
 
 def window_sum(x: V, windows: Windows) -> V:
-    return record("pool", run("sum", x._array, windows), ("input", x, lambda c: window_sum(c, windows.adjoint)))
+    return record("pool", _added("sum", x._array, windows), ("input", x, lambda c: window_sum(c, windows.adjoint)))
 
 
 def window_max(x: V, windows: Windows, marked: bool) -> tuple[V, Array | None]:
@@ -52,7 +62,7 @@ def window_max(x: V, windows: Windows, marked: bool) -> tuple[V, Array | None]:
 
 
 def _unmark(c: V, marks: Array, windows: Windows) -> V:
-    out = run("unmark", c._array, windows.adjoint, marks)
+    out = _added("unmark", c._array, windows.adjoint, marks)
     return record("max_pool backward", out, ("grad_output", c, _marked, marks, windows))
 
 

@@ -31,6 +31,27 @@ CONVDROP_INLINE T lesser(T a, T b) {
     return (b < a) | (b != b) ? b : a;
 }
 
+// A product in which 0 times an infinity is 0, as a term with no weight is.
+template <class T>
+CONVDROP_INLINE T absorbing_product(T a, T b) {
+    T product = a * b;
+    return (product != product) & (a == a) & (b == b) ? T(0) : product;
+}
+
+// Beyond it every gate, such as the logistic function, is exactly 0 or 1, and has no slope. A factor that is held within
+// it changes no product with such a 0, but cannot make one NaN.
+constexpr int kSaturated = 10000;
+
+template <class T>
+CONVDROP_INLINE T saturated_below(T x) {
+    return x < T(-kSaturated) ? T(-kSaturated) : x;
+}
+
+template <class T>
+CONVDROP_INLINE T saturated(T x) {
+    return x > T(kSaturated) ? T(kSaturated) : saturated_below(x);
+}
+
 // Towards zero. Processors disagree on what is out of range: here it saturates, and NaN gives 0.
 template <class T>
 CONVDROP_INLINE int64_t truncated(T x) {

@@ -14,6 +14,7 @@ namespace convdrop {
 constexpr int64_t kWeightGradChunk = 512;
 constexpr int64_t kSumChunk = 4096;
 constexpr int64_t kSumLanes = 32;
+constexpr int64_t kLongestChain = 65536;
 
 CONVDROP_INLINE float square_root(float x) { return __builtin_sqrtf(x); }
 CONVDROP_INLINE double square_root(double x) { return __builtin_sqrt(x); }

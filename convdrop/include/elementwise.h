@@ -51,20 +51,30 @@
     X(kFloats, T, sigmoid, (T a), logistic(a)) \
     X(kFloats, T, cosine_of_turns, (T a), point_on_circle((a >= 0) & (a <= 1) ? a : 0).even) \
     X(kFloats, T, elu, (T a, T alpha), a > 0 ? a : alpha * rounded(exponential_minus_one(a))) \
-    X(kFloats, T, gelu, (T a), a * normal_cdf(a)) \
-    X(kFloats, T, gelu_tanh, (T a), a * logistic(a * fused(a * a, T(0.07135481627260025), T(1.5957691216057308)))) \
+    X(kFloats, T, gelu, (T a), saturated_below(a) * normal_cdf(a)) \
+    X(kFloats, T, gelu_tanh, (T a), saturated_below(a) * logistic(a * fused(a * a, T(0.07135481627260025), T(1.5957691216057308)))) \
     X(kFloats, T, softplus, (T a, T beta, T threshold), a * beta > threshold ? a : soft_ramp(a * beta) / beta) \
+    X(kFloats, T, absorbing_mul, (T a, T b), absorbing_product(a, b)) \
+    X(kFloats, T, gated, (T a, T gate), saturated_below(a) * gate) \
+    X(kFloats, T, mul_saturated, (T c, T a), c * saturated(a)) \
+    X(kFloats, T, saturated_sigmoid_backward, (T a, T y), saturated(a) * (y * (1 - y))) \
     X(kFloats, T, leak, (T a, T gate, T slope), gate > 0 ? a : a * slope) \
     X(kFloats, T, where_positive, (T a, T gate), gate <= 0 ? T(0) : a) \
     X(kFloats, T, scale_or_drop, (T a, T scale), scale == 0 ? T(0) : a * scale) \
     X(kFloats, T, tanh_backward, (T c, T y), c * fused(-y, y, T(1))) \
     X(kFloats, T, sigmoid_backward, (T c, T y), c * (y * (1 - y))) \
-    X(kFloats, T, gelu_slope, (T a), fused(a * T(0.3989422804014327), exponential(T(-0.5) * a * a), normal_cdf(a))) \
+    X(kFloats, T, gelu_slope, (T a), fused(saturated(a) * T(0.3989422804014327), exponential(T(-0.5) * a * a), normal_cdf(a))) \
     X(kFloats, T, centered_square, (T x, T mean), (x - mean) * (x - mean)) \
-    X(kFloats, T, centered_product, (T c, T x, T mean), c * (x - mean)) \
+    X(kFloats, T, centered_product, (T c, T x, T mean, T rescale), c * (x * rescale - mean * rescale)) \
+    X(kFloats, T, rescaled_abs, (T a, T rescale), magnitude(a) * rescale) \
+    X(kFloats, T, rescaled_sign, (T a, T rescale), a > 0 ? rescale : a < 0 ? -rescale : T(0)) \
+    X(kFloats, T, unscaled_root, (T squares, T rescale), square_root(squares) / rescale) \
+    X(kFloats, T, unscaled_mean, (T squares, T count, T rescale), squares / count / rescale / rescale) \
+    X(kFloats, T, inverse_deviation, (T squares, T count, T eps, T rescale), 1 / square_root(squares / count + eps * rescale * rescale)) \
     X(kFloats, T, normalize, (T x, T mean, T scale, T shift), fused(x - mean, scale, shift)) \
-    X(kFloats, T, normalize_backward, (T c, T scale, T x, T mean, T slope, T shift), fused(c, scale, fused(x - mean, slope, shift))) \
+    X(kFloats, T, normalize_backward, (T c, T scale, T x, T mean, T slope, T shift, T rescale), fused(c, scale, fused((x - mean) * rescale, slope, shift))) \
     X(kFloats, T, blend, (T a, T keep, T b, T take), fused(a, keep, b * take)) \
+    X(kFloats, T, blend_unscaled, (T a, T keep, T b, T take, T rescale), fused(a, keep, b * take / rescale / rescale)) \
     X(kFloats, T, blend_square, (T a, T keep, T b, T take), fused(a, keep, b * b * take)) \
     X(kFloats, T, adam_step, (T a, T keep, T mean, T square, T eps, T rate), fused(mean / (square_root(square) + eps), -rate, a * keep)) \
     X(kFloats, int64_t, mark_to_index, (T mark), bits_of(mark))
@@ -77,7 +87,7 @@ namespace convdrop {
 
 typedef uint8_t Flag;
 enum Types { kAll, kFloats, kIntegers };
-constexpr int kMaxOperands = 6;
+constexpr int kMaxOperands = 7;
 
 // log(1 + exp(x))
 template <class T>

@@ -8,8 +8,10 @@ import convdrop as cd
 import convdrop.nn.functional as F
 from convdrop._arguments import integers
 from convdrop._backend import StandardFloatMode
+from convdrop._functions.operands import as_floats
+from convdrop._functions.reductions import with_length
 from convdrop._host import upload
-from convdrop._ops import activation
+from convdrop._ops import activation, moments
 from convdrop._ops import arithmetic as ops
 from convdrop._ops.inplace import update
 from convdrop._ops.normalize import standardize
@@ -44,15 +46,15 @@ def hardsigmoid(input: Tensor) -> Tensor:
 
 
 def hardswish(input: Tensor) -> Tensor:
-    return input * hardsigmoid(input)
+    return activation.gated(input, hardsigmoid(input))
 
 
 def silu(input: Tensor) -> Tensor:
-    return input * input.sigmoid()
+    return activation.gated(input, input.sigmoid())
 
 
 def mish(input: Tensor) -> Tensor:
-    return input * F.softplus(input).tanh()
+    return activation.gated(input, F.softplus(input).tanh())
 
 
 def selu(input: Tensor) -> Tensor:
@@ -115,7 +117,7 @@ def rms_norm(
 ) -> Tensor:
     axes = _trailing_axes("rms_norm", input, normalized_shape, weight=weight)
     eps = {4: 2.0**-23, 8: 2.0**-52}[input.dtype.itemsize] if eps is None else eps
-    scaled = input * (input.square().mean(axes, True) + eps).rsqrt()
+    scaled = moments.over_root_mean_square(as_floats("rms_norm", "input", input), axes, eps)
     return scaled if weight is None else scaled * weight
 
 
@@ -141,8 +143,8 @@ def instance_norm(
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    others = [axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim]
-    return v * (g / (v.norm(2, others, True) if others else v.abs()))
+    others = tuple([axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim])
+    return with_length("weight_norm", v, g, others)
 
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
@@ -179,9 +181,14 @@ def l1_loss(input: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
     return _reduced((input - target).abs(), REDUCTIONS[reduction])
 
 
+# A square that is left unselected passes on no gradient, even where it is infinite.
+_square = Operator("mul", a=lambda c, a: ops.absorbing_mul(c, ops.mul(2, a)), same=None)
+
+
 def _huber(input: Tensor, target: Tensor, delta: float) -> Tensor:
     size = (input - target).abs()
-    return cd.where(size < delta, (input - target).square() * 0.5, (size - delta / 2) * delta)
+    near, error = size < delta, input - target
+    return cd.where(near, _square(error, error) * 0.5, (size - delta / 2) * delta)
 
 
 def huber_loss(input: Tensor, target: Tensor, reduction: int = 1, delta: float = 1.0) -> Tensor:

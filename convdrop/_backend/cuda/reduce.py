@@ -4,14 +4,14 @@ import struct
 from collections.abc import Sequence
 from functools import lru_cache
 
-from convdrop._backend.cuda import pairwise, source
+from convdrop._backend.cuda import moments, pairwise, source
 from convdrop._backend.cuda.launch import Launch, divisors, loops_over, nest, over_threads, volume
 from convdrop._backend.cuda.queue import Queue
 from convdrop._backend.cuda.tiles import ceil_div
 from convdrop._backend.protocol import Operand
 from convdrop._layout import Shape, Strides, broadcast_strides
 
-_TERM_OPERANDS = 3
+_TERM_OPERANDS = 4
 _ADDRESSES = struct.Struct(f"{1 + _TERM_OPERANDS}Q")
 
 
@@ -40,6 +40,16 @@ def _plan(
 
 
 def sum_term(queue: Queue, term: str, out: Operand, shape: Shape, operands: Sequence[Operand]) -> None:
+    if term in moments.RESCALINGS:
+        moments.rescale(queue, term, out, shape, operands)
+    elif term == "mean":
+        _add_up(queue, "copy", out, shape, operands)
+        moments.take_means(queue, out, shape, operands[0])
+    else:
+        _add_up(queue, term, out, shape, operands)
+
+
+def _add_up(queue: Queue, term: str, out: Operand, shape: Shape, operands: Sequence[Operand]) -> None:
     operands = [*operands, *[operands[0]] * (_TERM_OPERANDS - len(operands))]
     layouts, addresses = tuple([(each.shape, each.strides) for each in operands]), [each.address for each in operands]
     launch, chunks, results = _plan(term, shape, (out.shape, out.strides), layouts)

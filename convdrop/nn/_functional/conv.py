@@ -8,6 +8,7 @@ from convdrop._backend.protocol import ConvPass
 from convdrop._functions.operands import as_floats
 from convdrop._geometry import Geometry
 from convdrop._ops.conv import conv_forward, conv_input_grad
+from convdrop._ops.long_chains import is_long
 from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
 from convdrop.nn._functional.repeats import Convolution, repeating
 
@@ -30,6 +31,9 @@ def _convolve(
     if len(x._array.shape) < rank + 2:
         return returned(primitive(x.unsqueeze(0), w, b, geometry).squeeze(0), input, weight, bias), None
     y = primitive(x, w, b, geometry)
+    if is_long(geometry, not is_forward):
+        # No single plan stands for it, so it leaves no recipe.
+        return returned(y, input, weight, bias), None
     return returned(y, input, weight, bias), (which, x, w, y, geometry) if is_forward else (which, y, w, x, geometry)
 
 

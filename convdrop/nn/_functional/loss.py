@@ -7,8 +7,9 @@ from convdrop._arguments import choice, integer, real
 from convdrop._backend import StandardFloatMode
 from convdrop._dtypes import int64, uint8
 from convdrop._functions.arithmetic import where
-from convdrop._functions.operands import as_floats, as_tensor
-from convdrop._ops import activation, selection
+from convdrop._functions.operands import as_floats, as_tensor, promoted
+from convdrop._ops import activation, moments, selection
+from convdrop._ops.arithmetic import absorbing_mul
 from convdrop._ops.operands import check_same_device
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
@@ -20,6 +21,12 @@ def _reduced(losses: Tensor, reduction: str, total_weight: Tensor | None = None)
     if reduction != "mean":
         return losses.sum() if reduction == "sum" else losses
     return losses.mean() if total_weight is None else losses.sum() / total_weight
+
+
+def _weighted(call: str, a: Tensor, b: Tensor | float) -> Tensor:
+    """`a * b`, of a loss and a weight. An infinite one counts for nothing beside a 0."""
+    product: Tensor = absorbing_mul(*promoted(call, a, b)[1])
+    return product
 
 
 def _scores(call: str, input: object, target: object, reduction: str) -> tuple[Tensor, Tensor]:
@@ -38,7 +45,9 @@ def mse_loss(input: Same, target: Operand, *, reduction: str = "mean") -> Same:
     """The squared differences. The shapes must be equal."""
     x, y = _scores("mse_loss", input, target, reduction)
     _check_same_shape("mse_loss", x, y)
-    return returned(_reduced((x - y).square(), reduction), input, target)
+    errors = x - y
+    loss = moments.mean_square(errors) if reduction == "mean" else _reduced(errors.square(), reduction)
+    return returned(loss, input, target)
 
 
 def binary_cross_entropy_with_logits(
@@ -60,11 +69,12 @@ def binary_cross_entropy_with_logits(
         factor = as_tensor(call, name, factor)
         if _layout.broadcast_shapes(call, x.shape, factor.shape) != x.shape:
             raise ValueError(f"{call}: {name} {factor.shape} must broadcast to the input's shape, {x.shape}.")
-        return losses * factor
+        return _weighted(call, losses, factor)
 
     # Both terms are positive, so nothing cancels.
     if_true, if_false = activation.softplus(-x, 1, inf), activation.softplus(x, 1, inf)
-    losses = weighted(weighted(y * if_true, "pos_weight", pos_weight) + (1 - y) * if_false, "weight", weight)
+    positives = weighted(_weighted(call, y, if_true), "pos_weight", pos_weight)
+    losses = weighted(positives + _weighted(call, 1 - y, if_false), "weight", weight)
     return returned(_reduced(losses, reduction), input, target, weight, pos_weight)
 
 
@@ -100,11 +110,11 @@ def _of_labels(
     def at_labels(values: Tensor) -> Tensor:
         return selection.gather(values, selection.along_axis(logs.shape, axis, labels)).squeeze(axis)
 
-    weighted = logs if weights is None else logs * weights
+    weighted = logs if weights is None else _weighted(call, logs, weights)
     losses = -at_labels(weighted)
     if smoothing:
         with StandardFloatMode():
-            losses = losses * (1 - smoothing) - weighted.mean(axis) * smoothing
+            losses = _weighted(call, losses, 1 - smoothing) - weighted.mean(axis) * smoothing
     shares = counted.to(logs.dtype) if weights is None else where(counted, at_labels(weights.expand(logs.shape)), 0)
     return _reduced(where(counted, losses, 0), reduction, shares.sum())
 
@@ -138,5 +148,5 @@ def cross_entropy(
     if smoothing:
         with StandardFloatMode():
             y = y * (1 - smoothing) + smoothing / max(x.shape[axis], 1)
-    losses = -(logs * (y if weights is None else y * weights)).sum(axis)
+    losses = -_weighted(call, logs, y if weights is None else y * weights).sum(axis)
     return returned(_reduced(losses, reduction), input, target, weight)

@@ -64,11 +64,11 @@ def batch_norm(
     for running in (mean, variance):
         if running is not None:
             check_writable(call, running)
-    result, batch_mean, squares = standardize(x, (0, *range(2, x.ndim)), w, b, channel_shape(x), eps)
-    for running, moment, divisor in ((mean, batch_mean, 1), (variance, squares, samples - 1)):
+    result, (batch_mean, squares, rescale) = standardize(x, (0, *range(2, x.ndim)), w, b, channel_shape(x), eps)
+    for running, moment, divisor, scale in ((mean, batch_mean, 1, 1), (variance, squares, samples - 1, rescale)):
         if running is not None and samples:
             with StandardFloatMode():
-                running._array.assign("blend", running._array, 1 - momentum, moment, momentum / divisor)
+                running._array.assign("blend_unscaled", running._array, 1 - momentum, moment, momentum / divisor, scale)
             running._array.storage.version += 1
     return returned(result, *operands)
 

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 from convdrop._arguments import axis
+from convdrop._functions.reductions import with_length
 from convdrop._tensor import Tensor
 from convdrop.nn._module import Module
 from convdrop.nn.parameter import Parameter
@@ -22,12 +23,15 @@ class _WeightNorm(Module):
         self.original0 = Parameter(self._length(weight.detach()), weight.requires_grad)
         self.original1 = Parameter(weight, weight.requires_grad)
 
+    def _others(self, weight: Tensor) -> tuple[int, ...]:
+        return tuple([at for at in range(weight.ndim) if at != self._dim])
+
     def _length(self, weight: Tensor) -> Tensor:
-        others = [at for at in range(weight.ndim) if at != self._dim]
+        others = self._others(weight)
         return weight.norm(2, others, keepdim=self._dim is not None) if others else weight.abs()
 
     def forward(self) -> Tensor:
-        return self.original1 * (self.original0 / self._length(self.original1))
+        return with_length("weight_norm", self.original1, self.original0, self._others(self.original1))
 
     def _respell(self, state: dict[str, Any], prefix: str) -> None:
         older = prefix.removesuffix(f"parametrizations.{self._name}.") + self._name

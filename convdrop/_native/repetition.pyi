@@ -1,0 +1,3 @@
+from convdrop._backend.protocol import Operand
+
+def most_repeats(offsets: Operand) -> int: ...

@@ -1,0 +1,186 @@
+// include/moments.h on strided memory. An ordinary row costs a few loads, so one copy serves every instruction set.
+#pragma once
+#include <string.h>
+
+#include "moments.h"
+
+namespace convdrop {
+
+constexpr int kMaxRowLoops = 33, kProbes = 8;
+
+// How the elements of each row lie from its first: nested loops, innermost first, in bytes.
+struct Rows {
+    int itemsize, depth;
+    int64_t count, size[kMaxRowLoops], stride[kMaxRowLoops];
+    int64_t probes[kProbes];  // a few elements, spread evenly
+};
+
+// One element for each of several rows.
+struct Strip {
+    char* first;
+    int64_t step;
+};
+
+// Completes `rows` from its loops.
+static inline void place_probes(Rows* rows) {
+    if (!rows->depth) rows->depth = 1, rows->size[0] = 1, rows->stride[0] = 0;
+    rows->count = 1;
+    for (int level = 0; level < rows->depth; ++level) rows->count *= rows->size[level];
+    for (int probe = 0; probe < kProbes; ++probe) {
+        int64_t position = (rows->count - 1) * probe / (kProbes - 1), offset = 0;
+        for (int level = 0; level < rows->depth; position /= rows->size[level++]) offset += position % rows->size[level] * rows->stride[level];
+        rows->probes[probe] = offset;
+    }
+}
+
+namespace {
+
+template <class T>
+struct StridedRow {
+    typedef T Vector __attribute__((vector_size(16)));
+    static constexpr int kLanes = sizeof(Vector) / sizeof(T), kVectors = 4, kBlock = 16 * kVectors * kLanes;
+
+    const Rows& rows;
+    const char* first;
+    int64_t count;
+
+    template <class V = T>
+    static V read(const char* from) {
+        V value;
+        memcpy(&value, from, sizeof value);
+        return value;
+    }
+
+    static void write(char* to, T value) { memcpy(to, &value, sizeof value); }
+
+    // Visits the start of each turn of the innermost loop, for as long as `visit` returns true.
+    template <class Visit>
+    void each_run(Visit visit) const {
+        int64_t index[kMaxRowLoops], offset = 0;
+        for (int level = 1; level < rows.depth; ++level) index[level] = 0;
+        while (visit(first + offset)) {
+            int level = 1;
+            for (; level < rows.depth && ++index[level] == rows.size[level]; index[level++] = 0)
+                offset -= (rows.size[level] - 1) * rows.stride[level];
+            if (level == rows.depth) return;
+            offset += rows.stride[level];
+        }
+    }
+
+    // `length` is a whole number of kVectors vectors.
+    static Bounds<T> widened_by_block(Bounds<T> bounds, const char* from, int64_t length) {
+        Vector least[kVectors], greatest[kVectors];
+        for (int v = 0; v < kVectors; ++v) least[v] = bounds.least - Vector{}, greatest[v] = bounds.greatest - Vector{};
+        for (const char* end = from + length * sizeof(T); from < end;) {
+#pragma GCC unroll 4
+            for (int v = 0; v < kVectors; ++v, from += sizeof(Vector)) {
+                const Vector values = read<Vector>(from);
+                least[v] = values < least[v] ? values : least[v];
+                greatest[v] = values > greatest[v] ? values : greatest[v];
+            }
+        }
+        for (int v = 1; v < kVectors; ++v) {
+            least[0] = least[v] < least[0] ? least[v] : least[0];
+            greatest[0] = greatest[v] > greatest[0] ? greatest[v] : greatest[0];
+        }
+        for (int lane = 0; lane < kLanes; ++lane) bounds = widened<T>(bounds, least[0][lane], greatest[0][lane]);
+        return bounds;
+    }
+
+    Bounds<T> bounds(T enough) const {
+        const int64_t length = rows.size[0], stride = rows.stride[0];
+        const int64_t in_vectors = stride == sizeof(T) ? length - length % (kVectors * kLanes) : 0;
+        Bounds<T> found;
+        each_run([&](const char* run) {
+            for (int64_t i = 0; i < in_vectors && !holds(found, enough); i += kBlock)
+                found = widened_by_block(found, run + i * stride, lesser<int64_t>(kBlock, in_vectors - i));
+            for (int64_t i = in_vectors; i < length && !holds(found, enough); ++i)
+                found = widened(found, read(run + i * stride), read(run + i * stride));
+            return !holds(found, enough);
+        });
+        return found;
+    }
+
+    template <class Term>
+    T sum(Term term) const {
+        T lanes[kSumLanes] = {}, pending[64];
+        int64_t done = 0, chunks = 0;
+        each_run([&](const char* run) {
+            for (int64_t i = 0; i < rows.size[0]; ++i) {
+                lanes[done++ % kSumLanes] += term(read(run + i * rows.stride[0]));
+                if (done % kSumChunk && done < count) continue;
+                merge_in(pending, chunks++, fold_lanes(lanes));
+                memset(lanes, 0, sizeof lanes);
+            }
+            return true;
+        });
+        return merged(pending, chunks);
+    }
+
+    // Nearly every mean lies between two probes. A NaN among them is passed over, as in `bounds`.
+    template <class V>
+    static auto is_between_probes(const Rows& rows, const char* first, V mean) {
+        V least = Format<T>::kInfinity - V{}, greatest = -least;
+#pragma GCC unroll 8
+        for (int probe = 0; probe < kProbes; ++probe) {
+            const V values = read<V>(first + rows.probes[probe]);
+            least = values < least ? values : least;
+            greatest = values > greatest ? values : greatest;
+        }
+        return (least <= mean) & (mean <= greatest) & (mean - mean == 0);
+    }
+
+    static void take_means(const Rows& rows, char* totals, Strip x, int64_t width) {
+        const T count = count_as<T>(rows.count);
+        int64_t at = 0;
+        for (; x.step == sizeof(T) && at + kLanes <= width; at += kLanes) {
+            const Vector means = read<Vector>(totals + at * sizeof(T)) / count;
+            const auto between = is_between_probes(rows, x.first + at * x.step, means);
+            memcpy(totals + at * sizeof(T), &means, sizeof means);
+            uint64_t halves[2];
+            memcpy(halves, &between, sizeof halves);
+            for (int lane = 0; ~(halves[0] & halves[1]) && lane < kLanes; ++lane)
+                if (!between[lane]) write(totals + (at + lane) * sizeof(T), scanned_mean(rows, x.first + (at + lane) * x.step, means[lane]));
+        }
+        for (; at < width; ++at) {
+            const char* first = x.first + at * x.step;
+            const T mean = read(totals + at * sizeof(T)) / count;
+            write(totals + at * sizeof(T), is_between_probes(rows, first, mean) ? mean : scanned_mean(rows, first, mean));
+        }
+    }
+
+    __attribute__((noinline)) static T scanned_mean(const Rows& rows, const char* first, T plain) {
+        return mean_of(StridedRow{rows, first, rows.count}, plain);
+    }
+
+    static void rescale(const Rows& rows, Rescaling kind, const Strip* strips, int64_t width) {
+        const Strip scale = strips[0], x = strips[1], center = strips[2], squares = strips[3];
+        const T number = read(strips[4].first), count = count_as<T>(rows.count);
+        for (int64_t at = 0; at < width; ++at) {
+            const StridedRow row{rows, x.first + at * x.step, rows.count};
+            char* const sum = squares.first + at * squares.step;
+            Rescaled<T> found{1, 0};
+            if (kind == kRescalePowers) {
+                if (!powers_surely_fit(read(sum), number, count)) found.scale = scale_for_powers(row, number);
+            } else if (!squares_fit(kind, read(sum), number, count)) {
+                found = rescaled_squares(row, read(center.first + at * center.step), read(sum), number);
+                write(sum, found.squares);
+            }
+            write(scale.first + at * scale.step, found.scale);
+        }
+    }
+};
+
+}  // namespace
+
+// Turns the dense `totals` of `width` rows into their means.
+static inline void take_means(const Rows* rows, char* totals, Strip x, int64_t width) {
+    (rows->itemsize == 4 ? StridedRow<float>::take_means : StridedRow<double>::take_means)(*rows, totals, x, width);
+}
+
+// `strips` are the result and the operands of the term in `Backend.sum`.
+static inline void rescale_rows(const Rows* rows, Rescaling kind, const Strip* strips, int64_t width) {
+    (rows->itemsize == 4 ? StridedRow<float>::rescale : StridedRow<double>::rescale)(*rows, kind, strips, width);
+}
+
+}  // namespace convdrop
