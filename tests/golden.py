@@ -30,6 +30,12 @@ def reference_hashes():
                 results[dtype, name, f"forward{layout}"] = reference.conv_forward(layer, x, w, bias)
                 results[dtype, name, f"input gradient{layout}"] = reference.conv_input_grad(layer, g, w)
                 results[dtype, name, f"weight gradient{layout}"] = reference.conv_weight_grad(layer, x, g)
+        x, w = values((2, 7300, 3, 4), dtype, 0), values((2, 7300, 3, 3), dtype, 1)
+        results[dtype, "long", "forward"] = reference.conv_forward(
+            Layer.of(2, 7300, 2, (3, 4), 3, padding=(1, 0)), x, w
+        )
+        layer, g = Layer.of(1, 2, 7300, (4, 3), 3), x[:1, :, :2, :1]
+        results[dtype, "long", "input gradient"] = reference.conv_input_grad(layer, g, w.swapaxes(0, 1))
         x = values((5, 6, 50, 61), dtype, 0)
         results[dtype, "sum", "of all"] = reference.sum_axes(x, (0, 1, 2, 3))
         results[dtype, "sum", "by channel"] = reference.sum_axes(x, (0, 2, 3))

@@ -1,6 +1,7 @@
 """Pooling on random windows and layouts: PyTorch's maxima, and the written order of every sum."""
 
 import itertools
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -92,3 +93,20 @@ def test_argmax_of_millions_finds_the_first():
     x = cd.zeros(2048 * 2048 + 77, dtype=cd.uint8)
     x[-9:] = 3
     assert x.argmax().item() == len(x) - 9
+
+
+@pytest.mark.parametrize("kind", ["sliding", "adaptive"])
+def test_averaging_at_many_sizes_holds_a_bounded_number_of_bytes(kind):
+    x = cd.zeros(1, 1, 700, 770)
+    tracemalloc.start()
+    try:
+        for width in range(700, 770):
+            part = x[..., :width]
+            if kind == "sliding":
+                F.avg_pool2d(part, 3, 1, 1, count_include_pad=False)
+            else:
+                F.adaptive_avg_pool2d(part, (650, 650))
+        arrays = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)])
+    finally:
+        tracemalloc.stop()
+    assert sum(trace.size for trace in arrays.traces) <= 8 << 20

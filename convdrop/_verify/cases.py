@@ -1,6 +1,7 @@
 """The computations behind golden.json. Their operands come from the project's own stream."""
 
 from collections.abc import Callable, Iterator
+from math import inf
 from typing import Any
 
 from convdrop import _creation, nn, optim
@@ -57,6 +58,11 @@ LAYERS: dict[str, Callable[[Tensor], Tensor]] = {
     "cross_entropy": lambda x: F.cross_entropy(x, x.argmin(1), label_smoothing=0.1),
     "binary_cross_entropy": lambda x: F.binary_cross_entropy_with_logits(x, x.flip(0).sigmoid()),
 }
+RESCALED: dict[str, Callable[[Tensor], Tensor]] = {
+    "std and norms": lambda x: x.std(2) + x.norm(2, 2) + x.norm(3, 2),
+    "batch_norm": lambda x: F.batch_norm(x, None, None, training=True, eps=0),
+    "group_norm": lambda x: F.group_norm(x, 3),
+}
 
 
 def _convolutions(values: Values) -> Results:
@@ -97,6 +103,32 @@ def _functions_and_layers(values: Values) -> Results:
         yield name, _with_two_derivatives(function, values((2, 18, 11, 13), 0), values)
 
 
+def _extremes(values: Values) -> Results:
+    """The inputs on which a plain sum, square or product would go wrong."""
+    x, w = values((2, 7300, 3, 4), 0), values((2, 7300, 3, 3), 1)
+    yield "long forward", F.conv2d(x, w, padding=(1, 0))
+    yield "long input gradient", F.conv_transpose2d(x[:1, :, :2, :1], w.transpose(0, 1))
+    yield "long window", F.avg_pool1d(x.flatten(1), 87_000, 300)
+    few = values((2,), 2).requires_grad_()
+    chosen = (x[0].flatten() > 1).long()
+    yield "long scatter", grad(few[chosen], few, x[1].flatten())[0]
+
+    rows, huge = values((8, 5000), 0), 2.0 ** (70 if x.dtype is float32 else 600)
+    yield (
+        "means of nearly equal elements",
+        cat([(rows * size + rows[:, :1] * 1e4).mean(1) for size in (0, 1e-4, 1e-12)]),
+    )
+    sizes = _creation.tensor([huge, 1, 1 / huge], dtype=x.dtype, device=x.device)
+    for name, function in RESCALED.items():
+        z = (values((2, 3, 70), 0) * sizes[:, None]).requires_grad_()
+        y = function(z)
+        yield f"rescaled {name}", cat([y.flatten(), grad(y, z, values(y.shape, 2))[0].flatten()])
+
+    z = (_creation.tensor([-inf, inf, -huge, huge], dtype=x.dtype, device=x.device)).requires_grad_()
+    y = F.gelu(z) + F.gelu(z, "tanh") + F.binary_cross_entropy_with_logits(z, z.detach().sigmoid(), reduction="none")
+    yield "infinite inputs", cat([y, *grad(y, z, values(z.shape, 2))])
+
+
 def _training(values: Values) -> Results:
     optimizers: dict[str, Callable[[list[Tensor]], optim.Optimizer]] = {
         "SGD": lambda parameters: optim.SGD(parameters, 0.1, 0.9, weight_decay=0.01, nesterov=True),
@@ -122,5 +154,5 @@ def results(dtype: DType, device: str) -> Results:
             next_draw(generator)
         return _creation.randn(shape, dtype=dtype, device=device, generator=generator)
 
-    for group in (_convolutions, _sums_and_draws, _functions_and_layers, _training):
+    for group in (_convolutions, _sums_and_draws, _functions_and_layers, _training, _extremes):
         yield from group(values)

@@ -2,6 +2,7 @@
 // Arrays are dense and row-major, with three spatial axes.
 #include <cmath>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 using Index = std::int64_t;
@@ -53,23 +54,41 @@ static T merge(std::vector<T> sums) {
     return sums.empty() ? T(0) : sums[0];
 }
 
+constexpr Index kLongestChain = 65536;
+
+// One output, from factors(tap, channel) at the given taps.
+template <class T, class Factors>
+static T reduce(const std::vector<Index>& taps, Index channels, bool descending, Factors factors) {
+    std::vector<T> sums;
+    Index count = taps.size();
+    if (count * channels <= kLongestChain) {
+        sums.push_back(0);
+        for (Index t : taps)
+            for (Index c = 0; c < channels; ++c) sums[0] = std::fma(factors(t, c).first, factors(t, c).second, sums[0]);
+    } else {
+        for (Index c = 0; c < channels; ++c)
+            for (Index i = 0; i < count; ++i) {
+                if ((c * count + i) % 512 == 0) sums.push_back(0);
+                auto [value, weight] = factors(taps[descending ? count - 1 - i : i], c);
+                sums.back() = std::fma(value, weight, sums.back());
+            }
+    }
+    return merge(sums) + T(0);
+}
+
 template <class T>
 static void forward(const Shape& s, const T* x, const T* w, T* y) {
     Index C = s.in_channels, O = s.out_channels, inputs = volume(s.input), outputs = volume(s.output), taps = volume(s.kernel);
     for (Index p = 0; p < outputs; ++p) {
-        std::vector<Index> source;
-        for (Index t = 0; t < taps; ++t) source.push_back(input_position(s, p, t));
+        std::vector<Index> source, used;
+        for (Index t = 0; t < taps; ++t) source.push_back(input_position(s, p, t)), used.push_back(t);
         for (Index n = 0; n < s.batch; ++n)
             for (Index group = 0; group < s.groups; ++group)
-                for (Index o = 0; o < O; ++o) {
-                    T sum = 0;
-                    for (Index t = 0; t < taps; ++t)
-                        for (Index c = 0; c < C; ++c) {
-                            T value = source[t] == kPadding ? T(0) : x[((n * s.groups + group) * C + c) * inputs + source[t]];
-                            sum = std::fma(value, w[((group * O + o) * C + c) * taps + t], sum);
-                        }
-                    y[((n * s.groups + group) * O + o) * outputs + p] = sum + T(0);
-                }
+                for (Index o = 0; o < O; ++o)
+                    y[((n * s.groups + group) * O + o) * outputs + p] = reduce<T>(used, C, false, [&](Index t, Index c) {
+                        T value = source[t] == kPadding ? T(0) : x[((n * s.groups + group) * C + c) * inputs + source[t]];
+                        return std::pair(value, w[((group * O + o) * C + c) * taps + t]);
+                    });
     }
 }
 
@@ -77,21 +96,18 @@ template <class T>
 static void input_grad(const Shape& s, const T* g, const T* w, T* dx) {
     Index C = s.in_channels, O = s.out_channels, inputs = volume(s.input), outputs = volume(s.output), taps = volume(s.kernel);
     for (Index i = 0; i < inputs; ++i) {
-        std::vector<Index> source;
-        for (Index t = 0; t < taps; ++t) source.push_back(output_position(s, i, t));
+        std::vector<Index> source, used;
+        for (Index t = 0; t < taps; ++t) {
+            source.push_back(output_position(s, i, t));
+            if (source[t] != kBetweenStrides) used.push_back(t);
+        }
         for (Index n = 0; n < s.batch; ++n)
             for (Index group = 0; group < s.groups; ++group)
-                for (Index c = 0; c < C; ++c) {
-                    T sum = 0;
-                    for (Index t = 0; t < taps; ++t) {
-                        if (source[t] == kBetweenStrides) continue;
-                        for (Index o = 0; o < O; ++o) {
-                            T value = source[t] == kPadding ? T(0) : g[((n * s.groups + group) * O + o) * outputs + source[t]];
-                            sum = std::fma(value, w[((group * O + o) * C + c) * taps + t], sum);
-                        }
-                    }
-                    dx[((n * s.groups + group) * C + c) * inputs + i] = sum + T(0);
-                }
+                for (Index c = 0; c < C; ++c)
+                    dx[((n * s.groups + group) * C + c) * inputs + i] = reduce<T>(used, O, true, [&](Index t, Index o) {
+                        T value = source[t] == kPadding ? T(0) : g[((n * s.groups + group) * O + o) * outputs + source[t]];
+                        return std::pair(value, w[((group * O + o) * C + c) * taps + t]);
+                    });
     }
 }
 
