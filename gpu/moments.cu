@@ -45,7 +45,8 @@ struct BlockRow {
             }
             scratch.first[threadIdx.x] = found.least, scratch.second[threadIdx.x] = found.greatest;
             __syncthreads();
-            ROLLED_FOR (int i = 0; i < least<int64_t>(kThreads, count); ++i) found = widened(found, scratch.first[i], scratch.second[i]);
+            ROLLED_FOR (int i = 0; i < least<int64_t>(kThreads, count); ++i)
+                found = widened(found, scratch.first[i], scratch.second[i]);
             __syncthreads();
         }
         return found;
@@ -88,7 +89,7 @@ CONVDROP_INLINE void each_row(int64_t first_block, const Moments& p, RowScratch&
 }
 
 // `result` holds the sums. Thread 0 writes a row's mean only after a barrier that follows every read of it.
-CONVDROP_KERNEL(take_means, Moments, kThreads) {
+CONVDROP_KERNEL(take_means, Moments, kThreads, 1) {
     __shared__ RowScratch scratch;
     auto settle = [&](const BlockRow& row, const int64_t* at) {
         const T mean = p.result[at[kRowResult]] /= count_as<T>(row.count);
@@ -106,20 +107,21 @@ CONVDROP_KERNEL(take_means, Moments, kThreads) {
     });
 }
 
-CONVDROP_KERNEL(rescale_squares, Moments, kThreads) {
+CONVDROP_KERNEL(rescale_squares, Moments, kThreads, 1) {
     __shared__ RowScratch scratch;
     auto settle = [&](const BlockRow& row, const int64_t* at) {
         p.result[at[kRowResult]] = 1;
         return squares_fit(Rescaling(p.kind), p.squares[at[kRowSquares]], T(p.number), count_as<T>(row.count));
     };
     each_row(first_block, p, scratch, settle, [&](const BlockRow& row, const int64_t* at) {
-        const Rescaled<T> found = rescaled_squares(row, p.center ? p.center[at[kRowCenter]] : T(0), p.squares[at[kRowSquares]], T(p.number));
+        const T center = p.center ? p.center[at[kRowCenter]] : T(0);
+        const Rescaled<T> found = rescaled_squares(row, center, p.squares[at[kRowSquares]], T(p.number));
         if (threadIdx.x == 0) p.result[at[kRowResult]] = found.scale, p.squares[at[kRowSquares]] = found.squares;
     });
 }
 
 // `squares` holds the plain sum of the squares, which bounds the largest element on both sides.
-CONVDROP_KERNEL(rescale_powers, Moments, kThreads) {
+CONVDROP_KERNEL(rescale_powers, Moments, kThreads, 1) {
     __shared__ RowScratch scratch;
     auto settle = [&](const BlockRow& row, const int64_t* at) {
         p.result[at[kRowResult]] = 1;

@@ -9,8 +9,8 @@ import convdrop as cd
 import convdrop.nn.functional as F
 import convdrop.torch as bridge
 import reference
-from cases import DTYPES, LAYOUTS, Layer, assert_same_bits, laid_out, pick
-from convdrop._ops import pool
+from cases import DTYPES, LAYOUTS, Layer, assert_same_bits, extreme_layer, laid_out, pick, random_layer
+from convdrop._ops import long_chains, pool
 from convdrop._windows import adaptive, sliding
 from devices import on, tensor_on, to_numpy
 
@@ -144,3 +144,17 @@ def test_the_longest_window_is_known_without_listing_them():
             starts = np.arange(windows.output_size[0]) * scale
             spans = np.minimum((starts + end) // divisor, length) - np.maximum((starts + begin) // divisor, 0)
             assert windows.longest == spans.max(), windows
+
+
+@pytest.mark.parametrize("longest", [0, 12])
+def test_any_geometry_can_be_cut_into_chunks(longest, device, seeds, monkeypatch):
+    """Small whole numbers add up exactly in any order, so short layers can stand in for long ones."""
+    monkeypatch.setattr(long_chains, "LONGEST_CHAIN", longest)
+    for seed in seeds(40 if device == "cpu" else 8):
+        rng = np.random.default_rng([seed, longest])
+        layer = (random_layer if seed % 3 else extreme_layer)(rng, 20_000)
+        x, w, g = (np.round(each * 3) for each in layer.operands(rng, pick(rng, DTYPES)))
+        bias = np.arange(x.shape[1], dtype=x.dtype)
+        ours = [on(device, laid_out(each, pick(rng, LAYOUTS[:-1]), rng)) for each in (x, w, g, bias)]
+        assert_same_bits(layer.forward(*ours[:2]), reference.conv_forward(layer, x, w), layer)
+        assert_same_bits(layer.transposed(ours[2], ours[1], ours[3]), reference.conv_input_grad(layer, g, w, bias), layer)

@@ -26,6 +26,14 @@ def is_long(geometry: Geometry, transposed: bool) -> bool:
 def forward(out: Array, x: Array, weight: Array, bias: Array | None, geometry: Geometry) -> None:
     batch, in_channels, out_channels, groups, input_size, output_size, kernel, stride, padding, dilation = geometry
     channels, spatial = in_channels // groups, range(2, len(x.shape))
+    for axis, (size, outputs, side) in enumerate(zip(input_size, output_size, padding, strict=True)):
+        if outputs == 1 and not side and (kernel[axis] - 1) * dilation[axis] >= size:
+            # A backend takes one tap with no padding before it to have none after it either. A second output is a tap.
+            wider = geometry._replace(output_size=(*output_size[:axis], 2, *output_size[axis + 1 :]))
+            both = out.empty_like(wider.output_shape)
+            forward(both, x, weight, bias, wider)
+            out.fill(both.narrowed(2 + axis, range(1)))
+            return
     exchanged = Geometry(
         channels, groups * batch, out_channels, groups, input_size, kernel, output_size, dilation, padding, stride
     )

@@ -10,7 +10,7 @@ constexpr int kMaxRowLoops = 33, kProbes = 8;
 
 // How the elements of each row lie from its first: nested loops, innermost first, in bytes.
 struct Rows {
-    int itemsize, depth;
+    int itemsize, depth, probe_count;
     int64_t count, size[kMaxRowLoops], stride[kMaxRowLoops];
     int64_t probes[kProbes];  // a few elements, spread evenly
 };
@@ -26,9 +26,11 @@ static inline void place_probes(Rows* rows) {
     if (!rows->depth) rows->depth = 1, rows->size[0] = 1, rows->stride[0] = 0;
     rows->count = 1;
     for (int level = 0; level < rows->depth; ++level) rows->count *= rows->size[level];
-    for (int probe = 0; probe < kProbes; ++probe) {
-        int64_t position = (rows->count - 1) * probe / (kProbes - 1), offset = 0;
-        for (int level = 0; level < rows->depth; position /= rows->size[level++]) offset += position % rows->size[level] * rows->stride[level];
+    rows->probe_count = int(lesser<int64_t>(rows->count, kProbes));
+    for (int probe = 0; probe < rows->probe_count; ++probe) {
+        int64_t position = (rows->count - 1) * probe / larger(rows->probe_count - 1, 1), offset = 0;
+        for (int level = 0; level < rows->depth; position /= rows->size[level++])
+            offset += position % rows->size[level] * rows->stride[level];
         rows->probes[probe] = offset;
     }
 }
@@ -87,7 +89,7 @@ struct StridedRow {
         return bounds;
     }
 
-    Bounds<T> bounds(T enough) const {
+    __attribute__((noinline)) Bounds<T> bounds(T enough) const {
         const int64_t length = rows.size[0], stride = rows.stride[0];
         const int64_t in_vectors = stride == sizeof(T) ? length - length % (kVectors * kLanes) : 0;
         Bounds<T> found;
@@ -102,7 +104,7 @@ struct StridedRow {
     }
 
     template <class Term>
-    T sum(Term term) const {
+    __attribute__((noinline)) T sum(Term term) const {
         T lanes[kSumLanes] = {}, pending[64];
         int64_t done = 0, chunks = 0;
         each_run([&](const char* run) {
@@ -117,35 +119,50 @@ struct StridedRow {
         return merged(pending, chunks);
     }
 
-    // Nearly every mean lies between two probes. A NaN among them is passed over, as in `bounds`.
-    template <class V>
-    static auto is_between_probes(const Rows& rows, const char* first, V mean) {
-        V least = Format<T>::kInfinity - V{}, greatest = -least;
-#pragma GCC unroll 8
-        for (int probe = 0; probe < kProbes; ++probe) {
-            const V values = read<V>(first + rows.probes[probe]);
-            least = values < least ? values : least;
-            greatest = values > greatest ? values : greatest;
+    // One element of each of kLanes rows.
+    template <bool Dense>
+    static Vector across(const char* first, int64_t step) {
+        if constexpr (Dense) return read<Vector>(first);
+        else if constexpr (kLanes == 2) return Vector{read(first), read(first + step)};
+        else return Vector{read(first), read(first + step), read(first + 2 * step), read(first + 3 * step)};
+    }
+
+    // Takes whole vectors of rows, and returns how many rows that is. Nearly every mean lies between two probes.
+    template <bool Dense>
+    static int64_t take_vectors_of_means(const Rows& rows, char* totals, Strip x, int64_t width) {
+        const T count = count_as<T>(rows.count);
+        const int probes = rows.probe_count;
+        int64_t at = 0;
+        for (; at + kLanes <= width; at += kLanes) {
+            const char* first = x.first + at * x.step;
+            const Vector means = read<Vector>(totals + at * sizeof(T)) / count;
+            decltype(means < means) below = {}, above = {};
+            for (int probe = 0; probe < probes; ++probe) {
+                const Vector values = across<Dense>(first + rows.probes[probe], x.step);
+                below |= values <= means, above |= values >= means;
+            }
+            const auto settled = below & above & (means - means == 0);
+            memcpy(totals + at * sizeof(T), &means, sizeof means);
+            uint64_t halves[2];
+            memcpy(halves, &settled, sizeof halves);
+            if (!~(halves[0] & halves[1])) continue;
+            for (int lane = 0; lane < kLanes; ++lane)
+                if (!settled[lane]) write(totals + (at + lane) * sizeof(T), scanned_mean(rows, first + lane * x.step, means[lane]));
         }
-        return (least <= mean) & (mean <= greatest) & (mean - mean == 0);
+        return at;
     }
 
     static void take_means(const Rows& rows, char* totals, Strip x, int64_t width) {
-        const T count = count_as<T>(rows.count);
-        int64_t at = 0;
-        for (; x.step == sizeof(T) && at + kLanes <= width; at += kLanes) {
-            const Vector means = read<Vector>(totals + at * sizeof(T)) / count;
-            const auto between = is_between_probes(rows, x.first + at * x.step, means);
-            memcpy(totals + at * sizeof(T), &means, sizeof means);
-            uint64_t halves[2];
-            memcpy(halves, &between, sizeof halves);
-            for (int lane = 0; ~(halves[0] & halves[1]) && lane < kLanes; ++lane)
-                if (!between[lane]) write(totals + (at + lane) * sizeof(T), scanned_mean(rows, x.first + (at + lane) * x.step, means[lane]));
-        }
+        int64_t at = (x.step == sizeof(T) ? take_vectors_of_means<true> : take_vectors_of_means<false>)(rows, totals, x, width);
         for (; at < width; ++at) {
             const char* first = x.first + at * x.step;
-            const T mean = read(totals + at * sizeof(T)) / count;
-            write(totals + at * sizeof(T), is_between_probes(rows, first, mean) ? mean : scanned_mean(rows, first, mean));
+            const T mean = read(totals + at * sizeof(T)) / count_as<T>(rows.count);
+            bool below = false, above = false;
+            for (int probe = 0; probe < rows.probe_count; ++probe) {
+                const T value = read(first + rows.probes[probe]);
+                below |= value <= mean, above |= value >= mean;
+            }
+            write(totals + at * sizeof(T), below && above && is_finite(mean) ? mean : scanned_mean(rows, first, mean));
         }
     }
 
@@ -153,21 +170,28 @@ struct StridedRow {
         return mean_of(StridedRow{rows, first, rows.count}, plain);
     }
 
-    static void rescale(const Rows& rows, Rescaling kind, const Strip* strips, int64_t width) {
+    template <Rescaling Kind>
+    static void rescale(const Rows& rows, const Strip* strips, int64_t width) {
         const Strip scale = strips[0], x = strips[1], center = strips[2], squares = strips[3];
         const T number = read(strips[4].first), count = count_as<T>(rows.count);
         for (int64_t at = 0; at < width; ++at) {
             const StridedRow row{rows, x.first + at * x.step, rows.count};
             char* const sum = squares.first + at * squares.step;
             Rescaled<T> found{1, 0};
-            if (kind == kRescalePowers) {
+            if constexpr (Kind == kRescalePowers) {
                 if (!powers_surely_fit(read(sum), number, count)) found.scale = scale_for_powers(row, number);
-            } else if (!squares_fit(kind, read(sum), number, count)) {
+            } else if (!squares_fit(Kind, read(sum), number, count)) {
                 found = rescaled_squares(row, read(center.first + at * center.step), read(sum), number);
                 write(sum, found.squares);
             }
             write(scale.first + at * scale.step, found.scale);
         }
+    }
+
+    static void rescale_as(const Rows& rows, Rescaling kind, const Strip* strips, int64_t width) {
+        if (kind == kRescaleSquares) rescale<kRescaleSquares>(rows, strips, width);
+        else if (kind == kRescaleCubes) rescale<kRescaleCubes>(rows, strips, width);
+        else rescale<kRescalePowers>(rows, strips, width);
     }
 };
 
@@ -180,7 +204,7 @@ static inline void take_means(const Rows* rows, char* totals, Strip x, int64_t w
 
 // `strips` are the result and the operands of the term in `Backend.sum`.
 static inline void rescale_rows(const Rows* rows, Rescaling kind, const Strip* strips, int64_t width) {
-    (rows->itemsize == 4 ? StridedRow<float>::rescale : StridedRow<double>::rescale)(*rows, kind, strips, width);
+    (rows->itemsize == 4 ? StridedRow<float>::rescale_as : StridedRow<double>::rescale_as)(*rows, kind, strips, width);
 }
 
 }  // namespace convdrop
