@@ -7,6 +7,16 @@ never run, and an `__enter__` in Python may be cut off after its work. Neither c
 from cpython.pythread cimport PyThread_get_thread_ident
 
 
+cdef object take_this_threads(list entries):
+    """The value of its latest (thread, value). None if a generator entered the block on another thread."""
+    cdef Py_ssize_t index
+    cdef object thread = PyThread_get_thread_ident()
+    for index in reversed(range(len(entries))):
+        if entries[index][0] == thread:
+            return entries.pop(index)[1]
+    return None
+
+
 cdef class GradModeScope:
     """Sets `_state.recording` to `_enabled`. A subclass has those attributes, `_before`, and an empty list `_found`.
 
@@ -21,14 +31,9 @@ cdef class GradModeScope:
         state.recording = self._enabled
 
     def __exit__(self, *exception):
-        cdef list found = self._found
-        cdef Py_ssize_t index
-        cdef object thread = PyThread_get_thread_ident()
-        for index in reversed(range(len(found))):
-            if found[index][0] == thread:
-                self._state.recording = found.pop(index)[1]
-                return
-        # A generator entered the block on another thread. This thread's mode was never changed.
+        before = take_this_threads(self._found)
+        if before is not None:
+            self._state.recording = before
 
 
 cdef class ContextScope:
@@ -42,3 +47,45 @@ cdef class ContextScope:
         self._primary.pop()
         if error is not None:
             self._explain(error)
+
+
+cdef class RepeatedExitScope:
+    """Enters what `_scope()` makes. A subclass has that method, and an empty list `_entered`.
+
+    That object's `enter` and `leave` are Python. Its `leave` undoes as much as has been done, and may be repeated.
+    One object may be entered again before it is left, and by several threads at once.
+    """
+
+    def __enter__(self):
+        scope = self._scope()
+        try:
+            scope.enter()
+        except BaseException:
+            scope.leave()
+            raise
+        self._entered.append((PyThread_get_thread_ident(), scope))
+
+    def __exit__(self, *exception):
+        scope = take_this_threads(self._entered)
+        if scope is not None:
+            try:
+                scope.leave()
+            except BaseException:
+                scope.leave()
+                raise
+
+
+cdef class PoppedScope:
+    """Takes the top off a stack for the length of a block, with two compiled functions."""
+
+    cdef object pop, push, top
+
+    def __init__(self, pop, push):
+        self.pop, self.push = pop, push
+
+    def __enter__(self):
+        self.top = self.pop()
+        return self.top
+
+    def __exit__(self, *exception):
+        self.push(self.top)

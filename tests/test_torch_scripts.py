@@ -11,7 +11,7 @@ from torch import nn
 import convdrop.torch as bridge
 from bridge import assert_identical, converted_copy, normal
 from convdrop.torch import _route
-from convdrop.torch._script import Script
+from convdrop.torch._script import Script, script_of
 
 
 def network():
@@ -75,3 +75,8 @@ def test_threads_play_the_same_call_on_their_own_memory():
     with ThreadPoolExecutor(4) as pool:
         for seed, found in enumerate(list(pool.map(outputs, range(4)))):
             assert_identical(found, outputs(seed))
+
+
+def test_a_function_that_reads_a_value_gets_no_script():
+    assert script_of("reads", lambda x: [x * x.sum().item()], [torch.ones(3)]) is None
+    assert script_of("does not read", lambda x: [x * x.sum()], [torch.ones(3)]) is not None

@@ -7,12 +7,14 @@ from convdrop._backend.settings import configure_from_environment
 from convdrop._native.memory import address_of
 from convdrop._native.repeats import Repeating
 from convdrop._native.runtime import HAS_OPENMP, StandardFloatMode, available_isas, get_isa, set_isa
-from convdrop._native.scopes import GradModeScope
+from convdrop._native.scopes import GradModeScope, PoppedScope, RepeatedExitScope
 
 __all__ = [
     "HAS_OPENMP",
     "HOST",
     "GradModeScope",
+    "PoppedScope",
+    "RepeatedExitScope",
     "Repeating",
     "StandardFloatMode",
     "address_of",

@@ -72,7 +72,11 @@ class Audit(_compat.TorchDispatchMode):
                     self.__enter__()  # type: ignore[no-untyped-call]
                     return _compat.run_in_parts(func, args, options)
                 finally:
-                    _compat.remove_dispatch_mode(self, flags)
+                    try:
+                        _compat.remove_dispatch_mode(self, flags)
+                    except BaseException:  # Ctrl-C came in the removal itself.
+                        _compat.remove_dispatch_mode(self, flags)
+                        raise
             # The backward pass reads memory only in an order that it chose itself.
             by_memory = reads_memory_order(func, args) and _compat.current_backward_node() is None
             result = func(*args, **options)

@@ -11,6 +11,8 @@ from functools import cache, wraps
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
+from convdrop._backend import PoppedScope
+
 OLDEST, NEWEST = (2, 8), (2, 14)
 _WAY_OUT = f"Install a PyTorch from {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}"
 
@@ -155,7 +157,17 @@ class _FunctionWatcher(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def _popped_safely(original: Callable[[], Any]) -> Callable[[], Any]:
+    """PyTorch's own block is a generator. After Ctrl-C it may lose the mode, or push it back long after its scope."""
+
+    def popped() -> Any:
+        return original() if torch.compiler.is_compiling() else PoppedScope(_pop_function_mode, push_function_mode)
+
+    return popped
+
+
 with _checking("a function mode sees each call once, and the native calls inside torch.nn.functional"):
+    torch.overrides._pop_mode_temporarily = _popped_safely(torch.overrides._pop_mode_temporarily)
     _x, _watcher, _before = _leaf(1, 2, 2), _FunctionWatcher(), function_modes()
     push_function_mode(_watcher)
     try:

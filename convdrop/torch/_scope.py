@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from convdrop._arguments import count, flag
+from convdrop._backend import RepeatedExitScope
 from convdrop.torch import _compat
 from convdrop.torch._audit import Audit, is_audited, refuse
 from convdrop.torch._binding import Arguments, Options
@@ -102,6 +103,7 @@ class Scope:
         if strict and not self._before.strict and not is_audited():
             self._audit = Audit(refuse), _compat.dispatch_flags()
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter(self) -> None:
         strict, offset, _ = self._before
         offset = offset if self._sample_offset is None else self._sample_offset
@@ -111,6 +113,7 @@ class Scope:
         if self._audit is not None:
             self._audit[0].__enter__()  # type: ignore[no-untyped-call]
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def leave(self) -> None:
         self._mode.settings = self._before
         if self._audit is not None:
@@ -145,7 +148,7 @@ def in_steps(strict: bool, sample_offset: int | None, suspended: Any) -> Any:
     return resumed_through(run, suspended)
 
 
-class enabled:
+class enabled(RepeatedExitScope):
     """A `with` block or decorator in which this thread's PyTorch calls go through convdrop.
 
     With `strict`, an operation that stays in PyTorch and may change bits raises `UncoveredError`.
@@ -156,7 +159,7 @@ class enabled:
     def __init__(self, *, strict: bool = False, sample_offset: int | None = None) -> None:
         self._strict = flag("enabled", "strict", strict)
         self._sample_offset = None if sample_offset is None else count("enabled", "sample_offset", sample_offset)
-        self._scopes: list[Scope] = []
+        self._entered: list[tuple[int, Scope]] = []
 
     def __call__(self, func: Function) -> Function:
         @wraps(func)
@@ -166,13 +169,8 @@ class enabled:
         return cast(Function, in_scope)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __enter__(self) -> None:
-        self._scopes.append(Scope(self._strict, self._sample_offset))
-        self._scopes[-1].enter()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __exit__(self, *exception: object) -> None:
-        self._scopes.pop().leave()
+    def _scope(self) -> Scope:
+        return Scope(self._strict, self._sample_offset)
 
 
 def _in_this_scope(function: Callable[..., Any]) -> Callable[..., Any]:
