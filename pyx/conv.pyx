@@ -7,7 +7,9 @@ one class at a time: see spans.pyx.
 from libc.stdint cimport int64_t
 from libc.string cimport memcmp, memcpy, memset
 
-from convdrop._native.kernels cimport Kernels, Mask, Point, Run, bias_at, kMaskedLanes, kPointLanes
+from convdrop._native.kernels cimport (
+    Kernels, Mask, Point, Run, bias_at, kChannelLanes, kGroupLanes, kMaskedLanes, kPieceBytes, kPointLanes,
+)
 from convdrop._native.lookahead cimport look_at, start_looking
 from convdrop._native.memory cimport Buffer, allocate, whole_lines
 from convdrop._native.panels cimport Panels, Tables, add_points, add_run, add_vectors, multiply_panels, pack_panels
@@ -16,16 +18,21 @@ from convdrop._native.spans cimport Span, add_masked_row, describe_span, next_cl
 from convdrop._native.strided cimport Blocked, kAxes, kChannel, kGroup, pack, unpack
 from convdrop._native.window cimport Axis, Box, Filling, Window, fill_window, locate_box, locate_source, tap_place
 
+# For the planner.
+CHANNEL_LANES, POINT_LANES, GROUP_LANES, MASKED_LANES = <int>kChannelLanes, <int>kPointLanes, <int>kGroupLanes, <int>kMaskedLanes
+PREFETCH_PIECE_BYTES, POINT_BYTES, MASK_BYTES = kPieceBytes, sizeof(Point), sizeof(Mask)
+
 
 cdef struct Tiling:
+    # The ConvTiling of the planner's igemm.py.
     Window window
     Panels panels  # the weights: three kernel axes, the input channel, the group, the output channel
-    int64_t groups, channels, outs
+    int64_t groups, in_channels, out_channels
     int64_t boxes, group_block, group_blocks, out_block, out_blocks
     int64_t out_strides[kAxes]
     Blocked results[kAxes]  # of the staging area, or of the output if there is none
     int64_t staging_bytes, max_points, max_runs, max_masks
-    int64_t max_pieces, steps  # what a task may fetch ahead, and over how many steps of a tile
+    int64_t max_pieces, steps  # what a task may prefetch, and over how many steps of a tile
     bint shares_panels, skips
     int workers
 
@@ -50,8 +57,8 @@ cdef struct Job:
     int64_t bias_stride
     char* out
     char* shared_panels
-    char* rooms
-    int64_t room_bytes
+    char* worker_scratch
+    int64_t worker_bytes
 
 
 cdef struct Task:
@@ -92,7 +99,7 @@ cdef void list_runs(Tiling* tiling, const Span* spans, Tables* tables, int level
         if level == 3:
             masks = tables.runs[tables.run_count - 1].masks if tables.run_count else 0
             masks += tiling.max_points if tiling.max_masks else 0
-            add_run(&tiling.panels, tables, window + tap_place(axis, tap), panel + tap * tap_bytes, tiling.channels, masks)
+            add_run(&tiling.panels, tables, window + tap_place(axis, tap), panel + tap * tap_bytes, tiling.in_channels, masks)
         else:
             list_runs(tiling, spans, tables, level + 1, window + tap_place(axis, tap), panel + tap * tap_bytes)
 
@@ -100,7 +107,8 @@ cdef void list_runs(Tiling* tiling, const Span* spans, Tables* tables, int level
 cdef inline int64_t locate_block(Tiling* tiling, int64_t block, const int64_t* strides, int64_t* sizes) noexcept nogil:
     """Sets the block's groups and output channels in `sizes`, and returns its offset under `strides`."""
     cdef int64_t group = block // tiling.out_blocks * tiling.group_block, out = block % tiling.out_blocks * tiling.out_block
-    sizes[kGroup], sizes[kChannel] = min(tiling.group_block, tiling.groups - group), min(tiling.out_block, tiling.outs - out)
+    sizes[kGroup] = min(tiling.group_block, tiling.groups - group)
+    sizes[kChannel] = min(tiling.out_block, tiling.out_channels - out)
     return group * strides[kGroup] + out * strides[kChannel]
 
 
@@ -113,18 +121,18 @@ cdef void pack_weights(const Job* job, Worker* worker, int64_t block, char* room
     cdef const char* weight = job.weight + locate_block(tiling, block, panels.source_strides, sizes)
     for level in range(3):
         sizes[level] = tiling.window.axes[level + 1].taps
-    sizes[3] = tiling.channels
+    sizes[3] = tiling.in_channels
     pack_panels(job.kernels, panels, room, weight, sizes, worker.packed_block < 0 or tiling.shares_panels)
     for level in range(4):
         sizes[level], strides[level] = 1, 0
-    strides[kGroup], strides[kChannel] = tiling.outs * job.bias_stride, job.bias_stride
+    strides[kGroup], strides[kChannel] = tiling.out_channels * job.bias_stride, job.bias_stride
     pack(job.kernels, room, panels.layout, job.bias + locate_block(tiling, block, strides, sizes), strides, sizes)
     if tiling.skips and not job.kernels.all_finite(room, panels.bytes):
         worker.met_nonfinite = True
 
 
 cdef inline Worker* worker_of(const Job* job, int index) noexcept nogil:
-    return <Worker*>(job.rooms + index * job.room_bytes)
+    return <Worker*>(job.worker_scratch + index * job.worker_bytes)
 
 
 cdef void pack_shared_block(void* shared, int64_t block, int index) noexcept nogil:
@@ -158,7 +166,7 @@ cdef void look_past(const Job* job, Worker* worker, int64_t index, const Task* t
     locate_task(job, index + 1, &coming)
     if coming.box_index != task.box_index or coming.group_block != task.group_block:
         source = locate_source(&tiling.window, &coming.box, coming.source, sizes)
-        sizes[kGroup], sizes[kChannel] = coming.sizes[kGroup], tiling.channels
+        sizes[kGroup], sizes[kChannel] = coming.sizes[kGroup], tiling.in_channels
         look_at(&worker.tables.ahead, tiling.max_pieces, source, tiling.window.source_strides, sizes, tiling.steps)
     if not tiling.staging_bytes:
         task = &coming
@@ -175,7 +183,7 @@ cdef void convolve_box(void* shared, int64_t index, int worker_index) noexcept n
     locate_task(job, index, &task)
     cdef const char* window = fill_window(
         job.kernels, &tiling.window, &worker.filling, worker.window, task.source,
-        &task.box, task.box_index, task.group_block, task.sizes[kGroup], tiling.channels,
+        &task.box, task.box_index, task.group_block, task.sizes[kGroup], tiling.in_channels,
     )
     cdef char* panels = job.shared_panels + task.block * tiling.panels.bytes if tiling.shares_panels else worker.panels
     if not tiling.shares_panels and worker.packed_block != task.block:
@@ -203,33 +211,30 @@ cdef void convolve_box(void* shared, int64_t index, int worker_index) noexcept n
         unpack(job.kernels, worker.staging, tiling.results, task.out, tiling.out_strides, task.sizes)
 
 
-cdef class Plan:
-    """One tiled forward convolution or input gradient, for fixed shapes and strides."""
+def bookkeeping_bytes(int64_t points, int64_t runs, int64_t masks):
+    """What a worker's scratch holds beside its window, staging area and panels."""
+    return whole_lines(sizeof(Worker)) + whole_lines(points * sizeof(Point) + runs * sizeof(Run) + masks * sizeof(Mask))
+
+
+cdef class Runner:
+    """Runs a KernelCall of the planner's igemm.py."""
 
     cdef Tiling tiling
     cdef const Kernels* kernels
-    cdef int64_t shared_bytes, room_bytes
-    cdef readonly int64_t workspace
+    cdef int64_t shared_bytes, worker_bytes, scratch_bytes
 
-    def __init__(self, dict tiling, int itemsize):
-        self.tiling, self.kernels = tiling, kernels_for(itemsize)
-        cdef Tiling* sizes = &self.tiling
-        self.shared_bytes = whole_lines(sizes.shares_panels * sizes.group_blocks * sizes.out_blocks * sizes.panels.bytes)
-        self.room_bytes = (
-            whole_lines(sizeof(Worker)) + whole_lines(sizes.window.bytes) + whole_lines(sizes.staging_bytes)
-            + whole_lines((not sizes.shares_panels) * sizes.panels.bytes)
-            + whole_lines(sizes.max_points * sizeof(Point) + sizes.max_runs * sizeof(Run) + sizes.max_masks * sizeof(Mask))
-        )
-        self.workspace = self.shared_bytes + sizes.workers * self.room_bytes
+    def __init__(self, call):
+        self.tiling, self.kernels = call.tiling, kernels_for(call.problem.itemsize)
+        self.shared_bytes, self.worker_bytes, self.scratch_bytes = call.scratch.shared, call.scratch.per_worker, call.scratch.total
 
     def run(self, size_t out, size_t source, size_t weight, size_t bias=0, int64_t bias_stride=0):
         """False if padded taps were skipped though a weight is not finite. The output is then wrong."""
         cdef Tiling* tiling = &self.tiling
-        cdef Buffer scratch = allocate(self.workspace)
+        cdef Buffer scratch = allocate(self.scratch_bytes)
         cdef Job job = Job(
             self.kernels, tiling, <const char*>source, <const char*>weight,
             bias_at(bias), bias_stride * self.kernels.itemsize,
-            <char*>out, scratch.data, scratch.data + self.shared_bytes, self.room_bytes,
+            <char*>out, scratch.data, scratch.data + self.shared_bytes, self.worker_bytes,
         )
         cdef Worker* worker
         cdef int index

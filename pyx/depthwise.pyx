@@ -5,12 +5,8 @@ from libc.string cimport memset
 
 from convdrop._native.kernels cimport Kernels, Plane, bias_at, ceil_div
 from convdrop._native.memory cimport Buffer, allocate, whole_lines
-from convdrop._native.runtime cimport kernels_for, run_tasks, workers_for
+from convdrop._native.runtime cimport kernels_for, run_tasks
 from convdrop._native.strided cimport Nest, add_loop, copy_nest
-
-
-cdef enum:
-    kTaskOutputs = 16384
 
 
 cdef struct Job:
@@ -56,63 +52,39 @@ cdef void pack_weights(Job* job, char* room) noexcept nogil:
     plane.weight, plane.bias, plane.weight_row, plane.weight_column = room, room + 9 * row, 3 * row, row
 
 
-def pads_right(row):
-    return row.transposed or (row.size - 1) * row.stride + 2 - row.padding >= row.source_size
-
-
-def is_narrow(problem):
-    row = problem.axes[3]
-    return problem.mask_registers and row.padding == 1 and min(row.size, row.source_size) <= 2 * problem.vector
-
-
-def fits(problem):
-    height, row = problem.axes[2:]
-    if not problem.is_stencil():
-        return False
-    if row.transposed and not (height.padding == row.padding == 1 and row.size == row.source_size * row.phases):
-        return False
-    if problem.has_dense_groups():
-        return True
-    if not row.strides[0] == row.strides[1] == problem.itemsize or problem.vector == 1:
-        return False
-    return is_narrow(problem) or min(row.size, row.source_size) >= problem.vector and not (row.stride == 2 and pads_right(row))
-
-
-cdef class Plan:
-    """For a problem that `fits`."""
+cdef class Runner:
+    """Runs a KernelCall of the planner's Depthwise3x3."""
 
     cdef Job job
     cdef int workers
-    cdef readonly int64_t workspace
+    cdef int64_t scratch_bytes
 
-    def __init__(self, problem):
+    def __init__(self, call):
         cdef Job* job = &self.job
         cdef Plane* plane = &job.plane
+        problem, tiling = call.problem, call.tiling
         _, batch, height, width = problem.axes
-        plane.channels = problem.groups if problem.has_dense_groups() else 0
+        plane.channels = problem.groups if tiling.channels_last else 0
         plane.source_row, plane.out_row, plane.weight_row = height.strides
         plane.source_pixel, plane.out_pixel, plane.weight_column = width.strides
         plane.source_rows, plane.source_width, plane.steps = height.source_size, width.source_size, min(width.size, width.source_size)
-        plane.top, plane.left, plane.pads_right = height.padding, width.padding, pads_right(width)
+        plane.top, plane.left, plane.pads_right = height.padding, width.padding, tiling.pads_right
         plane.stride, plane.transposed = width.stride * width.phases, width.transposed
 
         job.kernels, job.rows = kernels_for(problem.itemsize), height.size
-        job.kernel = job.kernels.narrow_stencil if is_narrow(problem) and not plane.channels else job.kernels.stencil
+        job.kernel = job.kernels.narrow_stencil if tiling.narrow else job.kernels.stencil
         job.planes_per_sample = 1 if plane.channels else problem.groups
         job.planes = batch.size * job.planes_per_sample
         job.source_sample, job.out_sample, _ = batch.strides
-        job.source_group, job.out_group = problem.source_strides[4], problem.position_strides[4]
-        job.weight_group = problem.weight_strides[4]
-        cdef int64_t row_outputs = width.size * max(1, plane.channels)
-        job.band = 4 * max(1, kTaskOutputs // (4 * row_outputs))
-        job.bands, job.planes_per_task = ceil_div(job.rows, job.band), max(1, kTaskOutputs // (job.rows * row_outputs))
-        job.row_bytes = whole_lines(problem.row_bytes())
-        self.workers = workers_for(problem.positions * problem.groups, kTaskOutputs)
-        self.workspace = (1 + self.workers) * job.row_bytes + 10 * whole_lines(plane.channels * problem.itemsize)
+        job.source_group, job.out_group = problem.source_strides.group, problem.output_strides.group
+        job.weight_group = problem.weight_strides.group
+        job.band, job.planes_per_task = tiling.band_rows, tiling.planes_per_task
+        job.bands, job.row_bytes = ceil_div(job.rows, job.band), call.scratch.per_worker
+        self.workers, self.scratch_bytes = call.scratch.workers, call.scratch.total
 
     def run(self, size_t out, size_t source, size_t weight, size_t bias=0, int64_t bias_stride=0):
         cdef Job job = self.job
-        cdef Buffer scratch = allocate(self.workspace)
+        cdef Buffer scratch = allocate(self.scratch_bytes)
         job.plane.out, job.plane.source, job.plane.weight = <char*>out, <const char*>source, <const char*>weight
         job.plane.zeros, job.plane.spare = scratch.data, scratch.data + job.row_bytes
         job.plane.bias, job.bias_group = bias_at(bias), bias_stride * job.kernels.itemsize

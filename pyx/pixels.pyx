@@ -2,14 +2,12 @@
 
 from libc.stdint cimport int64_t
 
-from convdrop._native.kernels cimport Kernels, PixelRow, bias_at, ceil_div, choose_kernel_rows
+from convdrop._native.kernels cimport Kernels, PixelRow, bias_at, ceil_div, choose_kernel_rows, kMaxPixelGroup
 from convdrop._native.memory cimport Buffer, allocate
-from convdrop._native.runtime cimport kernels_for, run_tasks, workers_for
+from convdrop._native.runtime cimport kernels_for, run_tasks
 from convdrop._native.strided cimport Blocked, kAxes, pack
 
-
-cdef enum:
-    kTaskWork = 1 << 18  # multiply-adds
+MAX_GROUP = kMaxPixelGroup  # for the planner
 
 
 cdef struct Job:
@@ -36,23 +34,18 @@ cdef void convolve_rows(void* shared, int64_t task, int worker) noexcept nogil:
             sample, y = sample + 1, 0
 
 
-def fits(problem):
-    height, width = problem.axes[2:]
-    dense = problem.channel_strides() == [problem.itemsize] * 2
-    return dense and problem.has_pixel_kernel() and width.stride == width.phases == height.phases == 1
-
-
-cdef class Plan:
-    """For a problem that `fits`. It skips the padding."""
+cdef class Runner:
+    """Runs a KernelCall of the planner's DepthwiseNhwc. It skips the padding."""
 
     cdef Job job
     cdef int workers
     cdef int64_t weight_strides[kAxes]
-    cdef readonly int64_t workspace
+    cdef int64_t scratch_bytes
 
-    def __init__(self, problem):
+    def __init__(self, call):
         cdef Job* job = &self.job
         cdef PixelRow* row = &job.row
+        problem = call.problem
         _, batch, height, width = problem.axes
         job.kernels, self.weight_strides = kernels_for(problem.itemsize), problem.weight_strides
         job.height, job.width, job.rows, job.source_height = height.size, width.size, batch.size * height.size, height.source_size
@@ -60,14 +53,12 @@ cdef class Plan:
         job.source_sample, job.out_sample, _ = batch.strides
         job.source_row, job.out_row, _ = height.strides
         row.source_pixel, row.pixel, _ = width.strides
-        row.source_row, row.source_width, row.channels = job.tap_step * job.source_row, width.source_size, problem.groups * problem.outs
-        row.rows, row.taps, row.group = height.taps, width.taps, problem.channels
+        row.source_row, row.source_width = job.tap_step * job.source_row, width.source_size
+        row.channels = problem.groups * problem.out_channels
+        row.rows, row.taps, row.group = height.taps, width.taps, problem.in_channels
         row.first_tap, row.tap_step = width.offset(0), width.offset(1) - width.offset(0)
-
-        cdef int64_t work = width.size * row.channels * problem.channels * problem.taps
-        self.workers = workers_for(job.rows * work, kTaskWork)
-        job.rows_per_task, job.pieces = max(1, kTaskWork // work), ceil_div(width.size, 512)
-        self.workspace = ceil_div(row.channels, problem.vector) * (1 + problem.taps * row.group) * problem.vector * problem.itemsize
+        job.rows_per_task, job.pieces = call.tiling.rows_per_task, call.tiling.row_pieces
+        self.workers, self.scratch_bytes = call.scratch.workers, call.scratch.total
 
     cdef void pack_weights(self, char* room, const char* weight, const char* bias, int64_t bias_stride) noexcept nogil:
         """Each vector of channels gets its bias, then a vector for each step of the chain. The last may overlap the one before."""
@@ -90,12 +81,12 @@ cdef class Plan:
     def run(self, size_t out, size_t source, size_t weight, size_t bias=0, int64_t bias_stride=0):
         """False, with nothing written, if a weight or a bias is not finite."""
         cdef Job job = self.job
-        cdef Buffer scratch = allocate(self.workspace)
+        cdef Buffer scratch = allocate(self.scratch_bytes)
         cdef bint finite
         job.row.out, job.row.source, job.row.factors = <char*>out, <const char*>source, scratch.data
         with nogil:
             self.pack_weights(scratch.data, <const char*>weight, bias_at(bias), bias_stride * job.kernels.itemsize)
-            finite = job.kernels.all_finite(scratch.data, self.workspace)
+            finite = job.kernels.all_finite(scratch.data, self.scratch_bytes)
             if finite:
                 run_tasks(convolve_rows, &job, ceil_div(job.rows, job.rows_per_task) * job.pieces, self.workers)
         return finite

@@ -7,15 +7,11 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport llabs
 
 from convdrop._native.kernels cimport Band, Kernels, bias_at, ceil_div, kMaxRollingOuts
-from convdrop._native.layouts import round_up, spread
 from convdrop._native.memory cimport Buffer, allocate, whole_lines
-from convdrop._native.runtime cimport kernels_for, run_tasks, workers_for
+from convdrop._native.runtime cimport kernels_for, run_tasks
 from convdrop._native.strided cimport Nest, add_loop, copy_nest
 
-
-cdef enum:
-    kTaskWork = 1 << 18  # multiply-adds
-    kNearest = 4096  # bytes that are fetched ahead
+MAX_OUT_CHANNELS = kMaxRollingOuts  # for the planner
 
 
 cdef struct Stage:
@@ -82,51 +78,32 @@ cdef void convolve_bands(void* shared, int64_t task, int worker) noexcept nogil:
             sample, group = sample + 1, 0
 
 
-def most_rows(problem, budget):
-    """The source rows that stay in the cache from one strip of columns to the next."""
-    return budget.window // (problem.channels * problem.axes[3].source_size * problem.itemsize)
+cdef void set_stage(Stage* stage, int64_t* row, int64_t* channel, int64_t pixel, int64_t width, plane, channels, size) except *:
+    """If the activation is staged, in planes of `plane` bytes, `row` and `channel` become the strides of the stage."""
+    stage[0] = Stage(plane, channels * plane, channels, width, channel[0], row[0], pixel)
+    if plane:
+        channel[0], row[0] = plane, width * size * (-1 if row[0] < 0 else 1)
 
 
-def fits(problem, budget):
-    outer, batch, height, width = problem.axes
-    planar = width.strides[0] == width.strides[1] == problem.itemsize
-    return (
-        problem.mask_registers and problem.outs <= kMaxRollingOuts and outer.size == outer.taps == 1 and batch.pointwise
-        and height.taps == width.taps and width.taps in (3, 5, 7)
-        and all([axis.stride == axis.phases == axis.dilation == 1 and axis.padding < axis.taps for axis in (height, width)])
-        and (planar or problem.groups == 1 and problem.channels >= 8)
-        and width.size >= budget.rolling_share * min(2 * problem.vector, round_up(width.size, problem.vector))
-        # Each band reads the rows at its ends again.
-        and most_rows(problem, budget) >= min(height.size, 8 * (height.taps - 1))
-    )
-
-
-cdef void set_stage(Stage* stage, int64_t* row, int64_t* channel, int64_t pixel, int64_t width, rows, channels, size) except *:
-    """If a row is not dense, `row` and `channel` become the strides of the stage."""
-    stage[0] = Stage(spread(whole_lines(rows * width * size)), 0, channels, width, channel[0], row[0], pixel)
-    if pixel != size:
-        stage.bytes, channel[0], row[0] = channels * stage.plane, stage.plane, width * size * (-1 if row[0] < 0 else 1)
-
-
-cdef class Plan:
-    """For a problem that `fits`. It skips the rows of padding."""
+cdef class Runner:
+    """Runs a KernelCall of the planner's Rolling. It skips the rows of padding."""
 
     cdef Job job
     cdef Nest weights  # their copy to dense kernels
     cdef int workers
-    cdef int64_t source_start, out_start, weight_bytes
-    cdef readonly int64_t workspace
+    cdef int64_t source_start, out_start, weight_bytes, scratch_bytes
 
-    def __init__(self, problem, budget):
+    def __init__(self, call):
         cdef Job* job = &self.job
         cdef Band* band = &job.band
+        problem, tiling = call.problem, call.tiling
         _, batch, height, width = problem.axes
-        band.taps, band.channels, band.outs = width.taps, problem.channels, problem.outs
+        band.taps, band.channels, band.outs = width.taps, problem.in_channels, problem.out_channels
         band.source_rows, band.source_width, band.out_width = height.source_size, width.source_size, width.size
         band.first_tap, band.tap_step, band.top = width.offset(0), width.offset(1) - width.offset(0), height.padding
         band.source_row, band.out_row, _ = height.strides
-        job.source_group, band.source_channel = problem.source_strides[4:]
-        job.out_group, band.out_channel = problem.position_strides[4:]
+        job.source_group, band.source_channel = problem.source_strides.group, problem.source_strides.channel
+        job.out_group, band.out_channel = problem.output_strides.group, problem.output_strides.channel
         job.kernels, job.groups, job.rows = kernels_for(problem.itemsize), problem.groups, height.size
         job.units = batch.size * problem.groups
         job.source_sample, job.out_sample, _ = batch.strides
@@ -139,33 +116,30 @@ cdef class Plan:
         band.weight_channel = problem.taps * problem.itemsize
         band.weight_out, job.weight_group = band.channels * band.weight_channel, self.weight_bytes // job.groups
 
-        cdef int64_t work = height.size * width.size * problem.outs * problem.channels * problem.taps
-        self.workers = workers_for(job.units * work, kTaskWork)
-        job.bands = max(ceil_div(job.rows, most_rows(problem, budget)), 1 if job.units >= 4 * self.workers else self.workers)
-        job.band_rows = ceil_div(job.rows, job.bands)
+        self.workers, self.scratch_bytes = call.scratch.workers, call.scratch.total
+        job.band_rows, job.units_per_task = tiling.band_rows, tiling.units_per_task
         job.bands = ceil_div(job.rows, job.band_rows)
-        job.units_per_task = max(1, kTaskWork // work) if job.bands == 1 else 1
         if height.transposed:
-            # Its taps read upwards, so turn both planes over.
+            # Its taps read upwards, so flip both planes.
             self.source_start, self.out_start = (height.source_size - 1) * band.source_row, (height.size - 1) * band.out_row
             band.source_row, band.out_row, band.top = -band.source_row, -band.out_row, band.top + height.size - height.source_size
         if job.bands > 1:
             band.next_source, band.next_out = job.band_rows * band.source_row, job.band_rows * band.out_row
         else:
             band.next_source, band.next_out = (job.source_group, job.out_group) if job.groups > 1 else batch.strides[:2]
-            units = ceil_div(kNearest, max(1, abs(band.next_source)))
+            units = ceil_div(tiling.prefetch_bytes, max(1, abs(band.next_source)))
             band.next_source, band.next_out = units * band.next_source, units * band.next_out
 
-        size, rows = problem.itemsize, min(band.source_rows, job.band_rows + band.taps - 1)
-        set_stage(&job.source, &band.source_row, &band.source_channel, width.strides[0], band.source_width, rows, band.channels, size)
-        set_stage(&job.out, &band.out_row, &band.out_channel, width.strides[1], band.out_width, job.band_rows, band.outs, size)
-        self.workspace = whole_lines(self.weight_bytes) + self.workers * (job.source.bytes + job.out.bytes)
+        size, in_plane, out_plane = problem.itemsize, tiling.source_plane, tiling.output_plane
+        in_pixel, out_pixel, _ = width.strides
+        set_stage(&job.source, &band.source_row, &band.source_channel, in_pixel, band.source_width, in_plane, band.channels, size)
+        set_stage(&job.out, &band.out_row, &band.out_channel, out_pixel, band.out_width, out_plane, band.outs, size)
 
     def run(self, size_t out, size_t source, size_t weight, size_t bias=0, int64_t bias_stride=0):
         """False, with nothing written, if a weight is not finite."""
         cdef Job job = self.job
         cdef Nest weights = self.weights
-        cdef Buffer scratch = allocate(self.workspace)
+        cdef Buffer scratch = allocate(self.scratch_bytes)
         cdef bint finite
         job.band.out, job.band.source = <char*>out + self.out_start, <char*>source + self.source_start
         job.band.weight, job.stages = scratch.data, scratch.data + whole_lines(self.weight_bytes)

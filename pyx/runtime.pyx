@@ -13,7 +13,7 @@ from convdrop._native.sync cimport pthread_atfork
 cdef extern from *:
     """
     #include <unistd.h>
-    static long ask_second_cache_size() {
+    static long ask_l2_bytes() {
     #ifdef _SC_LEVEL2_CACHE_SIZE
         return sysconf(_SC_LEVEL2_CACHE_SIZE);
     #else
@@ -21,7 +21,7 @@ cdef extern from *:
     #endif
     }
     """
-    long ask_second_cache_size()
+    long ask_l2_bytes()
 
 
 HAS_OPENMP, IS_INTEL, MAX_THREADS = kHasOpenMp, is_intel(), kMaxThreads
@@ -56,18 +56,16 @@ def set_isa(str name):
     active_kernels, active_isa = find_kernels(name.encode()), name
 
 
-def register_file(int itemsize):
-    """The lanes in a vector, the most points in a register tile of each width, the mask registers, and the
-    longest reduction for kernels/shallow.h.
-    """
-    cdef const Kernels* kernels = kernels_for(itemsize)
-    tile_points = {width: kernels.tile_points[width] for width in range(1, kMaxTileWidth + 1)}
-    return kernels.vector_lanes, tile_points, kernels.mask_registers, kernels.shallow_depth
+def register_file():
+    """The instruction set in use, as the first fields of the planner's Machine."""
+    cdef const Kernels* kernels = active_kernels
+    heights = tuple([kernels.tile_points[width] for width in range(1, kMaxTileWidth + 1)])
+    return active_isa, kernels.vector_lanes * kernels.itemsize, heights, kernels.mask_registers, kernels.shallow_depth
 
 
-def second_cache_size():
-    """In bytes, or 0 if the system does not say."""
-    return max(0, ask_second_cache_size())
+def l2_bytes():
+    """0 if the system does not say."""
+    return max(0, ask_l2_bytes())
 
 
 def get_num_threads():

@@ -23,5 +23,5 @@ cdef struct StencilSums:
     Planes planes  # with channels last, only its row is used
 
 
-cdef int64_t start_stencil_sums(StencilSums* job, char* room, Lookahead* ahead) noexcept nogil
+cdef void start_stencil_sums(StencilSums* job, char* scratch, Lookahead* ahead) noexcept nogil
 cdef void add_stencil_sums(StencilSums* job, char* sums, int64_t position, int64_t count) noexcept nogil

@@ -8,8 +8,8 @@ from convdrop._native.strided cimport kGroup
 from convdrop._native.window cimport Axis
 
 
-cdef int64_t start_stencil_sums(StencilSums* job, char* room, Lookahead* ahead) noexcept nogil:
-    """Completes the job, and returns the bytes of `room` that it takes. With a null `room`, it only counts them."""
+cdef void start_stencil_sums(StencilSums* job, char* scratch, Lookahead* ahead) noexcept nogil:
+    """Completes the job. With planes, `scratch` takes a row of zeros, the source's ring, and then the gradient's."""
     cdef const Axis* axes = job.window.axes
     cdef const int64_t* strips = job.stencil.strips
     cdef const int64_t* strides = job.window.source_strides
@@ -23,18 +23,17 @@ cdef int64_t start_stencil_sums(StencilSums* job, char* room, Lookahead* ahead) 
     row.stride, row.first_tap, row.tap_step = <int>axes[3].stride, -axes[3].padding, 1
     row.top, row.wrap, row.ahead = 0, job.stencil.ring_rows - 1, ahead
     planes.stride, planes.padding = axes[2].stride, axes[2].padding
-    if room and job.stencil.ring_rows:
-        memset(room, 0, job.stencil.zero_row)
+    if job.stencil.ring_rows:
+        memset(scratch, 0, job.stencil.zero_row)
         planes.source = Ring(
-            NULL, room + job.stencil.zero_row, strides[kGroup], axes[2].source_size, axes[3].source_size,
+            NULL, scratch + job.stencil.zero_row, strides[kGroup], axes[2].source_size, axes[3].source_size,
             strips[0], job.stencil.ring_rows, 0,
         )
         planes.gradient = Ring(
-            NULL, room + source_end, job.gradient_strides[kGroup], axes[2].size, axes[3].size, strips[1], strips[1], 0
+            NULL, scratch + source_end, job.gradient_strides[kGroup], axes[2].size, axes[3].size, strips[1], strips[1], 0
         )
         row.source, row.source_row, row.source_pixel, row.pixel = planes.source.room, source_row, vector, vector
-        planes.zeros, job.sample = room, -1
-    return source_end + strips[1] * axes[3].size * vector
+        planes.zeros, job.sample = scratch, -1
 
 
 cdef void add_planes(StencilSums* job, int64_t position, int64_t count) noexcept nogil:

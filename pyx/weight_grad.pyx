@@ -7,10 +7,10 @@ Boxes suit the cache and chunks are fixed by the contract, so a chain may resume
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from convdrop._native.kernels cimport Kernels, Point, Run, ceil_div, kPointLanes, kWeightGradChunk
+from convdrop._native.kernels cimport Kernels, Point, Run, kPointLanes, kWeightGradChunk
 from convdrop._native.lookahead cimport look_at, start_looking
 from convdrop._native.memory cimport Buffer, allocate, whole_lines
-from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, plant, push_chunk, slots_needed
+from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, plant, push_chunk
 from convdrop._native.panels cimport Panels, Tables, add_points, add_run, add_vectors, multiply_panels, pack_panels
 from convdrop._native.runtime cimport kernels_for, run_tasks
 from convdrop._native.stencil_sums cimport Stencil, StencilSums, add_stencil_sums, start_stencil_sums
@@ -19,16 +19,21 @@ from convdrop._native.window cimport (
     Axis, Box, Filling, Window, fill_window, first_step_from, locate_box, locate_source, tap_place,
 )
 
+# For the planner.
+CHUNK, TREE_HEADER_BYTES = kWeightGradChunk, sizeof(Tree)
+
 
 cdef struct Tiling:
+    # The WeightGradTiling of the planner's igemm_weight_grad.py.
     Window window
     Panels panels  # the output gradient: four position axes, the group, the output channel
-    int64_t groups, channels, outs, positions
+    int64_t groups, in_channels, out_channels, positions
     int64_t group_block, group_blocks, channel_block, channel_blocks, out_block, out_blocks, parts
     int64_t out_strides[kAxes]  # three kernel axes, the input channel, the group, the output channel
     Blocked results[kAxes]
-    int64_t result_bytes, max_points, max_runs
-    int64_t max_pieces, steps  # what a box may fetch ahead, and over how many steps of a tile
+    int64_t result_bytes, tree_bytes, max_points, max_runs
+    int64_t window_bytes  # of the window, or of the rings that take its place
+    int64_t max_pieces, steps  # what a box may prefetch, and over how many steps of a tile
     Stencil stencil
     bint skips
     int workers
@@ -49,8 +54,8 @@ cdef struct Job:
     const char* source
     const char* gradient
     char* out
-    char* rooms
-    int64_t room_bytes
+    char* worker_scratch
+    int64_t worker_bytes
     char* slots
     int64_t tree_bytes
     Tree* trees
@@ -82,9 +87,9 @@ cdef void locate_block(const Job* job, int64_t index, Block* block) noexcept nog
     block.out = job.out + channel * tiling.out_strides[3] + group * tiling.out_strides[kGroup] + out * tiling.out_strides[kChannel]
     for level in range(3):
         block.sizes[level] = tiling.window.axes[level + 1].taps
-    block.sizes[3] = min(tiling.channel_block, tiling.channels - channel)
+    block.sizes[3] = min(tiling.channel_block, tiling.in_channels - channel)
     block.sizes[kGroup] = min(tiling.group_block, tiling.groups - group)
-    block.sizes[kChannel] = min(tiling.out_block, tiling.outs - out)
+    block.sizes[kChannel] = min(tiling.out_block, tiling.out_channels - out)
 
 
 cdef int64_t find_box(const Window* window, int64_t position, int64_t* inside) noexcept nogil:
@@ -193,11 +198,11 @@ cdef void look_at_box(Tiling* tiling, Worker* worker, const Block* block, int64_
 
 
 cdef inline Worker* worker_of(const Job* job, int index) noexcept nogil:
-    return <Worker*>(job.rooms + index * job.room_bytes)
+    return <Worker*>(job.worker_scratch + index * job.worker_bytes)
 
 
 cdef bint first_channels_are_finite(const Job* job, const Block* block, const char* sums) noexcept nogil:
-    """Then so is the gradient: a plan only skips if each of its elements meets some tap."""
+    """If these sums are finite, so is the gradient: a plan only skips padding if each of its elements meets some tap."""
     cdef const Blocked* results = job.tiling.results
     cdef int64_t group, tap, row = block.sizes[kChannel] * job.kernels.itemsize
     for group in range(block.sizes[kGroup]):
@@ -308,36 +313,32 @@ cdef void sum_part(void* shared, int64_t task, int index) noexcept nogil:
         write_block(job, block.index, index)
 
 
-cdef class Plan:
-    """One tiled weight gradient, for fixed shapes and strides."""
+def bookkeeping_bytes(int64_t points, int64_t runs):
+    """What a worker's scratch holds beside its window and panels."""
+    return whole_lines(sizeof(Worker)) + whole_lines(points * sizeof(Point) + runs * sizeof(Run))
+
+
+cdef class Runner:
+    """Runs a KernelCall of the planner's igemm_weight_grad.py or depthwise_weight_grad.py."""
 
     cdef Tiling tiling
     cdef const Kernels* kernels
-    cdef int64_t blocks, owners, window_bytes, room_bytes, tree_bytes
-    cdef readonly int64_t workspace
+    cdef int64_t blocks, owners, worker_bytes, scratch_bytes
 
-    def __init__(self, dict tiling, int itemsize):
-        self.tiling, self.kernels = tiling, kernels_for(itemsize)
-        cdef Tiling* sizes = &self.tiling
-        cdef StencilSums stencil = stencil_job(self.kernels, sizes)
-        self.window_bytes = sizes.window.bytes + start_stencil_sums(&stencil, NULL, NULL)
-        self.blocks = sizes.group_blocks * sizes.channel_blocks * sizes.out_blocks
-        self.owners = self.blocks * sizes.parts if sizes.parts > 1 else sizes.workers
-        self.tree_bytes = slots_needed(ceil_div(sizes.positions, kWeightGradChunk), sizes.parts) * sizes.result_bytes
-        self.room_bytes = (
-            whole_lines(sizeof(Worker)) + whole_lines(self.window_bytes) + whole_lines(sizes.panels.bytes)
-            + whole_lines(sizes.max_points * sizeof(Point) + sizes.max_runs * sizeof(Run))
-        )
-        self.workspace = sizes.workers * self.room_bytes + self.owners * (self.tree_bytes + sizeof(Tree))
+    def __init__(self, call):
+        self.tiling, self.kernels = call.tiling, kernels_for(call.problem.itemsize)
+        self.blocks = self.tiling.group_blocks * self.tiling.channel_blocks * self.tiling.out_blocks
+        self.owners = self.blocks * self.tiling.parts if self.tiling.parts > 1 else self.tiling.workers
+        self.worker_bytes, self.scratch_bytes = call.scratch.per_worker, call.scratch.total
 
     def run(self, size_t out, size_t source, size_t gradient):
         """False if padded taps were skipped though the gradient may not be finite. The output may then be wrong."""
         cdef Tiling* tiling = &self.tiling
-        cdef Buffer scratch = allocate(self.workspace)
-        cdef char* slots = scratch.data + tiling.workers * self.room_bytes
+        cdef Buffer scratch = allocate(self.scratch_bytes)
+        cdef char* slots = scratch.data + tiling.workers * self.worker_bytes
         cdef Job job = Job(
             self.kernels, tiling, <const char*>source, <const char*>gradient, <char*>out,
-            scratch.data, self.room_bytes, slots, self.tree_bytes, <Tree*>(slots + self.owners * self.tree_bytes),
+            scratch.data, self.worker_bytes, slots, tiling.tree_bytes, <Tree*>(slots + self.owners * tiling.tree_bytes),
         )
         cdef Worker* worker
         cdef int index
@@ -347,7 +348,7 @@ cdef class Plan:
                 worker = worker_of(&job, index)
                 worker.filling.box, worker.listed_channels, worker.has_packed, worker.met_nonfinite = -1, 0, False, False
                 worker.window = <char*>worker + whole_lines(sizeof(Worker))
-                worker.panels = worker.window + whole_lines(self.window_bytes)
+                worker.panels = worker.window + whole_lines(tiling.window_bytes)
                 worker.tables.points = <Point*>(worker.panels + whole_lines(tiling.panels.bytes))
                 worker.tables.runs = <Run*>(worker.tables.points + tiling.max_points)
             run_tasks(sum_part, &job, self.blocks * tiling.parts, tiling.workers)

@@ -9,25 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convdrop._backend.cpu import planner, requests
+from convdrop._backend.cpu.runner import make_runnable
 from convdrop._backend.protocol import ConvPass, ConvRun, Device, Draw, Mask, Memory, Operand, PoolMode, Span
 from convdrop._dtypes import DType
 from convdrop._geometry import Geometry
-from convdrop._layout import Shape, Strides
-from convdrop._native import dropout, elementwise, indexing, memory, normalize, planner, pool, reduce, repeats, runtime
+from convdrop._layout import Shape
+from convdrop._native import dropout, elementwise, indexing, memory, normalize, pool, reduce, repeats, runtime
 
 
 @lru_cache(maxsize=1024)
-def _plan(
-    which: ConvPass,
-    geometry: Geometry,
-    strides: tuple[Strides, Strides, Strides],
-    itemsize: int,
-    isa: str,  # the planner reads it from the runtime; it is here for the cache's key
-    threads: int,
-    budget: planner.Budget,
-    may_skip: bool,
-) -> "planner.Plan":
-    return planner.plan(which, geometry, *strides, itemsize, threads, budget, may_skip)
+def _runnable(*request: Any) -> ConvRun:
+    return make_runnable(requests.Request(*request).plan())
 
 
 def _as_numpy(row_major: Operand) -> NDArray[Any]:
@@ -38,15 +31,15 @@ def _as_numpy(row_major: Operand) -> NDArray[Any]:
 class CpuBackend:
     def __init__(self) -> None:
         self.device = Device("cpu")
-        self._budget = planner.Budget()
+        self._tuning = planner.running_family()
 
     @property
-    def budget(self) -> planner.Budget:
-        return self._budget
+    def tuning(self) -> planner.Tuning:
+        return self._tuning
 
-    @budget.setter
-    def budget(self, budget: planner.Budget) -> None:
-        self._budget = budget
+    @tuning.setter
+    def tuning(self, tuning: planner.Tuning) -> None:
+        self._tuning = tuning
         repeats.forget()
 
     def allocate(self, size: int) -> Memory:
@@ -115,7 +108,10 @@ class CpuBackend:
         self, which: ConvPass, x: Operand, w: Operand, y: Operand, geometry: Geometry, may_skip: bool = True
     ) -> ConvRun:
         strides, isa, threads = (x.strides, w.strides, y.strides), runtime.get_isa(), runtime.get_num_threads()
-        return _plan(which, geometry, strides, x.dtype.itemsize, isa, threads, self._budget, may_skip).run
+        request = which, geometry, strides, x.dtype.itemsize, isa, threads, self._tuning, may_skip
+        if (seen := requests.watched.get()) is not None:
+            seen.append(requests.Request(*request))
+        return _runnable(*request)
 
     def _convolve(self, which: ConvPass, geometry: Geometry, x: Operand, w: Operand, y: Operand, run: Shape) -> None:
         # A plan that skips padded taps gives up on an Inf or NaN, which the zeros must be multiplied by.

@@ -1,0 +1,151 @@
+"""The forward pass and the input gradient of depthwise layers, on kernels that read their operands in place."""
+
+from typing import NamedTuple
+
+from convdrop._backend.cpu.planner.plans import PREFERRED, KernelCall, Scratch, Strategy
+from convdrop._backend.cpu.planner.problem import Problem
+from convdrop._backend.cpu.planner.sizes import ceil_div, whole_lines
+from convdrop._native import depthwise, pixels
+
+
+class Depthwise3x3Tiling(NamedTuple):
+    band_rows: int  # a task is a band of rows in each of some planes
+    planes_per_task: int
+    narrow: bool  # whether kernels/narrow_stencil.h runs it
+    channels_last: bool  # a plane is then a whole sample
+    pads_right: bool
+
+
+class DepthwiseNhwcTiling(NamedTuple):
+    rows_per_task: int
+    row_pieces: int
+
+
+def _pads_right(problem: Problem) -> bool:
+    return problem.width.transposed or (
+        (problem.width.size - 1) * problem.width.stride + problem.width.highest_offset >= problem.width.source_size
+    )
+
+
+def _is_narrow(problem: Problem) -> bool:
+    """Whether a whole row fits in two masked vectors."""
+    width = problem.width
+    is_short = min(width.size, width.source_size) <= 2 * problem.vector
+    return problem.machine.mask_registers > 0 and width.padding == 1 and is_short
+
+
+class Depthwise3x3(Strategy):
+    """kernels/stencil.h: 3x3 at stride 1 or 2 with padding of at most 1, dense along rows or along channels."""
+
+    name = "depthwise_3x3"
+
+    @classmethod
+    def fits(cls, problem: Problem) -> bool:
+        height, width = problem.height, problem.width
+        stride = width.stride * width.phases
+        if not (
+            problem.in_channels == problem.out_channels == 1
+            and problem.is_batch_of_planes()
+            and height.taps == width.taps == 3
+            and height.dilation == width.dilation == 1
+            and height.stride * height.phases == stride <= 2
+            and max(height.padding, width.padding) <= 1
+            and min(width.strides.source, width.strides.output) > 0
+            and problem.row_bytes() <= problem.tuning.depthwise_row_bytes
+        ):
+            return False
+        if width.transposed and not (height.padding == width.padding == 1 and width.size == width.source_size * stride):
+            return False
+        if problem.has_dense_groups():
+            return True
+        if not problem.has_dense_rows() or problem.vector == 1:
+            return False
+        holds_a_vector = min(width.size, width.source_size) >= problem.vector
+        return _is_narrow(problem) or (holds_a_vector and not (width.stride == 2 and _pads_right(problem)))
+
+    def cost(self) -> float:
+        return PREFERRED
+
+    def plan(self) -> tuple[KernelCall, ...]:
+        problem, tuning = self.problem, self.problem.tuning
+        channels_last = problem.has_dense_groups()
+        narrow = _is_narrow(problem) and not channels_last
+        row_outputs = problem.width.size * (problem.groups if channels_last else 1)
+        task_outputs, multiple = tuning.depthwise_task_outputs, tuning.depthwise_band_multiple
+        band_rows = multiple * max(1, task_outputs // (multiple * row_outputs))
+        planes_per_task = max(1, task_outputs // (problem.height.size * row_outputs))
+
+        # All share a row of zeros for the padding. Each worker has a row that takes the results past its band's end.
+        row = whole_lines(problem.row_bytes())
+        weights_and_bias = (problem.taps + 1) * whole_lines(problem.groups * problem.itemsize) if channels_last else 0
+        workers = problem.machine.workers_for(problem.positions * problem.groups, task_outputs)
+        call = KernelCall(
+            kernel="depthwise_3x3_narrow" if narrow else "depthwise_3x3",
+            tiles={"task": (planes_per_task, min(band_rows, problem.height.size), problem.width.size)},
+            traits=("channels last",) if channels_last else (),
+            scratch=Scratch(row + weights_and_bias, row, workers),
+            problem=problem,
+            tiling=Depthwise3x3Tiling(band_rows, planes_per_task, narrow, channels_last, _pads_right(problem)),
+            runner=depthwise.Runner,
+        )
+        return (call,)
+
+
+def has_nhwc_shape(problem: Problem) -> bool:
+    """Whether this is of a shape that kernels/pixels.h and its weight gradient, kernels/pixel_sums.h, both take."""
+    group, width = problem.in_channels, problem.width
+    return (
+        problem.out_channels == group <= min(problem.vector, pixels.MAX_GROUP)
+        and group.bit_count() == 1
+        and 1 < problem.vector <= problem.groups * group
+        and problem.is_batch_of_planes()
+        and (width.taps == 3 or (group == 1 and width.taps in (5, 7)))
+        and width.dilation == 1
+        and width.ends_meet_the_source()
+    )
+
+
+def flat_channel_strides(problem: Problem) -> tuple[int, int] | None:
+    """The strides of the source and the output along all their channels, or None if groups do not follow on."""
+    found = []
+    for strides, count in (problem.source_strides, problem.in_channels), (problem.output_strides, problem.out_channels):
+        if count > 1 and strides.group != count * strides.channel:
+            return None
+        found.append(strides.channel if count > 1 else strides.group)
+    return found[0], found[1]
+
+
+class DepthwiseNhwc(Strategy):
+    """kernels/pixels.h: depthwise layers and small square groups with channels last, at stride 1 along a row."""
+
+    name = "depthwise_nhwc"
+
+    @classmethod
+    def fits(cls, problem: Problem) -> bool:
+        return (
+            problem.may_skip
+            and has_nhwc_shape(problem)
+            and problem.width.stride == problem.width.phases == problem.height.phases == 1
+            and flat_channel_strides(problem) == (problem.itemsize, problem.itemsize)
+        )
+
+    def cost(self) -> float:
+        return PREFERRED
+
+    def plan(self) -> tuple[KernelCall, ...]:
+        problem, tuning = self.problem, self.problem.tuning
+        channels, depth = problem.groups * problem.out_channels, problem.in_channels * problem.taps
+        rows_per_task = max(1, tuning.direct_task_work // (problem.width.size * channels * depth))
+        row_pieces = ceil_div(problem.width.size, tuning.nhwc_task_width)
+        weights_and_bias = ceil_div(channels, problem.vector) * (depth + 1) * problem.vector_bytes
+        workers = problem.machine.workers_for(problem.positions * channels * depth, tuning.direct_task_work)
+        call = KernelCall(
+            kernel="depthwise_nhwc",
+            tiles={"task": (rows_per_task, ceil_div(problem.width.size, row_pieces))},
+            traits=("skips padding",),
+            scratch=Scratch(weights_and_bias, 0, workers),
+            problem=problem,
+            tiling=DepthwiseNhwcTiling(rows_per_task, row_pieces),
+            runner=pixels.Runner,
+        )
+        return (call,)

@@ -1,0 +1,24 @@
+"""All that the planner knows of a machine. It asks the running one nothing, so it can plan for any."""
+
+from typing import NamedTuple
+
+from convdrop._backend.cpu.planner.tuning import Tuning
+from convdrop._native import runtime
+
+
+class Machine(NamedTuple):
+    isa: str
+    vector_bytes: int  # in a vector of float32
+    tile_heights: tuple[int, ...]  # the most points that fit in registers, in a tile of width 1, 2, ...
+    mask_registers: int
+    shallow_depth: int  # the longest reduction that kernels/shallow.h takes
+    tuning: Tuning
+    threads: int
+
+    def workers_for(self, work: float, least_each: int) -> int:
+        return max(1, min(self.threads, int(work // least_each)))
+
+
+def running_machine(tuning: Tuning, threads: int) -> Machine:
+    """With the registers of the instruction set in use."""
+    return Machine(*runtime.register_file(), tuning, threads)

@@ -1,0 +1,85 @@
+"""Strategies that have no kernel of their own: they hand the micro-kernel an equal problem that suits it better."""
+
+from convdrop._backend.cpu.planner import igemm, igemm_weight_grad
+from convdrop._backend.cpu.planner.plans import PREFERRED, KernelCall, Strategy, cheapest
+from convdrop._backend.cpu.planner.problem import Axis, AxisStrides, ChannelStrides, Problem
+
+
+class SwappedActivations(Strategy):
+    """A 1x1 weight gradient with its activations exchanged. They play the same part in the sum, but not in the kernel.
+
+    The one with more channels should cost less to read: a planar source is not packed at all, and a channels-last
+    gradient is packed without a transpose.
+    """
+
+    name = "swapped_activations"
+
+    @classmethod
+    def fits(cls, problem: Problem) -> bool:
+        surplus = problem.out_channels - problem.in_channels
+        return (surplus > 0 if problem.planar_output else surplus < 0) and all(axis.pointwise for axis in problem.axes)
+
+    def cost(self) -> float:
+        return PREFERRED
+
+    def plan(self) -> tuple[KernelCall, ...]:
+        problem, old = self.problem, self.problem.channel_strides
+        axes = [Axis.plain(axis.size, axis.strides.output, axis.strides.source) for axis in problem.axes]
+        strides = ChannelStrides(
+            source_group=old.output_group,
+            source_channel=old.output_channel,
+            output_group=old.source_group,
+            output_channel=old.source_channel,
+            weight_group=old.weight_group,
+            weight_out_channel=old.weight_in_channel,
+            weight_in_channel=old.weight_out_channel,
+        )
+        swapped = problem.rewritten(axes, problem.groups, problem.out_channels, problem.in_channels, strides)
+        (call,) = cheapest(igemm_weight_grad.STRATEGIES, swapped).plan()
+        return (call._replace(swaps_operands=True),)
+
+
+class PhasesAsChannels(Strategy):
+    """A transposed convolution to one channel, whose stride divides its kernel: audio, mostly.
+
+    One output channel would use each loaded value once. But all the phases of a step read the same inputs, so they
+    can be output channels instead. The outputs before the first whole step, and those after the last, are convolved
+    as usual.
+    """
+
+    name = "phases_as_channels"
+
+    @classmethod
+    def fits(cls, problem: Problem) -> bool:
+        width = problem.width
+        return (
+            problem.groups == problem.out_channels == width.dilation == 1
+            and 1 < width.phases <= width.size // 2
+            and width.taps % width.phases == 0
+        )
+
+    def cost(self) -> float:
+        return PREFERRED
+
+    def plan(self) -> tuple[KernelCall, ...]:
+        width = self.problem.width
+        phases, strides = width.phases, width.strides
+        start = -width.padding % phases
+        steps, padding = (width.size - start) // phases, (width.padding + start) // phases
+        step_strides = AxisStrides(strides.source, strides.output * phases, strides.weight * phases)
+        whole_steps = Axis(steps, width.source_size, width.taps // phases, 1, 1, padding, True, step_strides)
+        calls = [self._call(start, whole_steps, phases)]
+        for first, end in (0, start), (start + steps * phases, width.size):
+            if first < end:
+                edge = Axis(end - first, width.source_size, width.taps, phases, 1, width.padding + first, True, strides)
+                calls.append(self._call(first, edge, 1))
+        return tuple(calls)
+
+    def _call(self, first_column: int, width: Axis, out_channels: int) -> KernelCall:
+        problem, along_row = self.problem, self.problem.width.strides
+        strides = problem.channel_strides._replace(
+            output_group=0, output_channel=along_row.output, weight_group=0, weight_out_channel=along_row.weight
+        )
+        part = problem.rewritten([*problem.axes[:-1], width], 1, problem.in_channels, out_channels, strides)
+        (call,) = cheapest(igemm.STRATEGIES, part).plan()
+        return call._replace(out_offset=first_column * along_row.output, broadcasts_bias=True)

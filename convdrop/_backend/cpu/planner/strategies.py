@@ -1,0 +1,31 @@
+"""The lists of strategies, and the planner's one entry."""
+
+from convdrop._backend.cpu.planner import igemm, igemm_weight_grad
+from convdrop._backend.cpu.planner.depthwise import Depthwise3x3, DepthwiseNhwc
+from convdrop._backend.cpu.planner.depthwise_weight_grad import DepthwiseWeightGrad
+from convdrop._backend.cpu.planner.machine import Machine
+from convdrop._backend.cpu.planner.plans import Plan, Strategy, cheapest
+from convdrop._backend.cpu.planner.problem import describe
+from convdrop._backend.cpu.planner.rewrites import PhasesAsChannels, SwappedActivations
+from convdrop._backend.cpu.planner.rolling import Rolling
+from convdrop._backend.protocol import ConvPass
+from convdrop._geometry import Geometry
+from convdrop._layout import Strides
+
+# The input gradient is a forward pass over transposed axes, so one list serves both.
+FORWARD: tuple[type[Strategy], ...] = (Depthwise3x3, DepthwiseNhwc, Rolling, PhasesAsChannels, *igemm.STRATEGIES)
+WEIGHT_GRAD: tuple[type[Strategy], ...] = (SwappedActivations, DepthwiseWeightGrad, *igemm_weight_grad.STRATEGIES)
+
+
+def plan_convolution(
+    primitive: ConvPass,
+    geometry: Geometry,
+    strides: tuple[Strides, Strides, Strides],
+    itemsize: int,
+    machine: Machine,
+    may_skip: bool = True,
+) -> Plan:
+    """`strides` are in elements, of the arrays that are shaped like the forward pass's input, weight and output."""
+    problem = describe(geometry, primitive == "input_grad", strides, itemsize, machine, may_skip)
+    strategy = cheapest(WEIGHT_GRAD if primitive == "weight_grad" else FORWARD, problem)
+    return Plan(strategy.name, machine.isa, strategy.plan())

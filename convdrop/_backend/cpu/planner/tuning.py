@@ -1,0 +1,168 @@
+"""Every number that was fitted to measurements, in one table for each processor family.
+
+What a kernel can and cannot do is not here: that is in its strategy's `fits`. Costs are rough cycles on a core with
+two FMA units, and only have to rank the strategies. A *depth* is the length of a reduction, and *work* counts
+multiply-adds.
+"""
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from convdrop._native import conv, runtime
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+class Lanes(IntEnum):
+    """What the lanes of the micro-kernel's vectors span. They never span one sum."""
+
+    CHANNELS = conv.CHANNEL_LANES  # output channels
+    POINTS = conv.POINT_LANES  # rows of the im2col matrix, in a packed window
+    GROUPS = conv.GROUP_LANES
+    MASKED = conv.MASKED_LANES  # points in the source itself, with masks for the padding
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Tuning:
+    """The defaults are the generic family's. Tests shrink the sizes, so that small operands cross every edge."""
+
+    family: str = "generic"
+    forced_lanes: Lanes | None = None  # for tests: the micro-kernel takes these lanes, whatever they cost
+    slow_l2: bool = False  # L2 cannot feed wide vectors from rows that lie apart
+
+    # Cache blocks.
+    weight_block_bytes: int = 160 * KIB  # of packed weights
+    sums_block_bytes: int = 160 * KIB  # of the weights' gradient
+    window_bytes: int = 160 * KIB
+    weight_sharing_window_bytes: int = 480 * KIB  # the most that a window grows to save passes over the weights
+    largest_window_bytes: int = 1536 * KIB
+    large_weights_bytes: int = 1 * MIB  # beyond this, one box for all positions is worth trying
+    single_box_bytes: int = 3 * MIB  # the most that such a box may take
+    spread_window_channels: int = 256  # from here, the pitch of a channels-last window avoids aliasing
+    aligned_plane_bytes: int = 256  # a window's planes start on cache lines if they are larger than this
+    spread_panel_bytes: int = 2 * KIB  # from here, the pitch between a panel's taps avoids aliasing
+    most_phases_together: int = 16  # a box holds all the phases of a transposed axis with up to this many
+    streamed_rows: int = 4  # a block of groups leaves space for this many channels-last rows,
+    streamed_positions: int = 256  # or for this many positions if that is less
+
+    # Threads.
+    cycles_per_worker: int = 10_000  # the least that pays for waking one
+    cycles_per_task: int = 100_000
+    most_tasks_per_worker: int = 16
+    balanced_tasks_per_worker: int = 4  # enough for the workers to finish together
+
+    # One step of a register tile.
+    fmas_per_cycle: int = 2
+    loads_per_cycle: int = 2
+    fma_latency: int = 4
+    point_vector_loads: float = 1.4  # a vector of points is unaligned, and counts as this many loads
+    loads_per_stall: int = 40  # even loads that keep up lose a cycle this often
+    streamed_vectors_per_stall: int = 8  # likewise the vectors that come from L2
+    group_streaming: int = 3  # with several channels in each lane's group, both operands stream, this much slower
+    odd_width_penalty: float = 1.02  # panels of whole cache lines pack and stream best
+    pointer_registers: int = 7  # each point of a tile takes one
+
+    # Packing and unpacking, in cycles for each element or for each byte.
+    long_run: int = 8  # a run of this many dense elements is copied in vectors,
+    short_run: int = 4  # and one of this many in parts of vectors
+    copy_byte_cycles: float = 0.05
+    short_row_byte_cycles: float = 0.08  # for rows of less than two vectors
+    short_copy_cycles: float = 0.5
+    scalar_copy_cycles: float = 1.0
+    every_second_cycles: float = 0.6  # to copy every second element of a row
+    transpose_byte_cycles: float = 0.11
+    wide_transpose_byte_cycles: float = 0.08
+    short_transpose_cycles: float = 0.7
+    scalar_gather_cycles: float = 1.2
+
+    # Skipping the taps that read padding. It splits a box into classes, so it has to save enough.
+    skip_share: float = 0.025  # of an axis's taps
+    skip_work: int = 4096  # at each position
+    skip_weight_grad_taps: int = 8  # a weight gradient counts its work as if it had this many taps
+    most_skipping_taps: int = 9  # on one axis; more would make too many classes
+    points_per_class: int = 12  # the least in a box, on average
+
+    # Prefetching the next task's operands.
+    cached_bytes: int = 10 * MIB  # activations up to this size are taken to be in the last cache, and not prefetched
+    deep_reduction: int = 256  # from this depth, there is time to prefetch even from the last cache,
+    deep_cached_divisor: int = 4  # so `cached_bytes` is divided by this
+    prefetch_pace: float = 0.8  # the share of a task's steps over which its prefetches are spread
+    spare_prefetch_pieces: int = 64  # for rows that end in mid-piece
+    shortest_prefetch_run_bytes: int = 1024  # runs are cut to make time for prefetches, but no shorter than this
+    hurried_depth: int = 32  # a tile over points has no time to prefetch below this depth,
+    hurried_run_fmas: int = 64  # or with fewer vector FMAs than this in a run
+
+    # The forward pass and the input gradient on the micro-kernel.
+    store_cycles: int = 3  # for each vector of results
+    staging_steps: int = 8  # staging a vector of points costs as much as this many steps of its reduction
+    weight_pack_cycles: float = 0.4  # for each weight
+    scalar_weight_pack_cycles: float = 0.8  # with lanes over points, whose panels are a few elements wide
+    many_out_channels: int = 32  # from here, a task over points writes more than it reads
+    store_bound_depth: int = 48  # a shorter reduction waits for its stores
+    least_box_positions: int = 96
+    least_box_vectors: int = 8  # of points, in a box that is cut down to leave space for prefetches
+    group_box_growth: int = 4  # with lanes over groups nothing is read twice, so a box may outgrow the window
+    shallow_out_channels: int = 16  # the least that pay for kernels/shallow.h
+    shallow_step_cycles: float = 0.55
+    shallow_store_cycles: int = 1
+    shallow_box_positions: int = 4096  # the output streams best in long rows
+    shallow_sweep: int = 32  # panels that one tile of points visits
+    masked_crowded_channels: int = 256  # more unpacked rows than this evict each other between two panels
+    masked_crowded_penalty: float = 1.15
+    masked_reread_penalty: float = 1.02
+    mask_load_steps: int = 2  # what loading a tap's masks costs, in steps of a tile of width 1
+    straddle_penalty: float = 1.0  # for wide vectors of points whose taps straddle cache lines,
+    straddle_depth: int = 400  # from the depth at which a tile's share of the window outgrows L1
+
+    # The weight gradient on the micro-kernel.
+    sums_store_cycles: int = 6  # for each vector of sums
+    point_lanes_penalty: float = 1.1  # its vectors lie a whole pixel apart
+    joined_taps_channels: int = 256  # with fewer channels, a vector of points runs on from one tap into the next
+    reused_channels: int = 32  # with a slow L2, packing pays from this many input channels,
+    reused_pointwise_channels: int = 512  # but for a 1x1 kernel only if one side has this many
+    unpacked_gradient_tiles: int = 4  # the most tiles of narrow vectors that read the gradient unpacked
+    transposing_points: int = 16  # the most that kernels/turning.h takes
+    aliasing_plane_bytes: int = 2 * KIB  # planes that lie a multiple of this apart evict each other as it reads them
+    starved_sums_growth: float = 1.8  # of the block, where a channels-last 1x1 kernel waits for a slow L2
+    out_channel_preference: float = 1.125  # over a block in which both operands cost the same to pack
+    packed_out_channels: int = 64  # the most in a block, if only the gradient is packed
+    planar_gradient_positions: int = 256  # a block of a planar gradient leaves space for runs of this many
+    channel_block_multiple: int = 8
+    most_box_chunks: int = 8
+    merge_tree_bytes: int = 8 * MIB  # for each worker
+    merge_trees_per_worker: int = 4
+    unsplit_blocks_per_worker: int = 8  # with fewer, the positions are split among the workers too
+    small_sums_bytes: int = 32 * KIB  # these merge for nothing, so they are split further,
+    small_sums_chunks_per_worker: int = 16  # if there are this many chunks
+
+    # The depthwise kernels.
+    depthwise_task_outputs: int = 16384
+    depthwise_band_multiple: int = 4  # rows; kernels/stencil.h needs an even count
+    depthwise_row_bytes: int = 2 * MIB  # the longest row, since each worker's scratch holds one
+    direct_task_work: int = 1 << 18  # for kernels/pixels.h and kernels/rolling.h
+    nhwc_task_width: int = 512  # a longer row is cut into pieces
+    nhwc_weight_grad_channels: int = 512  # the most in a block
+    ring_bytes: int = 3 * MIB  # the most for the transposed rows that one kernel position meets
+    ring_strip_positions: int = 64  # transposed at a time
+    ring_large_kernel_width: int = 32  # on wider rows of a kernel beyond 3 taps, the micro-kernel is faster
+
+    # The rolling kernel.
+    rolling_lane_share: float = 0.8  # that a narrow plane must fill
+    rolling_staged_channels: int = 8  # the least that pay for staging channels-last memory as planes
+    rolling_rows_per_overlap: int = 8  # the least in a band, for each row that the next band reads again
+    rolling_prefetch_bytes: int = 4 * KIB  # the least distance
+
+
+def _with_large_l2(tuning: Tuning) -> Tuning:
+    return replace(tuning, family=f"{tuning.family}-large-l2", weight_block_bytes=288 * KIB, window_bytes=320 * KIB)
+
+
+_LARGE_L2_BYTES = 1 * MIB
+_GENERIC = Tuning()  # AMD, Arm and any other maker
+_INTEL = Tuning(family="intel", slow_l2=True, masked_crowded_channels=64, straddle_penalty=1.12)
+FAMILIES = {each.family: each for each in (_GENERIC, _with_large_l2(_GENERIC), _INTEL, _with_large_l2(_INTEL))}
+
+
+def running_family() -> Tuning:
+    maker = "intel" if runtime.IS_INTEL else "generic"
+    return FAMILIES[f"{maker}-large-l2" if runtime.l2_bytes() >= _LARGE_L2_BYTES else maker]
