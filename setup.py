@@ -1,6 +1,8 @@
 """Builds pyx/ as convdrop._native, with one copy of the micro-kernels for each instruction set."""
 
+import hashlib
 import os
+import re
 import shutil
 import sysconfig
 import warnings
@@ -14,41 +16,81 @@ from setuptools.command.build_py import build_py
 from setuptools.errors import CompileError, LinkError
 
 INCLUDE_DIRS = ["pyx/kernels", "convdrop/include"]
-HEADERS = sorted(str(path) for folder in INCLUDE_DIRS for path in Path(folder).glob("*.h"))
 
 # None of these may change a value. They follow the user's CXXFLAGS, and undo any that would.
 FLAGS = ["-std=c++17", "-g0", "-fno-fast-math", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
+KERNEL_FLAGS = ["-O3"]
+# The Cython modules only compute indices. Vectorising their small structs stalls on store forwarding.
+MODULE_FLAGS = ["-O2", "-fno-tree-vectorize"]
+DIRECTIVES = {"language_level": 3, "cdivision": True, "auto_pickle": False, "binding": False}
 
 X86 = {
     "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx2", "-mfma"],
     "avx2": ["-mavx2", "-mfma"],
 }
 ARM: dict[str, list[str]] = {"neon": []}
-ISAS = {
-    **{"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(sysconfig.get_platform().rpartition("-")[2], {}),
-    "scalar": [],
-}
+VECTOR_ISAS = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(sysconfig.get_platform().rpartition("-")[2], {})
+
+
+def chosen_isas() -> dict[str, list[str]]:
+    isas = {**VECTOR_ISAS, "scalar": []}
+    wanted = os.environ.get("CONVDROP_BUILD_ISAS", "").replace(",", " ").split() or isas
+    if unknown := set(wanted) - set(isas):
+        raise SystemExit(f"CONVDROP_BUILD_ISAS names {', '.join(unknown)}. Choose among {', '.join(isas)}.")
+    return {name: flags for name, flags in isas.items() if name in wanted or name == "scalar"}
+
+
+def staged_sources() -> Path:
+    """Cython finds a cimported module by its package path, so it gets the sources under that path."""
+    staged = Path("build/cython/convdrop/_native")
+    staged.mkdir(parents=True, exist_ok=True)
+    for package in (staged.parent, staged):
+        (package / "__init__.py").touch()
+    for source in Path("pyx").rglob("*.p[xy][dx]"):
+        copy = staged / source.name
+        if not copy.exists() or copy.read_bytes() != source.read_bytes():
+            shutil.copyfile(source, copy)
+    return staged
+
+
+def is_up_to_date(target: Path) -> bool:
+    """By the list of headers that the compiler wrote beside it."""
+    listing = target.with_suffix(".d")
+    if not (target.exists() and listing.exists()):
+        return False
+    paths = re.findall(r"(?:\\ |[^\s\\])+", listing.read_text().partition(": ")[2])
+    sources = [Path(path.replace("\\ ", " ")) for path in paths]
+    return all(source.exists() and source.stat().st_mtime <= target.stat().st_mtime for source in sources)
 
 
 class BuildWithKernels(build_ext):
-    """Links the micro-kernels into `runtime`. Each needs flags of its own, which an Extension cannot give."""
+    """Links the micro-kernels into `runtime`. Each needs flags of its own, which an Extension cannot give.
+
+    Objects stay in build/ even under pip, so a second build compiles only what has changed.
+    """
 
     def build_extensions(self) -> None:
-        self.parallel = self.parallel or os.cpu_count()
-        self.openmp = self.openmp_flag()
-        for extension in self.extensions:
-            extension.extra_compile_args = [*extension.extra_compile_args, self.openmp]
-            extension.extra_link_args = [self.openmp]
-        self.check_extensions_list(self.extensions)
-        (runtime,) = [extension for extension in self.extensions if extension.name.endswith(".runtime")]
-        # One queue, so that the modules fill the cores while the slowest kernels compile.
-        with ThreadPoolExecutor(self.parallel) as pool:
-            kernels = pool.map(self.compile_kernels, ISAS)
-            modules = pool.map(self.build_extension, [each for each in self.extensions if each is not runtime])
-            runtime.extra_objects = list(kernels)
-            runtime.depends = [*runtime.depends, *runtime.extra_objects]
-            self.build_extension(runtime)
-            list(modules)
+        isas, staged, openmp = chosen_isas(), staged_sources(), self.openmp_flag()
+        kernel_sources = sorted(Path("pyx/kernels").rglob("*.cpp"))
+        with ThreadPoolExecutor(self.parallel or os.cpu_count()) as pool:
+            kernels = [
+                pool.submit(self.compiled, source, [openmp, *KERNEL_FLAGS, *flags, "-include", f"isa/{isa}.h"])
+                for isa, flags in isas.items()
+                for source in kernel_sources
+            ]
+            modules = []
+            # Cython runs on this thread, while the others compile.
+            for extension in self.extensions:
+                source, flags = staged / Path(extension.sources[0]).name, [openmp, *MODULE_FLAGS]
+                translated = Extension(extension.name, [str(source)], language="c++")
+                cythonize([translated], include_path=["build/cython"], compiler_directives=DIRECTIVES, quiet=True)
+                if source.stem == "runtime":
+                    flags += [f"-DCONVDROP_BUILT_{isa}" for isa in isas]
+                module = pool.submit(self.compiled, source.with_suffix(".cpp"), flags)
+                modules.append([module, *kernels] if source.stem == "runtime" else [module])
+            for extension, parts in zip(self.extensions, modules, strict=True):
+                objects, target = [part.result() for part in parts], self.get_ext_fullpath(extension.name)
+                self.compiler.link_shared_object(objects, target, extra_postargs=[openmp], target_lang="c++")
 
     def openmp_flag(self) -> str:
         probe = Path(self.build_temp, "probe.cpp")
@@ -64,13 +106,13 @@ class BuildWithKernels(build_ext):
             return "-fopenmp-simd"
         return "-fopenmp"
 
-    def compile_kernels(self, isa: str) -> str:
-        source = f"pyx/kernels/{isa}.cpp"
-        (target,) = self.compiler.object_filenames([source], output_dir=self.build_temp)
-        newest = max(os.path.getmtime(path) for path in (source, *HEADERS))
-        if self.force or not os.path.exists(target) or os.path.getmtime(target) < newest:
-            flags = [*FLAGS, self.openmp, "-O3", *ISAS[isa]]
-            self.compiler.compile([source], self.build_temp, include_dirs=INCLUDE_DIRS, extra_postargs=flags)
+    def compiled(self, source: Path, flags: list[str]) -> str:
+        flags = [*FLAGS, *flags, "-MMD"]
+        command = self.compiler.compiler_so_cxx, flags, sysconfig.get_config_var("SOABI")
+        folder = f"build/objects/{hashlib.sha256(repr(command).encode()).hexdigest()[:12]}"
+        (target,) = self.compiler.object_filenames([str(source)], output_dir=folder)
+        if self.force or not is_up_to_date(Path(target)):
+            self.compiler.compile([str(source)], folder, include_dirs=INCLUDE_DIRS, extra_postargs=flags)
         return str(target)
 
 
@@ -85,29 +127,9 @@ class BuildWithGpuSources(build_py):
             shutil.copytree("gpu", target)
 
 
-def extensions() -> list[Extension]:
-    # Cython finds a cimported module by its package path, so give it the sources under that path.
-    root = Path("build/cython")
-    staged = root / "convdrop/_native"
-    staged.mkdir(parents=True, exist_ok=True)
-    for package in (staged.parent, staged):
-        (package / "__init__.py").touch()
-    for source in Path("pyx").glob("*.p[xy][dx]"):
-        shutil.copy2(source, staged)
-    # These only compute indices. Vectorising their small structs stalls on store forwarding.
-    modules = [
-        Extension(
-            f"convdrop._native.{source.stem}",
-            [str(staged / source.name)],
-            include_dirs=INCLUDE_DIRS,
-            depends=HEADERS,
-            language="c++",
-            extra_compile_args=[*FLAGS, "-O2", "-fno-tree-vectorize"],
-        )
-        for source in sorted(Path("pyx").glob("*.pyx"))
-    ]
-    directives = {"language_level": 3, "cdivision": True, "auto_pickle": False}
-    return list(cythonize(modules, include_path=[str(root)], compiler_directives=directives, quiet=True))
-
-
-setup(ext_modules=extensions(), cmdclass={"build_ext": BuildWithKernels, "build_py": BuildWithGpuSources})
+setup(
+    ext_modules=[
+        Extension(f"convdrop._native.{source.stem}", [str(source)]) for source in sorted(Path("pyx").rglob("*.pyx"))
+    ],
+    cmdclass={"build_ext": BuildWithKernels, "build_py": BuildWithGpuSources},
+)

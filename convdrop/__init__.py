@@ -1,8 +1,10 @@
 """Convolution and dropout that give the same bits whatever the batch size, layout, threads or device."""
 
-from convdrop import _dtypes, _tensor, autograd, cuda, diagnostics, func, nn, optim
+from convdrop import _tensor, autograd, cuda, diagnostics, func, nn, optim
 from convdrop._backend.settings import get_num_threads, set_num_threads
 from convdrop._checkpoint import CheckpointError, load, restore, save
+from convdrop._core import dtypes as _dtypes
+from convdrop._core.dtypes import float32, float64, int64, uint8
 from convdrop._creation import (
     arange,
     as_tensor,
@@ -26,7 +28,6 @@ from convdrop._creation import (
     zeros,
     zeros_like,
 )
-from convdrop._dtypes import float32, float64, int64, uint8
 from convdrop._functions.arithmetic import (
     add,
     addcdiv,

@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import lru_cache, reduce
 from math import prod
 
-from convdrop import _layout
 from convdrop._backend.protocol import Backend
-from convdrop._dtypes import DType, bool_
-from convdrop._layout import Shape, Strides
+from convdrop._core import layout as _layout
+from convdrop._core.dtypes import DType, bool_
+from convdrop._core.layout import Shape, Strides
 
 
 class Storage:

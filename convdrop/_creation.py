@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convdrop import _cuda_interface, _dlpack, _dtypes, _host, _random, _sharing
-from convdrop._arguments import check_elements, count, flag, integer, integers, number, star_integers
+from convdrop import _cuda_interface, _dlpack, _host, _random, _sharing
 from convdrop._array import Array, elementwise
 from convdrop._backend import StandardFloatMode, backend_for
 from convdrop._backend.protocol import Backend, Device
-from convdrop._dtypes import DType, float32, float64, int64
+from convdrop._core import dtypes
+from convdrop._core.arguments import check_elements, count, flag, integer, integers, number, star_integers
+from convdrop._core.dtypes import DType, float32, float64, int64
+from convdrop._core.layout import Shape, strides_like
 from convdrop._functions.operands import as_tensor as checked_tensor
-from convdrop._layout import Shape, strides_like
 from convdrop._ops import order
 from convdrop._ops.inplace import check_element
 from convdrop._random import Generator
@@ -29,9 +30,9 @@ def device(type: str, index: int | None = None) -> Device:
 
 
 def _kind(call: str, dtype: Any, device: Any, requires_grad: bool, default: DType = float32) -> tuple[Backend, DType]:
-    chosen = default if dtype is None else _dtypes.checked(call, dtype)
+    chosen = default if dtype is None else dtypes.checked(call, dtype)
     if flag(call, "requires_grad", requires_grad):
-        _dtypes.check_float(call, "a tensor that requires a gradient", chosen)
+        dtypes.check_float(call, "a tensor that requires a gradient", chosen)
     return backend_for(call, device), chosen
 
 
@@ -61,9 +62,9 @@ def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: b
     if values.dtype.kind not in "fiub":
         raise TypeError(f"tensor: the data has dtype {values.dtype}. Pass real numbers of at most 64 bits.")
     own = values.dtype.newbyteorder("=") if hasattr(data, "dtype") or values.dtype.kind != "f" else float32
-    if dtype is None and _dtypes.supported(own) is None:
+    if dtype is None and dtypes.supported(own) is None:
         raise TypeError(
-            f"tensor: the data is {own}, which tensors cannot hold. Pass dtype=convdrop.{_dtypes.nearest(own)}."
+            f"tensor: the data is {own}, which tensors cannot hold. Pass dtype=convdrop.{dtypes.nearest(own)}."
         )
     device = data.device if device is None and isinstance(data, Tensor) else device
     backend, chosen = _kind("tensor", own if dtype is None else dtype, device, requires_grad)
@@ -75,7 +76,7 @@ def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: b
 
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """Shares the memory of a tensor, a NumPy array or an object with `__cuda_array_interface__`, where it can."""
-    if isinstance(data, np.ndarray) and _dtypes.supported(data.dtype):
+    if isinstance(data, np.ndarray) and dtypes.supported(data.dtype):
         data = from_numpy(data)
     elif not isinstance(data, Tensor):
         if not hasattr(data, "__cuda_array_interface__"):
@@ -151,7 +152,7 @@ def full(
         "full",
         star_integers("full", "size", (size,)),
         value,
-        _dtypes.of_number(value) if dtype is None else dtype,
+        dtypes.of_number(value) if dtype is None else dtype,
         device,
         requires_grad,
     )
@@ -189,7 +190,7 @@ def arange(
 
 def _drawn(call: str, shape: Shape, generator: object, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
     backend, chosen = _kind(call, dtype, device, requires_grad)
-    _dtypes.check_float(call, "the result", chosen)
+    dtypes.check_float(call, "the result", chosen)
     check_elements(call, shape)
     array = _random.drawn(_random.resolve(call, generator), backend, chosen, shape, call.startswith("randn"))
     return _leaf(array, requires_grad)

@@ -4,15 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from convdrop import _dtypes, _layout, _sharing
-from convdrop._arguments import check_elements, check_rank
+from convdrop import _sharing
 from convdrop._array import Array, Storage
 from convdrop._backend.cuda.devices import LEGACY_DEFAULT_STREAM, borrow
+from convdrop._core import dtypes, layout
+from convdrop._core.arguments import check_elements, check_rank
 
 
 def describe(array: Array) -> dict[str, Any]:
     _sharing.note_export(array)
-    row_major = _layout.is_dense(array.shape, array.strides)
+    row_major = layout.is_dense(array.shape, array.strides)
     return {
         "version": 3,
         "data": (array.address if array.size else 0, not array.storage.writable),
@@ -28,7 +29,7 @@ def share(call: str, owner: Any) -> Array:
     fields = owner.__cuda_array_interface__
     if fields.get("mask") is not None:
         raise TypeError(f"{call}: the array has a mask, which would be ignored. Fill the masked elements first.")
-    dtype, shape = _dtypes.checked(call, np.dtype(fields["typestr"])), tuple(map(int, fields["shape"]))
+    dtype, shape = dtypes.checked(call, np.dtype(fields["typestr"])), tuple(map(int, fields["shape"]))
     check_rank(call, len(shape))
     check_elements(call, shape)
     (address, read_only), steps = fields["data"], fields.get("strides")
@@ -39,6 +40,6 @@ def share(call: str, owner: Any) -> Array:
             f"{call}: address {address:#x} and strides {steps} must be multiples of {dtype.itemsize} bytes. "
             "Pass a copy."
         )
-    strides = tuple(int(step) // dtype.itemsize for step in steps) if steps else _layout.row_major_strides(shape)
+    strides = tuple(int(step) // dtype.itemsize for step in steps) if steps else layout.row_major_strides(shape)
     backend, owner = borrow(call, owner, None if 0 in shape else address, fields)
     return _sharing.imported(Array(Storage(backend, owner, not read_only), address, shape, strides, dtype))

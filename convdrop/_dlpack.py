@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from convdrop import _host, _sharing
-from convdrop._arguments import flag
 from convdrop._array import Array
 from convdrop._backend import HOST
+from convdrop._core.arguments import flag
 
 CPU, CUDA = 1, 2
 _NO_SYNCHRONIZATION = -1

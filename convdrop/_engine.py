@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from convdrop import _layout
+from convdrop._core import layout
 from convdrop._graph.locks import GRAPH_LOCK
 from convdrop._graph.mode import Recording
 from convdrop._graph.record import ZERO, record
@@ -229,7 +229,7 @@ def _accumulate(receiver: V, gradient: V, create_graph: bool) -> None:
         create_graph
         or held._requires_grad
         or not held._array.storage.writable
-        or _layout.may_overlap(held._array.shape, held._array.strides)
+        or layout.may_overlap(held._array.shape, held._array.strides)
     ):
         receiver._grad = add(held, gradient)
     else:

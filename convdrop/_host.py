@@ -8,13 +8,13 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from convdrop import _dtypes, _layout
-from convdrop._arguments import check_rank
 from convdrop._array import Array, Storage
-from convdrop._backend import HOST, StandardFloatMode, address_of
+from convdrop._backend import HOST, StandardFloatMode, active_trace, address_of
 from convdrop._backend.protocol import Backend
-from convdrop._dtypes import DType
-from convdrop._layout import Shape
+from convdrop._core import dtypes, layout
+from convdrop._core.arguments import check_rank
+from convdrop._core.dtypes import DType
+from convdrop._core.layout import Shape
 from convdrop._sharing import Alias
 
 Arguments = ParamSpec("Arguments")
@@ -34,11 +34,11 @@ def in_standard_mode(function: Callable[Arguments, Result]) -> Callable[Argument
 
 def share(call: str, name: str, values: NDArray[Any]) -> Array:
     """An array on the same memory."""
-    dtype = _dtypes.supported(values.dtype)
+    dtype = dtypes.supported(values.dtype)
     if dtype is None:
         raise TypeError(
             f"{call}: {name} has dtype {values.dtype}{'' if values.dtype.isnative else ' (byte-swapped)'}, "
-            f"which tensors cannot hold. Convert it with .astype(np.{_dtypes.nearest(values.dtype)})."
+            f"which tensors cannot hold. Convert it with .astype(np.{dtypes.nearest(values.dtype)})."
         )
     if type(values) is not np.ndarray and isinstance(values, np.ma.MaskedArray):
         raise TypeError(f"{call}: {name} is a masked array, and its mask would be ignored. Pass .filled(0).")
@@ -76,8 +76,14 @@ class _Exported:
 
 def to_numpy(array: Array) -> NDArray[Any]:
     """A NumPy array on the same memory, or a copy if that is on another device."""
-    array, size = moved(array, HOST), array.dtype.itemsize
-    return np.asarray(_Exported(array, tuple([stride * size for stride in array.strides])))
+    if trace := active_trace():
+        trace.note_escape(array, "a conversion to a number, a list or a NumPy array")
+    return handed_over(moved(array, HOST))
+
+
+def handed_over(array: Array) -> NDArray[Any]:
+    """`to_numpy` of host memory, for a caller that does not read it."""
+    return np.asarray(_Exported(array, tuple([stride * array.dtype.itemsize for stride in array.strides])))
 
 
 def to_python(array: Array) -> Any:
@@ -91,9 +97,11 @@ def moved(array: Array, backend: Backend) -> Array:
     source = array.storage.backend
     if source is backend:
         return array
+    if source is HOST and (trace := active_trace()):
+        trace.note_escape(array, f"a move to {backend.device}")
     if HOST not in (source, backend):
         return moved(moved(array, HOST), backend)
-    strides = _layout.strides_like(array.shape, array.shape, array.strides)
+    strides = layout.strides_like(array.shape, array.shape, array.strides)
     out = Array.empty(backend, array.dtype, array.shape, strides)
     if array.size:
         dense, size = array.canonical() if strides == array.strides else array.copy(), array.size * array.dtype.itemsize
@@ -101,6 +109,8 @@ def moved(array: Array, backend: Backend) -> Array:
             backend.upload(out.address, dense.address, size)
         else:
             source.download(out.address, dense.address, size)
+            if trace := active_trace():
+                trace.note_escape(out, "a move to the CPU")
     return out
 
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from convdrop import _host
-from convdrop._arguments import integer
 from convdrop._array import Array
 from convdrop._backend import HOST, backend_for
 from convdrop._backend.protocol import Backend, Draw
-from convdrop._dtypes import DType, uint8
+from convdrop._core.arguments import integer
+from convdrop._core.dtypes import DType, uint8
+from convdrop._core.layout import Shape
 from convdrop._graph.locks import fork_safe_lock
 from convdrop._graph.variable import Variable
-from convdrop._layout import Shape
 
 if TYPE_CHECKING:
     from convdrop._tensor import Tensor

@@ -3,8 +3,8 @@
 from functools import partial
 from weakref import ref
 
-from convdrop import _layout
 from convdrop._array import Array, Storage
+from convdrop._core import layout
 
 # By device, lowest address and bytes spanned. A live storage keeps its memory, so no other allocation lies there.
 _known: dict[tuple[str, int, int], ref[Storage]] = {}
@@ -33,7 +33,7 @@ class Alias(Storage):
 
 def _first_with_memory_of(array: Array) -> Storage:
     storage = array.storage
-    low, high = _layout.extent(array.shape, array.strides)
+    low, high = layout.extent(array.shape, array.strides)
     if low == high:
         return storage
     size = array.dtype.itemsize

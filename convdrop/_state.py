@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from convdrop import _creation, _dtypes, _foreign
-from convdrop._arguments import flag
+from convdrop import _creation
+from convdrop._core import dtypes, foreign
+from convdrop._core.arguments import flag
 from convdrop._ops.inplace import check_writable
 from convdrop._tensor import Tensor
 
@@ -31,10 +32,10 @@ def as_stored(call: str, name: str, value: Any) -> Any:
     if isinstance(value, Tensor):
         return value
     if not isinstance(value, np.ndarray | np.generic):
-        if not _foreign.is_tensor(value):
+        if not foreign.is_tensor(value):
             raise TypeError(f"{call}: {name} is a {type(value).__name__}. It must be a tensor or an array.")
-        value = _foreign.to_numpy(call, name, value)
-    return _foreign.widened(call, name, np.asanyarray(value))
+        value = foreign.to_numpy(call, name, value)
+    return foreign.widened(call, name, np.asanyarray(value))
 
 
 def fitted(call: str, name: str, value: Any, like: Tensor) -> Tensor:
@@ -50,8 +51,8 @@ def fitted(call: str, name: str, value: Any, like: Tensor) -> Tensor:
     # A copy, since the value may share memory with something that is loaded before it.
     result = _creation.tensor(value, dtype=like.dtype, device=like.device)
     # A state that was cast whole to half precision has batch norm's count as a float.
-    if not _dtypes.can_hold(like.dtype, value.dtype):
-        given = _creation.tensor(value, dtype=_dtypes.float64, device=like.device)
+    if not dtypes.can_hold(like.dtype, value.dtype):
+        given = _creation.tensor(value, dtype=dtypes.float64, device=like.device)
         if not (result.double() == given).all():
             raise RuntimeError(
                 f"{call}: {name} has {value.dtype} values that {like.dtype} cannot hold. Convert it first."

@@ -11,17 +11,18 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from convdrop import _cuda_interface, _dlpack, _dtypes, _engine, _host, _layout
-from convdrop._arguments import axis, check_elements, flag, is_number, number, star_integers
+from convdrop import _cuda_interface, _dlpack, _engine, _host
 from convdrop._array import Array, Storage
 from convdrop._backend import HOST, backend_for
 from convdrop._backend.protocol import Backend, Device
-from convdrop._dtypes import DType, bool_, float32, float64, int64, uint8
+from convdrop._core import dtypes, layout
+from convdrop._core.arguments import axis, check_elements, flag, is_number, number, star_integers
+from convdrop._core.dtypes import DType, bool_, float32, float64, int64, uint8
+from convdrop._core.layout import Shape
 from convdrop._functions import arithmetic, extremes, indexing, inplace, logic, products, reductions, shapes, unary
 from convdrop._functions.numpy_protocol import array_function
 from convdrop._functions.operands import as_tensor, as_tensors
 from convdrop._graph.variable import Variable
-from convdrop._layout import Shape
 from convdrop._ops import views
 from convdrop._ops.arithmetic import bitwise_and, bitwise_or, bitwise_xor
 from convdrop._ops.inplace import check_element
@@ -69,7 +70,7 @@ def destination(call: str, arguments: tuple[Any, ...], device: Any, dtype: Any) 
             dtype = argument
         else:
             raise TypeError(f"{call}: {arguments} names two devices or dtypes. Pass a device, a dtype, or one of each.")
-    return device if device is None else backend_for(call, device).device, dtype if dtype is None else _dtypes.checked(
+    return device if device is None else backend_for(call, device).device, dtype if dtype is None else dtypes.checked(
         call, dtype
     )
 
@@ -142,7 +143,7 @@ class Tensor(Variable):
         """Whether the elements are dense, in row-major order or that of `memory_format`."""
         if isinstance(memory_format, MemoryFormat) and memory_format.value not in (None, self.ndim):
             return False
-        return _layout.is_dense(self.shape, self.stride(), _axis_order("is_contiguous", memory_format, self.shape))
+        return layout.is_dense(self.shape, self.stride(), _axis_order("is_contiguous", memory_format, self.shape))
 
     def is_floating_point(self) -> Bool:
         """Whether the dtype is float32 or float64."""
@@ -182,7 +183,7 @@ class Tensor(Variable):
         if self._history is not None and not requires_grad:
             raise RuntimeError("requires_grad_: only a leaf can stop requiring a gradient. Call .detach().")
         if self._history is None and requires_grad:
-            _dtypes.check_float("requires_grad_", "the tensor", self.dtype)
+            dtypes.check_float("requires_grad_", "the tensor", self.dtype)
             self._base = None
         self._requires_grad = requires_grad
         return self
@@ -253,7 +254,7 @@ class Tensor(Variable):
                 "data: only a leaf's can be replaced. Write to it with .data.copy_(), or detach() first."
             )
         if self._requires_grad:
-            _dtypes.check_float("data", "the new data", new.dtype)
+            dtypes.check_float("data", "the new data", new.dtype)
         if (new.shape, new.dtype, value.device) != (own.shape, own.dtype, self.device):
             self._grad = None
         for view in self._live_views():
@@ -396,7 +397,7 @@ class Tensor(Variable):
 
     def _new(self, call: str, size: tuple[Any, ...], value: Number, dtype: Any, device: Any) -> Tensor:
         backend = self._array.storage.backend if device is None else backend_for(call, device)
-        chosen = self.dtype if dtype is None else _dtypes.checked(call, dtype)
+        chosen = self.dtype if dtype is None else dtypes.checked(call, dtype)
         return self._of(filled(call, backend, chosen, star_integers(call, "size", size), value))
 
     def new_zeros(self, *size: shapes.Size, dtype: Any = None, device: Any = None) -> Tensor:

@@ -61,11 +61,11 @@ def seeds(request):
 
 @pytest.fixture(autouse=True)
 def _restore_settings():
-    isa, threads, budget = runtime.get_isa(), cd.get_num_threads(), HOST.budget
+    isa, threads, tuning = runtime.get_isa(), cd.get_num_threads(), HOST.tuning
     yield
     runtime.set_isa(isa)
     cd.set_num_threads(threads)
-    HOST.budget = budget
+    HOST.tuning = tuning
 
 
 @pytest.fixture(params=runtime.available_isas())

@@ -8,7 +8,7 @@ prepare() {
         "${PYTHON:-python3}" -m venv --clear "$venv" >&2
     fi
     export PATH="$venv/bin:$PATH"
-    sources=$(cd "$root" && cat setup.py pyproject.toml pyx/*.p* pyx/kernels/* convdrop/include/* | cksum)
+    sources=$(cd "$root" && find setup.py pyproject.toml pyx convdrop/include -type f | sort | xargs cat | cksum)
     if [ "$(cat "$venv/built" 2>/dev/null)" != "$sources" ] || ! ls "$root"/convdrop/_native/runtime.*.so >/dev/null 2>&1; then
         rm -f "$venv"/built "$venv"/has-*
     fi

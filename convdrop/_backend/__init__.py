@@ -1,28 +1,47 @@
 """The devices. Nothing above this package knows how one works."""
 
+from collections.abc import Hashable
+
 from convdrop._backend.cpu import CpuBackend
 from convdrop._backend.cuda import devices as cuda_devices
 from convdrop._backend.protocol import Backend, Device
 from convdrop._backend.settings import configure_from_environment
+from convdrop._native import cache
+from convdrop._native.calls import CachedCall, Caller
 from convdrop._native.memory import address_of
-from convdrop._native.repeats import Repeating
+from convdrop._native.primitive import Primitive, Tracing, active_trace
+from convdrop._native.program import ABSOLUTE, ARENA, Program
 from convdrop._native.runtime import HAS_OPENMP, StandardFloatMode, available_isas, get_isa, set_isa
 from convdrop._native.scopes import GradModeScope, PoppedScope, RepeatedExitScope
+from convdrop._native.step import PythonStep, Step
 
 __all__ = [
+    "ABSOLUTE",
+    "ARENA",
     "HAS_OPENMP",
     "HOST",
+    "CachedCall",
+    "Caller",
     "GradModeScope",
+    "Key",
     "PoppedScope",
+    "Primitive",
+    "Program",
+    "PythonStep",
     "RepeatedExitScope",
-    "Repeating",
     "StandardFloatMode",
+    "Step",
+    "Tracing",
+    "active_trace",
     "address_of",
     "available_isas",
     "backend_for",
+    "cache",
     "get_isa",
     "set_isa",
 ]
+
+Key = tuple[Hashable, bytes]  # of the cache
 
 configure_from_environment()
 

@@ -1,11 +1,12 @@
 """What a device must provide. Callers validate and allocate; a backend computes what docs/numerics.md says."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
-from convdrop._dtypes import DType
-from convdrop._geometry import Geometry
-from convdrop._layout import Shape, Strides
+from convdrop._core.dtypes import DType
+from convdrop._core.geometry import Geometry
+from convdrop._core.layout import Shape, Strides
+from convdrop._core.windows import Span
 
 # A reduction of more terms is not added up as one chain in float32. It is kLongestChain of include/contract.h.
 LONGEST_CHAIN = 65536
@@ -57,20 +58,19 @@ class Mask(NamedTuple):
     scale: float
 
 
-class Span(NamedTuple):
-    """What each target reads on one axis of a pooling: the struct of include/pooling.h."""
+class Value(NamedTuple):
+    """In a chain, the result of an earlier link. Links count from 1, and 0 is the convolution that a chain finishes."""
 
-    scale: int
-    begin: int
-    end: int
-    divisor: int
-    step: int
+    number: int
 
+
+# An operator of include/elementwise.h from floats to floats of one dtype, and its operands.
+Link = tuple[str, tuple["Operand | float | Value", ...]]
+# Operators that are applied in one pass. The last gives the result, to whose shape the operands broadcast.
+Chain = tuple[Link, ...]
 
 PoolMode = Literal["sum", "max", "unmark"]
 ConvPass = Literal["forward", "input_grad", "weight_grad"]
-# Takes the addresses of the result and both operands, and perhaps a bias's address and stride. False if it gave up.
-ConvRun = Callable[..., bool]
 
 
 class Backend(Protocol):
@@ -152,9 +152,6 @@ class Backend(Protocol):
     def conv_input_grad(self, x: Operand, y: Operand, w: Operand, bias: Operand | None, geometry: Geometry) -> None: ...
 
     def conv_weight_grad(self, w: Operand, x: Operand, y: Operand, geometry: Geometry) -> None: ...
-
-    def conv_run(self, which: ConvPass, x: Operand, w: Operand, y: Operand, geometry: Geometry) -> ConvRun | None:
-        """One of those three for any host memory with these layouts, or None if this device has no such thing."""
 
     def dropout(self, out: Operand, x: Operand, mask: Mask) -> None: ...
 

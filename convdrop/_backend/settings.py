@@ -3,8 +3,8 @@
 import os
 import warnings
 
-from convdrop._arguments import integer
 from convdrop._backend import machine
+from convdrop._core.arguments import integer
 from convdrop._native import places, runtime, torch_pool
 
 

@@ -15,9 +15,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from convdrop import _foreign
 from convdrop._checkpoint import atomic
 from convdrop._checkpoint.errors import AGAIN, CheckpointError, check_start
+from convdrop._core import foreign
 from convdrop._version import FORMAT_VERSION, NUMERICS_VERSION
 
 Arrays = dict[str, NDArray[Any]]
@@ -137,7 +137,7 @@ def _deserialize(context: str, path: Path) -> tuple[dict[str, str], Arrays]:
     for name, entry in sorted(entries.items()):
         if entry["dtype"] not in _DTYPE_NAMES:
             raise CheckpointError(f"{context}: {name} has the dtype {entry['dtype']}. Convert it to float32 first.")
-        dtype = _foreign.dtype_named(_DTYPE_NAMES[entry["dtype"]])
+        dtype = foreign.dtype_named(_DTYPE_NAMES[entry["dtype"]])
         arrays[name] = np.frombuffer(entry["data"], dtype).reshape(entry["shape"])
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     return header.get("__metadata__") or {}, arrays

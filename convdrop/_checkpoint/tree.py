@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convdrop import _foreign, _host
-from convdrop._arguments import check_rank
+from convdrop import _host
 from convdrop._backend.protocol import Backend
 from convdrop._checkpoint.errors import CheckpointError
 from convdrop._checkpoint.file import DTYPE_CODES, Arrays
+from convdrop._core import foreign
+from convdrop._core.arguments import check_rank
 from convdrop._random import Generator
 from convdrop._tensor import Tensor
 
@@ -42,7 +43,7 @@ def flatten(call: str, obj: Any) -> tuple[dict[str, Any], Arrays]:
             )
         if is_key and isinstance(value, Mapping | list | np.ndarray):
             raise TypeError(f"{call}: a {kind} in a key, at {shown}, would not load as a key. Use its name.")
-        if _foreign.is_tensor(value):
+        if foreign.is_tensor(value):
             while name in arrays or name in ("", "__metadata__"):
                 name += "_"
             arrays[name] = _values(call, shown, value)
@@ -66,7 +67,7 @@ def _values(call: str, name: str, value: Any) -> NDArray[Any]:
         return _host.to_numpy(value._array)
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{call}: {name} is a masked array, and its mask would be ignored. Pass .filled(0).")
-    values = np.asarray(value) if isinstance(value, np.ndarray) else _foreign.to_numpy(call, name, value)
+    values = np.asarray(value) if isinstance(value, np.ndarray) else foreign.to_numpy(call, name, value)
     if values.dtype.name not in DTYPE_CODES:
         raise TypeError(
             f"{call}: {name} has dtype {values.dtype}, which safetensors lacks. Store real numbers, or its .tolist()."
@@ -75,7 +76,7 @@ def _values(call: str, name: str, value: Any) -> NDArray[Any]:
         # It will load as a tensor of ours.
         check_rank(call, values.ndim)
         if values.dtype.name in ("uint64", "complex64"):
-            _foreign.widened(call, name, values)
+            foreign.widened(call, name, values)
     return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
 
 
@@ -83,7 +84,7 @@ def _values(call: str, name: str, value: Any) -> NDArray[Any]:
 def rebuild(context: str, structure: Any, arrays: Arrays, backend: Backend) -> Any:
     def tensor(name: str) -> Tensor:
         try:
-            values = _foreign.widened(context, name, arrays[name])
+            values = foreign.widened(context, name, arrays[name])
         except TypeError as error:
             raise CheckpointError(str(error)) from None
         return Tensor._of(_host.upload(context, values, values.dtype, backend))

@@ -6,9 +6,9 @@ import builtins
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from convdrop import _layout
-from convdrop._arguments import choice, number
-from convdrop._dtypes import DType, bool_, int64, uint8
+from convdrop._core import layout
+from convdrop._core.arguments import choice, number
+from convdrop._core.dtypes import DType, bool_, int64, uint8
 from convdrop._functions.operands import as_operand, as_tensor, common_dtype, is_tensor, promoted
 from convdrop._graph.variable import Variable
 from convdrop._ops import arithmetic as ops
@@ -152,7 +152,7 @@ def where(condition: Tensor, input: Tensor | float, other: Tensor | float) -> Te
     for each in pair:
         if isinstance(each, Variable):
             check_same_device("where", "condition", condition, "an operand", each)
-            _layout.broadcast_shapes("where", condition.shape, each._array.shape)
+            layout.broadcast_shapes("where", condition.shape, each._array.shape)
     return _run((ops.where, [condition, *pair]))
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from convdrop._arguments import Dims, axes, axis, count, flag
 from convdrop._array import Array
+from convdrop._core.arguments import Dims, axes, axis, count, flag
+from convdrop._core.layout import Shape
 from convdrop._functions.arithmetic import maximum, minimum
 from convdrop._functions.operands import as_tensor, is_tensor
 from convdrop._functions.shapes import without_axes
 from convdrop._graph.mode import state
 from convdrop._graph.record import record
-from convdrop._layout import Shape
 from convdrop._ops import order
 from convdrop._ops.arithmetic import where
 from convdrop._ops.selection import along_axis, gather, gathered

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from convdrop import _host, _layout
-from convdrop._arguments import axis, check_rank, integer
+from convdrop import _host
 from convdrop._array import Array, elementwise
-from convdrop._dtypes import bool_, int64
+from convdrop._core import layout
+from convdrop._core.arguments import axis, check_rank, integer
+from convdrop._core.dtypes import bool_, int64
+from convdrop._core.layout import Shape
 from convdrop._functions.operands import as_operand, as_tensor, is_tensor
 from convdrop._graph.variable import Variable
-from convdrop._layout import Shape
 from convdrop._ops import inplace, order, regions, selection
 from convdrop._ops.arithmetic import constant, where
 from convdrop._ops.operands import check_same_device
@@ -70,7 +71,7 @@ def _check_mask(mask: Array, shape: Shape) -> None:
 def _true_places(mask: Array) -> list[Array]:
     flat = mask.reshaped((mask.size,))
     positions = order.argsort(flat, 0, descending=True).narrowed(0, range(selection.count_true(flat)))
-    steps = zip(_layout.dense_strides(mask.shape), mask.shape, strict=True)
+    steps = zip(layout.dense_strides(mask.shape), mask.shape, strict=True)
     return [elementwise("remainder", elementwise("floor_divide", positions, step), size) for step, size in steps]
 
 
@@ -98,7 +99,7 @@ def _resolve(x: Tensor, items: list[Any]) -> tuple[Tensor, Selection | None]:
     view = regions.index(x, basic)
     if not arrays:
         return view, None
-    block = reduce(lambda a, b: _layout.broadcast_shapes(CALL, a, b), [array.shape for array in arrays.values()])
+    block = reduce(lambda a, b: layout.broadcast_shapes(CALL, a, b), [array.shape for array in arrays.values()])
     # The arrays' axes take the arrays' place if those are neighbours, or else come first.
     start = min(arrays) if max(arrays) - min(arrays) < len(arrays) else 0
     others = [at for at in range(view.ndim) if at not in arrays]
@@ -131,7 +132,7 @@ def assign(x: Tensor, key: Any, value: Tensor | float) -> None:
     if chosen is None:
         inplace.copy_into(call, view, source)
         return
-    if _layout.broadcast_shapes(call, shape, source.shape) != shape:
+    if layout.broadcast_shapes(call, shape, source.shape) != shape:
         raise ValueError(f"{call}: the value's shape {source.shape} must broadcast to that of the selection, {shape}.")
     source = cast(source, x.dtype)
     if inplace.check_writable(call, view, constant(0, x).requires_grad_() if source.requires_grad else None):

@@ -6,9 +6,10 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
-from convdrop import _dtypes, _random
-from convdrop._arguments import real
+from convdrop import _random
 from convdrop._backend import StandardFloatMode
+from convdrop._core import dtypes
+from convdrop._core.arguments import real
 from convdrop._functions.arithmetic import Step, refuse_bools, sum_step
 from convdrop._functions.operands import as_operand, is_tensor, promoted
 from convdrop._graph.variable import Variable
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
 Arguments = ParamSpec("Arguments")
 
 
-def _check_result(call: str, target: Tensor, dtype: _dtypes.DType) -> None:
-    if not _dtypes.can_hold(target.dtype, dtype):
+def _check_result(call: str, target: Tensor, dtype: dtypes.DType) -> None:
+    if not dtypes.can_hold(target.dtype, dtype):
         raise TypeError(
             f"{call}: the result is {dtype}, which a tensor of {target.dtype} cannot hold. Do not work in place."
         )
@@ -114,7 +115,7 @@ def zero_(input: Tensor) -> Tensor:
 
 
 def _draw(call: str, target: Tensor, normal: bool, scale: float, shift: float, generator: object) -> Tensor:
-    _dtypes.check_float(call, "the tensor", target.dtype)
+    dtypes.check_float(call, "the tensor", target.dtype)
     check_writable(call, target)
     drawn = _random.drawn(
         _random.resolve(call, generator), target._array.storage.backend, target.dtype, target.shape, normal

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from convdrop._arguments import real
-from convdrop._dtypes import bool_, int64, uint8
+from convdrop._core.arguments import real
+from convdrop._core.dtypes import bool_, int64, uint8
 from convdrop._functions.operands import as_tensor, promoted
 from convdrop._ops import arithmetic as ops
 from convdrop._ops.operator import Operator

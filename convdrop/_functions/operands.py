@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
-from convdrop import _dtypes, _host, _layout
-from convdrop._arguments import is_number, number
-from convdrop._dtypes import DType, float32
+from convdrop import _host
+from convdrop._core import dtypes, layout
+from convdrop._core.arguments import is_number, number
+from convdrop._core.dtypes import DType, float32
 from convdrop._graph.variable import Variable
 from convdrop._ops.operands import check_same_device
 from convdrop._ops.views import cast
@@ -43,7 +44,7 @@ def as_tensors(call: str, name: str, value: Any) -> list[Tensor]:
 
 def as_floats(call: str, name: str, value: Any) -> Tensor:
     x = as_tensor(call, name, value)
-    _dtypes.check_float(call, name, x._array.dtype)
+    dtypes.check_float(call, name, x._array.dtype)
     return x
 
 
@@ -55,10 +56,10 @@ def as_operand(call: str, value: Any) -> Any:
 
 
 def common_dtype(operands: list[Any]) -> DType:
-    return _dtypes.common(
+    return dtypes.common(
         (0 if each._array.shape else 1, each._array.dtype)
         if isinstance(each, Variable)
-        else (2, _dtypes.of_number(each))
+        else (2, dtypes.of_number(each))
         for each in operands
     )
 
@@ -73,7 +74,7 @@ def promoted(call: str, *values: Any, floats: bool = False, dtype: DType | None 
     alike = first.kind == "f"
     for other in tensors[1:]:
         check_same_device(call, "one operand", tensors[0], "another", other)
-        shape, alike = _layout.broadcast_shapes(call, shape, other._array.shape), alike and other._array.dtype is first
+        shape, alike = layout.broadcast_shapes(call, shape, other._array.shape), alike and other._array.dtype is first
     if alike and dtype is None:
         return first, operands
     dtype = dtype or common_dtype(operands)

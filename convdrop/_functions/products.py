@@ -5,8 +5,8 @@ from __future__ import annotations
 from math import prod
 from typing import TYPE_CHECKING
 
-from convdrop import _layout
-from convdrop._arguments import number
+from convdrop._core import layout
+from convdrop._core.arguments import number
 from convdrop._functions.operands import as_floats
 from convdrop._ops import matmul as ops
 from convdrop._ops.operands import check_same_kind
@@ -27,7 +27,7 @@ def _product(call: str, input: Tensor, other: Tensor, rank: int | None = None) -
     if b.ndim <= 2:
         weight = permute(reshape(b, (depth, prod(columns))), (1, 0))
         return reshape(ops.linear(reshape(a, (prod(a.shape[:-1]), depth)), weight, None), a.shape[:-1] + columns)
-    batch = _layout.broadcast_shapes(call, a.shape[:-2], b.shape[:-2])
+    batch = layout.broadcast_shapes(call, a.shape[:-2], b.shape[:-2])
     left, right = (
         reshape(expand(each, batch + sides), (prod(batch), *sides))
         for each, sides in ((a, (prod(rows), depth)), (b, (depth, *columns)))
@@ -59,7 +59,7 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: 
     )
     product = _product("addmm", mat1, mat2, 2)
     check_same_kind("addmm", "input", start, "mat1", product)
-    if _layout.broadcast_shapes("addmm", start.shape, product.shape) != product.shape:
+    if layout.broadcast_shapes("addmm", start.shape, product.shape) != product.shape:
         raise ValueError(f"addmm: input {start.shape} must broadcast to the product's shape, {product.shape}.")
     product = product if alpha == 1 else product * alpha
     return product.add(start if beta else start.sign(), alpha=beta)

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from math import inf, isinf
 from typing import TYPE_CHECKING, Any
 
-from convdrop import _dtypes
-from convdrop._arguments import Dims, axes, axis, flag, real
-from convdrop._dtypes import bool_, int64
+from convdrop._core import dtypes
+from convdrop._core.arguments import Dims, axes, axis, flag, real
+from convdrop._core.dtypes import bool_, int64
+from convdrop._core.layout import Shape
 from convdrop._functions.extremes import amax, amin
 from convdrop._functions.operands import as_floats, as_tensor
 from convdrop._functions.shapes import without_axes
-from convdrop._layout import Shape
 from convdrop._ops import arithmetic as ops
 from convdrop._ops import moments
 from convdrop._ops.views import cast, sum_axes
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 def _converted(call: str, input: Tensor, dtype: Any) -> Tensor:
     x = as_tensor(call, "input", input)
-    return x if dtype is None else cast(x, _dtypes.checked(call, dtype))
+    return x if dtype is None else cast(x, dtypes.checked(call, dtype))
 
 
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:

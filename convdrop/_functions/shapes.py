@@ -7,10 +7,10 @@ from itertools import accumulate, pairwise
 from math import prod
 from typing import TYPE_CHECKING
 
-from convdrop import _arguments, _dtypes, _layout
-from convdrop._arguments import Dims, axes, axis, count, flag, integers, star_integers
+from convdrop._core import arguments, dtypes, layout
+from convdrop._core.arguments import Dims, axes, axis, count, flag, integers, star_integers
+from convdrop._core.layout import Shape
 from convdrop._functions.operands import as_tensor, as_tensors
-from convdrop._layout import Shape
 from convdrop._ops import regions, views
 from convdrop._ops.operands import check_same_device
 
@@ -39,7 +39,7 @@ def reshape(input: Tensor, *sizes: Size, shape: Size | None = None) -> Tensor:
 def view(input: Tensor, *shape: Size) -> Tensor:
     """Like `reshape`, but never copies."""
     target = views.infer_shape("view", input.shape, star_integers("view", "shape", shape))
-    if _layout.reshaped_strides(input.shape, input.stride(), target) is None:
+    if layout.reshaped_strides(input.shape, input.stride(), target) is None:
         raise ValueError(
             f"view: shape {input.shape} with strides {input.stride()} has no view as {target}. Use reshape."
         )
@@ -73,7 +73,7 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Inserts an axis of size 1."""
     x = as_tensor("unsqueeze", "input", input)
     at = axis("unsqueeze", dim, x.ndim + 1)
-    _arguments.check_rank("unsqueeze", x.ndim + 1)
+    arguments.check_rank("unsqueeze", x.ndim + 1)
     return views.reshape(x, (*x.shape[:at], 1, *x.shape[at:]))
 
 
@@ -116,7 +116,7 @@ def expand(input: Tensor, *sizes: Size) -> Tensor:
     shape = tuple(old if new == -1 and at >= added else new for at, (old, new) in enumerate(pairs))
     if added < 0 or any(new < 0 or old not in (1, new) for (old, _), new in zip(pairs, shape, strict=True)):
         raise ValueError(f"expand: shape {input.shape} cannot become {given}. Only axes of size 1 can grow.")
-    _arguments.check_elements("expand", shape)
+    arguments.check_elements("expand", shape)
     return views.expand(input, shape)
 
 
@@ -127,10 +127,10 @@ def repeat(input: Tensor, *repeats: Size) -> Tensor:
         raise ValueError(f"repeat: {times} does not fit shape {input.shape}. Pass a count from 0 up for each axis.")
     pairs = list(zip(times, (1,) * (len(times) - input.ndim) + input.shape, strict=True))
     shape = tuple(copies * size for copies, size in pairs)
-    _arguments.check_elements("repeat", shape)
+    arguments.check_elements("repeat", shape)
     # Axes of size 1 are left out, to stay within the limit on rank.
     sizes = [each for copies, size in pairs for each in ((1, copies), (size, size)) if each[1] != 1]
-    _arguments.check_rank("repeat", len(sizes))
+    arguments.check_rank("repeat", len(sizes))
     tiles = views.expand(views.reshape(input, tuple(old for old, _ in sizes)), tuple(new for _, new in sizes))
     return views.reshape(views.contiguous(views.clone(tiles)), shape)
 
@@ -173,7 +173,7 @@ def _joined(call: str, parts: list[Tensor], along: int) -> Tensor:
             raise ValueError(
                 f"{call}: tensor {at} is {part.shape}, but tensor 0 is {parts[0].shape}. Only axis {along} may differ."
             )
-    dtype = _dtypes.common((0, part.dtype) for part in parts)
+    dtype = dtypes.common((0, part.dtype) for part in parts)
     # As in PyTorch, the result is row-major unless all the parts agree on another order.
     plain = [at for at, part in enumerate(parts) if part.is_contiguous()]
     joined = regions.concatenate([views.cast(part, dtype) for part in parts], along, model=min(plain, default=0))

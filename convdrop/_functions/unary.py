@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from convdrop._dtypes import float32
+from convdrop._core.dtypes import float32
 from convdrop._functions.arithmetic import refuse_bools
 from convdrop._functions.operands import as_tensor
 from convdrop._ops import activation

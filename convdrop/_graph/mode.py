@@ -7,8 +7,8 @@ from threading import local
 from types import FrameType
 from typing import Any
 
-from convdrop._arguments import flag
 from convdrop._backend import GradModeScope
+from convdrop._core.arguments import flag
 
 
 class _State(local):

@@ -12,9 +12,9 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 from weakref import ref
 
 from convdrop._array import Array
-from convdrop._dtypes import DType
+from convdrop._core.dtypes import DType
+from convdrop._core.layout import Shape
 from convdrop._graph.locks import GRAPH_LOCK
-from convdrop._layout import Shape
 
 # The gap after each node is for the views of its result, which are numbered from there when they are next used.
 _sequence = count(step=1 << 64)

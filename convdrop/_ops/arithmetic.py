@@ -4,7 +4,7 @@ from typing import Any
 
 from convdrop import _host
 from convdrop._array import elementwise
-from convdrop._dtypes import DType, bool_
+from convdrop._core.dtypes import DType, bool_
 from convdrop._graph.record import record, zero_gradient
 from convdrop._graph.variable import V, Variable
 from convdrop._ops.operator import Operator

@@ -1,10 +1,10 @@
 """The three convolution primitives. Each one's derivatives are the other two, or itself."""
 
 from convdrop._array import Array
-from convdrop._geometry import Geometry
+from convdrop._core.geometry import Geometry
+from convdrop._core.layout import Shape
 from convdrop._graph.record import record
 from convdrop._graph.variable import V
-from convdrop._layout import Shape
 from convdrop._ops import long_chains
 from convdrop._ops.views import sum_axes
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from convdrop import _layout
-from convdrop._dtypes import DType
+from convdrop._core import layout
+from convdrop._core.dtypes import DType
 from convdrop._graph.locks import GRAPH_LOCK
 from convdrop._graph.mode import state
 from convdrop._graph.record import record, view_node, zero_gradient
@@ -24,7 +24,7 @@ def check_writable(call: str, target: Variable, source: Variable | None = None) 
         raise ValueError(f"{call}: the tensor's memory is read-only. Work on a copy, or do not work in place.")
     if source is not None:
         check_same_device(call, "the tensor", target, "the other operand", source)
-        if _layout.broadcast_shapes(call, array.shape, source._array.shape) != array.shape:
+        if layout.broadcast_shapes(call, array.shape, source._array.shape) != array.shape:
             raise ValueError(
                 f"{call}: {source._array.shape} does not broadcast to {array.shape}. Do not work in place."
             )
@@ -34,7 +34,7 @@ def check_writable(call: str, target: Variable, source: Variable | None = None) 
         and any(x is not None and x._requires_grad for x in (target, base, source))
     )
     for written in (array, base._array) if recorded else (array,):
-        if _layout.may_overlap(written.shape, written.strides):
+        if layout.may_overlap(written.shape, written.strides):
             raise ValueError(
                 f"{call}: with shape {written.shape} and strides {written.strides}, elements overlap in memory "
                 "and could be written twice. Work on a copy, or do not work in place."

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from convdrop import _host
 from convdrop._array import Array
 from convdrop._backend.protocol import LONGEST_CHAIN
-from convdrop._geometry import Geometry
+from convdrop._core.geometry import Geometry
 
 
 def is_long(geometry: Geometry, transposed: bool) -> bool:

@@ -1,6 +1,6 @@
 """Matrix products, as convolutions with one tap: each row is a sample, so it keeps its bits in any batch."""
 
-from convdrop._geometry import Geometry
+from convdrop._core.geometry import Geometry
 from convdrop._graph.variable import V
 from convdrop._ops.arithmetic import mul
 from convdrop._ops.conv import conv_forward

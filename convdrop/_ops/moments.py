@@ -8,9 +8,9 @@ from math import nan, prod
 from typing import Literal
 
 from convdrop._array import Array, summed
+from convdrop._core.layout import Shape
 from convdrop._graph.record import record, zero_gradient
 from convdrop._graph.variable import V
-from convdrop._layout import Shape
 from convdrop._ops.arithmetic import add, compare, div, mul, neg, where, whole_power
 from convdrop._ops.operator import Operator
 from convdrop._ops.views import expand, reshape

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from convdrop._array import Array, elementwise
+from convdrop._core.layout import Shape
 from convdrop._graph.mode import Recording, state
 from convdrop._graph.record import record_jointly
 from convdrop._graph.variable import V
-from convdrop._layout import Shape
 from convdrop._ops.arithmetic import add, div, mul, neg, rsqrt
 from convdrop._ops.moments import centered_product, count_of, inverse_deviation, moments, rescaled_product
 from convdrop._ops.operator import Operator

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from convdrop._array import Array, elementwise, summed
+from convdrop._core.layout import Shape, broadcast_shapes
 from convdrop._graph.mode import state
 from convdrop._graph.record import RESULT, ZERO, Rule, record
 from convdrop._graph.variable import V, Variable
-from convdrop._layout import Shape, broadcast_shapes
 from convdrop._ops.views import expand, sum_to
 
 

@@ -4,10 +4,10 @@ from math import prod
 
 from convdrop._array import Array, elementwise
 from convdrop._backend.protocol import Span
-from convdrop._dtypes import int64
+from convdrop._core.dtypes import int64
+from convdrop._core.windows import Windows
 from convdrop._ops import pool
 from convdrop._ops.selection import along_axis, gathered
-from convdrop._windows import Windows
 
 # A long axis is cut into pieces, which gives threads their work. A mark cannot hold a position past 2^32 anyway.
 PIECE = 2048

@@ -4,14 +4,14 @@ from math import prod
 
 from convdrop._array import Array, elementwise
 from convdrop._backend.protocol import LONGEST_CHAIN, PoolMode
-from convdrop._dtypes import float32, float64, int64
+from convdrop._core.dtypes import float32, float64, int64
+from convdrop._core.layout import Shape
+from convdrop._core.windows import WHOLE_AXIS, Windows
 from convdrop._graph.mode import state
 from convdrop._graph.record import record
 from convdrop._graph.variable import V
-from convdrop._layout import Shape
 from convdrop._ops.selection import along_axis, gather
 from convdrop._ops.views import reshape
-from convdrop._windows import WHOLE_AXIS, Windows
 
 
 def pooled_shape(array: Array, windows: Windows) -> Shape:

@@ -5,12 +5,13 @@ from itertools import accumulate, pairwise
 from operator import ge, mul, sub
 from typing import Any, NamedTuple
 
-from convdrop import _host, _layout
-from convdrop._arguments import check_rank
+from convdrop import _host
 from convdrop._array import Array
+from convdrop._core import layout
+from convdrop._core.arguments import check_rank
+from convdrop._core.layout import Shape, Strides
 from convdrop._graph.record import Rule, record, record_jointly, record_view
 from convdrop._graph.variable import V
-from convdrop._layout import Shape, Strides
 from convdrop._ops.views import sum_to
 
 
@@ -31,7 +32,7 @@ class Region(NamedTuple):
 
     def empty(self, like: Array) -> Array:
         """Memory for the whole, with `whole_strides`."""
-        low, high = _layout.extent(self.whole_shape, self.whole_strides)
+        low, high = layout.extent(self.whole_shape, self.whole_strides)
         memory = Array.empty(like.storage.backend, like.dtype, (high - low,))
         return memory.view(self.whole_shape, self.whole_strides, -low)
 
@@ -45,10 +46,10 @@ class Region(NamedTuple):
             return self
         if 0 in self.shape:
             return self._replace(whole_strides=whole_strides, offset=0)
-        first = _layout.coordinates(self.whole_shape, self.whole_strides, self.offset)
+        first = layout.coordinates(self.whole_shape, self.whole_strides, self.offset)
         lowest, highest, strides = list(first), list(first), []
         for size, stride in zip(self.shape, self.strides, strict=True):
-            second = _layout.coordinates(self.whole_shape, self.whole_strides, self.offset + stride * (size > 1))
+            second = layout.coordinates(self.whole_shape, self.whole_strides, self.offset + stride * (size > 1))
             steps = list(map(sub, second, first))
             strides.append(sum(map(mul, steps, whole_strides)))
             for axis, step in enumerate(steps):
@@ -115,7 +116,7 @@ def put(whole: V, part: V, region: Region) -> V:
 
 def index(x: V, items: Sequence[Any]) -> V:
     """A view, from an integer or slice for each axis, and None for each new one."""
-    array, dense = x._array, _layout.row_major_strides(x._array.shape)
+    array, dense = x._array, layout.row_major_strides(x._array.shape)
     own = _select(array.shape, array.strides, items)
     region = own if array.strides == dense else _select(array.shape, dense, items)
     return record_view("index", x, own.within(array), TakeRule(region))

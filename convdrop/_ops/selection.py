@@ -6,10 +6,10 @@ import numpy as np
 
 from convdrop import _host
 from convdrop._array import Array, elementwise, summed
-from convdrop._dtypes import bool_, int64
+from convdrop._core.dtypes import bool_, int64
+from convdrop._core.layout import Shape
 from convdrop._graph.record import record
 from convdrop._graph.variable import V
-from convdrop._layout import Shape
 from convdrop._ops.arithmetic import constant, where
 from convdrop._ops.views import sum_to
 

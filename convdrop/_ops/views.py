@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from math import prod
 
-from convdrop import _host, _layout
+from convdrop import _host
 from convdrop._array import Array, summed
 from convdrop._backend.protocol import Backend
-from convdrop._dtypes import DType
+from convdrop._core import layout
+from convdrop._core.dtypes import DType
+from convdrop._core.layout import Shape, Strides
 from convdrop._graph.record import record, record_view
 from convdrop._graph.variable import V
-from convdrop._layout import Shape, Strides
 
 
 class ReshapeRule:
@@ -23,7 +24,7 @@ class ReshapeRule:
 
     def source_strides(self, shape: Shape, strides: Strides) -> Strides | None:
         """Those of the gradient for a cotangent of this layout, if it is a view."""
-        return _layout.reshaped_strides(shape, strides, self.source)
+        return layout.reshaped_strides(shape, strides, self.source)
 
 
 class PermuteRule:
@@ -50,9 +51,9 @@ def clone(x: V) -> V:
 def contiguous(x: V, order: Shape | None = None) -> V:
     """Dense, with its axes in `order` from the outermost. The default is row-major."""
     array = x._array
-    if _layout.is_dense(array.shape, array.strides, order):
+    if layout.is_dense(array.shape, array.strides, order):
         return x
-    out = Array.empty(array.storage.backend, array.dtype, array.shape, _layout.dense_strides(array.shape, order))
+    out = Array.empty(array.storage.backend, array.dtype, array.shape, layout.dense_strides(array.shape, order))
     return record("contiguous", out.fill(array), ("input", x, lambda c: c))
 
 
@@ -71,7 +72,7 @@ def cast(x: V, dtype: DType) -> V:
 def reshape(x: V, shape: Shape) -> V:
     """A view where the strides allow one."""
     source = x._array.shape
-    strides = _layout.reshaped_strides(source, x._array.strides, shape)
+    strides = layout.reshaped_strides(source, x._array.strides, shape)
     if strides is None:
         return reshape(contiguous(x), shape)
     return record_view("reshape", x, x._array.view(shape, strides), ReshapeRule(source))

@@ -5,7 +5,7 @@ from math import inf
 from typing import Any
 
 from convdrop import _creation, nn, optim
-from convdrop._dtypes import DType, float32, float64
+from convdrop._core.dtypes import DType, float32, float64
 from convdrop._functions.shapes import cat
 from convdrop._random import Generator, next_draw
 from convdrop._tensor import Tensor

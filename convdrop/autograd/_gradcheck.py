@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convdrop._core.dtypes import float64
 from convdrop._creation import randn, zeros
-from convdrop._dtypes import float64
 from convdrop._functions.operands import as_tensors
 from convdrop._graph.mode import enable_grad
 from convdrop._ops.inplace import check_writable

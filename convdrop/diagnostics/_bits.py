@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convdrop import _creation, _random
-from convdrop._arguments import count, flag
 from convdrop._backend import settings
+from convdrop._core.arguments import count, flag
 from convdrop._tensor import Tensor
 
 CALL = "check_same_bits"

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from textwrap import indent
 from typing import Any, NamedTuple, Self
 
-from convdrop import _dtypes, _state
-from convdrop._arguments import flag
+from convdrop import _state
+from convdrop._core import dtypes
+from convdrop._core.arguments import flag
 from convdrop._graph.mode import no_grad
 from convdrop._tensor import MemoryFormat, Tensor, cuda_name, destination
 from convdrop.nn import _keys
@@ -210,7 +211,7 @@ class Module:
         """Moves every parameter and buffer, and converts those that hold floats. Parameters keep their identity."""
         device, dtype = destination("to", arguments, device, dtype)
         if dtype is not None:
-            _dtypes.check_float("to", "a module", dtype)
+            dtypes.check_float("to", "a module", dtype)
 
         def converted(tensor: Tensor) -> Tensor:
             layout = memory_format if getattr(memory_format, "value", None) in (None, tensor.ndim) else None
@@ -236,11 +237,11 @@ class Module:
 
     def float(self) -> Self:
         """`to(float32)`."""
-        return self.to(_dtypes.float32)
+        return self.to(dtypes.float32)
 
     def double(self) -> Self:
         """`to(float64)`."""
-        return self.to(_dtypes.float64)
+        return self.to(dtypes.float64)
 
     # State
 

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from convdrop import _geometry
-from convdrop._arguments import check_elements, integers
+from convdrop._core import geometry as _geometry
+from convdrop._core.arguments import check_elements, integers
+from convdrop._core.geometry import Geometry
+from convdrop._core.layout import Shape
 from convdrop._functions.operands import as_floats
-from convdrop._geometry import Geometry
-from convdrop._layout import Shape
 from convdrop._ops.conv import conv_input_grad, conv_weight_grad
+from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.conv import PerAxis
 from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
-from convdrop.nn._functional.repeats import Convolution, repeating
 
 __all__ = ["conv1d_input", "conv1d_weight", "conv2d_input", "conv2d_weight", "conv3d_input", "conv3d_weight"]
 
@@ -36,24 +36,18 @@ def _batched(
     return geometry, g if g.ndim == rank + 2 else g.unsqueeze(0)
 
 
-@repeating
-def _input(
-    grad_output: Same, weight: Operand, rank: int, input_size: Sequence[int], *arguments: Any
-) -> tuple[Same, Convolution | None]:
+def _input(grad_output: Same, weight: Operand, rank: int, input_size: Sequence[int], *arguments: Any) -> Same:
     call = f"conv{rank}d_input"
     shape, g = _shape(call, "input_size", input_size), as_floats(call, "grad_output", grad_output)
     w = as_partner(call, "weight", weight, "grad_output", g)
     geometry, g = _batched(call, rank, shape, w.shape, g, arguments)
     result = conv_input_grad(g, w, None, geometry)
     if len(shape) < rank + 2:
-        return returned(result.squeeze(0), grad_output, weight), None
-    return returned(result, grad_output, weight), ("input_grad", result, w, g, geometry)
+        return returned(result.squeeze(0), grad_output, weight)
+    return returned(result, grad_output, weight)
 
 
-@repeating
-def _weight(
-    input: Operand, grad_output: Same, rank: int, weight_size: Sequence[int], *arguments: Any
-) -> tuple[Same, Convolution | None]:
+def _weight(input: Operand, grad_output: Same, rank: int, weight_size: Sequence[int], *arguments: Any) -> Same:
     call = f"conv{rank}d_weight"
     shape, x = _shape(call, "weight_size", weight_size), as_floats(call, "input", input)
     geometry, g = _batched(
@@ -61,9 +55,10 @@ def _weight(
     )
     x = x if x.ndim == rank + 2 else x.unsqueeze(0)
     result = conv_weight_grad(x, g, geometry)
-    return returned(result, grad_output, input), ("weight_grad", x, result, g, geometry)
+    return returned(result, grad_output, input)
 
 
+@cached
 def conv1d_input(
     input_size: Sequence[int],
     weight: Operand,
@@ -77,6 +72,7 @@ def conv1d_input(
     return _input(grad_output, weight, 1, input_size, stride, padding, dilation, groups)
 
 
+@cached
 def conv1d_weight(
     input: Operand,
     weight_size: Sequence[int],
@@ -90,6 +86,7 @@ def conv1d_weight(
     return _weight(input, grad_output, 1, weight_size, stride, padding, dilation, groups)
 
 
+@cached
 def conv2d_input(
     input_size: Sequence[int],
     weight: Operand,
@@ -103,6 +100,7 @@ def conv2d_input(
     return _input(grad_output, weight, 2, input_size, stride, padding, dilation, groups)
 
 
+@cached
 def conv2d_weight(
     input: Operand,
     weight_size: Sequence[int],
@@ -116,6 +114,7 @@ def conv2d_weight(
     return _weight(input, grad_output, 2, weight_size, stride, padding, dilation, groups)
 
 
+@cached
 def conv3d_input(
     input_size: Sequence[int],
     weight: Operand,
@@ -129,6 +128,7 @@ def conv3d_input(
     return _input(grad_output, weight, 3, input_size, stride, padding, dilation, groups)
 
 
+@cached
 def conv3d_weight(
     input: Operand,
     weight_size: Sequence[int],

@@ -3,8 +3,8 @@
 from math import prod, sqrt
 
 from convdrop import _creation
-from convdrop._arguments import choice, real
-from convdrop._dtypes import float64
+from convdrop._core.arguments import choice, real
+from convdrop._core.dtypes import float64
 from convdrop._functions.arithmetic import where
 from convdrop._functions.operands import as_floats, as_tensor
 from convdrop._host import in_standard_mode

@@ -6,8 +6,8 @@ from math import sqrt
 from typing import Any, ClassVar
 
 from convdrop import _state
-from convdrop._arguments import count, flag, real
 from convdrop._array import elementwise
+from convdrop._core.arguments import count, flag, real
 from convdrop._creation import zeros_like
 from convdrop._tensor import Tensor
 from convdrop.optim._optimizer import Group, Optimizer, Parameters

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from convdrop import _foreign, _state
-from convdrop._arguments import is_number
+from convdrop import _state
+from convdrop._core import foreign
+from convdrop._core.arguments import is_number
 from convdrop._host import in_standard_mode
 
 
@@ -12,7 +13,7 @@ def as_numbers(call: str, name: str, value: Any, like: Any) -> Any:
     """A loaded value with its tensors as numbers, if `like`, which it replaces, is a number or a sequence of them."""
     if isinstance(like, list | tuple) and like and type(value) in (list, tuple):
         return type(value)(as_numbers(call, name, item, like[0]) for item in value)
-    if not (is_number(like) and _foreign.is_tensor(value)):
+    if not (is_number(like) and foreign.is_tensor(value)):
         return value
     stored = _state.as_stored(call, name, value)
     # A subclass may start with a number where it later keeps a whole tensor.

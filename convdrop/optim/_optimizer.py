@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, ClassVar
 
-from convdrop import _creation, _foreign, _state
-from convdrop._arguments import is_number, items
+from convdrop import _creation, _state
 from convdrop._backend import StandardFloatMode
+from convdrop._core import foreign
+from convdrop._core.arguments import is_number, items
 from convdrop._functions.operands import as_floats
 from convdrop._graph.mode import enable_grad
 from convdrop._ops.inplace import check_writable
@@ -164,7 +165,7 @@ class Optimizer:
             if key == "step":
                 step = as_numbers(call, name, value, like=0)
                 state[key] = int(step) if is_number(step) and float(step).is_integer() else step
-            elif value is None or not (key in self._moment_keys or _foreign.is_tensor(value)):
+            elif value is None or not (key in self._moment_keys or foreign.is_tensor(value)):
                 state[key] = deepcopy(value)
             elif key in self._moment_keys or value.shape == parameter.shape:
                 state[key] = _creation.empty_like(parameter).copy_(_state.fitted(call, name, value, parameter))

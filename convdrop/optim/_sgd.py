@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from convdrop._arguments import flag, real
 from convdrop._array import elementwise
+from convdrop._core.arguments import flag, real
 from convdrop._tensor import Tensor
 from convdrop.optim._optimizer import Group, Optimizer, Parameters
 

@@ -5,10 +5,10 @@ from copy import copy, deepcopy
 from typing import Any
 
 from convdrop import _host, _state
-from convdrop._arguments import count, items, real
 from convdrop._array import elementwise
 from convdrop._backend import HOST, StandardFloatMode
-from convdrop._dtypes import float64
+from convdrop._core.arguments import count, items, real
+from convdrop._core.dtypes import float64
 from convdrop.optim._numbers import as_numbers
 from convdrop.optim._optimizer import Optimizer
 

@@ -3,24 +3,28 @@
 The function's own tape gives its gradients. Taking them is one more such function, so it runs the same way.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 
 from convdrop._array import Array
+from convdrop._backend import Key
+from convdrop._core.layout import may_overlap
 from convdrop._graph.mode import Recording
 from convdrop._graph.record import record
 from convdrop._graph.variable import Variable
-from convdrop._layout import may_overlap
-from convdrop.torch import _compat
+from convdrop._program.calls import CallTrace, is_due
+from convdrop.torch import _cached, _compat
+from convdrop.torch._cached import Signature
 from convdrop.torch._crossing import in_stream_order, is_borrowed, is_its_owner, materialized, to_array, to_tensor
-from convdrop.torch._script import script_of
 from convdrop.torch._tape import ShortTape, Tape, tape_of
 
 # From convdrop tensors to a sequence of them, in which there may be None.
 Function = Callable[..., Sequence[Any]]
+_UNWATCHED = nullcontext()
 
 
 class Gate(NamedTuple):
@@ -41,12 +45,12 @@ def run(
     tensors: Sequence[torch.Tensor],
     overwrites: bool = False,
     gate: Gate | None = None,
-    key: Hashable = None,
+    signature: Signature | None = None,
     copied: Sequence[int] = (),
 ) -> Sequence[Any]:
     """With `overwrites`, the function's one result is its first operand, changed in place.
 
-    With a `key`, the call may be played from a script: see `script_of`.
+    With a `signature`, which stands for all else that `function` depends on, the call may be cached.
     What is saved of the operands in `copied`, where -1 is the result, is a copy.
     """
     if _compat.is_in_dual_level() and any(forward_ad.unpack_dual(each).tangent is not None for each in tensors):  # type: ignore[no-untyped-call]
@@ -55,7 +59,7 @@ def run(
         )
     tensors = [materialized(tensor) for tensor in tensors]
     if is_recorded(tensors):
-        call = _Call(function, overwrites, key)
+        call = _Call(function, overwrites, signature)
         if gate is not None:
             return [ConvdropGate.apply(call, gate, *tensors)]  # type: ignore[no-untyped-call]
         results: Sequence[Any] = Convdrop.apply(call, *tensors)  # type: ignore[no-untyped-call]
@@ -65,22 +69,27 @@ def run(
                 _compat.keep_a_copy(node, place)
         return results[: call.result_count]
     with _compat.without_dispatch_modes():
-        return _run_unrecorded(function, tensors, overwrites, key)
+        return _run_unrecorded(function, tensors, overwrites, signature)
 
 
 def _run_unrecorded(
-    function: Function, tensors: Sequence[torch.Tensor], overwrites: bool, key: Hashable
+    function: Function, tensors: Sequence[torch.Tensor], overwrites: bool, signature: Signature | None
 ) -> Sequence[Any]:
-    script = None if key is None else script_of(key, function, tensors)
-    if script is not None and (played := script.play(tensors, False)):
-        return played
+    key = _cached.key_of(signature, tensors)
+    program = _cached.program_of(key)
+    if program is not None and (results := program.run(tensors, False)):
+        return results
     inputs = [Variable._of(to_array(tensor, False)) for tensor in tensors]
-    with in_stream_order(tensors[0]), Recording(False):
+    given = [each._array for each in inputs]
+    trace = CallTrace(key, given) if key and is_due(key) else None
+    with in_stream_order(tensors[0]), Recording(False), trace.watching() if trace else _UNWATCHED:
         outputs = function(*inputs)
         _note_writes(tensors, inputs)
-        return (
-            tensors[:1] if overwrites else [None if array is None else to_tensor(array) for array in _separate(outputs)]
-        )
+        arrays = [given[0]] if overwrites else _separate(outputs)
+        results = list(tensors[:1]) if overwrites else [None if array is None else to_tensor(array) for array in arrays]
+    if key and trace:
+        _cached.keep(key, trace, given, arrays)
+    return results
 
 
 def _note_writes(tensors: Sequence[torch.Tensor], inputs: Sequence[Variable]) -> None:
@@ -106,10 +115,10 @@ def _is_visibly_shared(array: Array) -> bool:
 
 
 class _Call:
-    __slots__ = ("function", "key", "overwrites", "result_count")
+    __slots__ = ("function", "overwrites", "result_count", "signature")
 
-    def __init__(self, function: Function, overwrites: bool, key: Hashable) -> None:
-        self.function, self.overwrites, self.key, self.result_count = function, overwrites, key, 0
+    def __init__(self, function: Function, overwrites: bool, signature: Signature | None) -> None:
+        self.function, self.overwrites, self.signature, self.result_count = function, overwrites, signature, 0
 
 
 class Convdrop(torch.autograd.Function):
@@ -126,25 +135,28 @@ class Convdrop(torch.autograd.Function):
     @staticmethod
     def _forward(ctx: Any, call: _Call, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor | None, ...]:
         ctx.set_materialize_grads(False)
-        repeatable = call.key is not None and not call.overwrites
-        script = script_of(call.key, call.function, tensors, ctx.needs_input_grad[1:]) if repeatable else None
-        played = None if script is None else script.play(tensors, True)
-        ctx.is_scripted = bool(played)
-        if script is None or played is None:
-            return Convdrop._record(ctx, call, tensors)
-        carriers, tape = [*tensors, *played], script.tape
+        key = None if call.overwrites else _cached.key_of(call.signature, tensors, ctx.needs_input_grad[1:])
+        program = _cached.program_of(key)
+        played = None if program is None else program.run(tensors, True)
+        ctx.is_cached = bool(played)
+        if program is None or played is None:
+            return Convdrop._record(ctx, call, tensors, key)
+        carriers, tape = [*tensors, *played], program.tape
         ctx.tape, ctx.places, call.result_count = tape, [0], 1
         ctx.inputs = {at: place for place, at in enumerate(tape.used) if at < len(tensors)}
         ctx.save_for_backward(*[carriers[at] for at in tape.used])
         return (played[0],)
 
     @staticmethod
-    def _record(ctx: Any, call: _Call, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor | None, ...]:
+    def _record(
+        ctx: Any, call: _Call, tensors: Sequence[torch.Tensor], key: Key | None
+    ) -> tuple[torch.Tensor | None, ...]:
         inputs = [Variable._of(to_array(tensor, True)) for tensor in tensors]
         for variable, needed in zip(inputs, ctx.needs_input_grad[1:], strict=True):
             variable._requires_grad = needed
         operands, written = list(inputs), int(call.overwrites)
-        with in_stream_order(tensors[0]), Recording(True):
+        trace = CallTrace(key, [each._array for each in inputs]) if key and is_due(key) else None
+        with in_stream_order(tensors[0]), Recording(True), trace.watching() if trace else _UNWATCHED:
             if written:
                 operands[0] = record("overwritten", inputs[0]._array, ("input", inputs[0], lambda c: c))
             outputs = call.function(*operands)
@@ -158,6 +170,8 @@ class Convdrop(torch.autograd.Function):
             tape = tape_of(inputs, [outputs[at] for at in present], carriers)
             saved: list[Any] = [known[at] if at < len(known) else to_tensor(carriers[at]) for at in tape.used]
         _note_writes(tensors[written:], inputs[written:])
+        if key and trace and type(tape) is ShortTape and outputs[0]._requires_grad:
+            _cached.keep(key, trace, carriers[: len(inputs)], carriers[len(inputs) :], tape)
 
         ctx.tape, ctx.places, call.result_count = tape, present, len(results)
         # For each input that PyTorch can still reach, where among the saved tensors.
@@ -202,8 +216,8 @@ class Convdrop(torch.autograd.Function):
                 seeds = dict(zip(outputs, values[count:], strict=True))
                 return tape.gradients(carriers, inputs, seeds, wanted)
 
-            key = (tape, *wanted) if ctx.is_scripted and not torch.is_grad_enabled() else None
-            found = dict(zip(wanted, run(gradients, [*saved, *cotangents.values()], key=key), strict=True))
+            signature = (tape, wanted) if ctx.is_cached and not torch.is_grad_enabled() else None
+            found = dict(zip(wanted, run(gradients, [*saved, *cotangents.values()], signature=signature), strict=True))
         return None, *[found.get(at) for at in range(len(ctx.next_functions))]
 
 
@@ -212,7 +226,7 @@ class ConvdropGate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, gate: Gate, tensor: torch.Tensor) -> Any:
-        (result,) = run(call.function, [tensor], call.overwrites, key=call.key)
+        (result,) = run(call.function, [tensor], call.overwrites, signature=call.signature)
         if call.overwrites:
             ctx.mark_dirty(tensor)
         ctx.gate = gate

@@ -6,8 +6,8 @@ from typing import Any
 
 import convdrop as cd
 import convdrop.nn.functional as F
-from convdrop._arguments import integers
 from convdrop._backend import StandardFloatMode
+from convdrop._core.arguments import integers
 from convdrop._functions.operands import as_floats
 from convdrop._functions.reductions import with_length
 from convdrop._host import upload

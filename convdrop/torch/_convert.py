@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from convdrop._arguments import flag
+from convdrop._core.arguments import flag
 from convdrop.torch import _compat
 from convdrop.torch._entries import Entry, run_for, strictness
 from convdrop.torch._methods import INITIALISER, is_own_callable, methods_of

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple, cast
 import torch
 from numpy.typing import NDArray
 
-from convdrop import _dtypes, _host
-from convdrop._arguments import check_rank
+from convdrop import _host
 from convdrop._array import Array, Storage
-from convdrop._backend import HOST, backend_for
+from convdrop._backend import HOST, active_trace, backend_for
 from convdrop._backend.protocol import Backend
+from convdrop._core import dtypes
+from convdrop._core.arguments import check_rank
 from convdrop.torch import _compat
 
-DTYPES = {getattr(torch, dtype.name): dtype for dtype in _dtypes.DTYPES}
+DTYPES = {getattr(torch, dtype.name): dtype for dtype in dtypes.DTYPES}
 TORCH_DTYPES = {dtype: theirs for theirs, dtype in DTYPES.items()}
 _UNORDERED = nullcontext()
 # From this many bytes, fresh pages cost enough for a result to come from convdrop's pool. PyTorch cannot resize those.
@@ -37,6 +38,8 @@ class TorchAllocated:
     def allocate(self, size: int) -> _Block:
         # Not torch.empty: under use_deterministic_algorithms it fills the block, on a stream that races with ours.
         storage = torch.UntypedStorage(size, device=self.torch_device)  # type: ignore[no-untyped-call]
+        if trace := active_trace():
+            trace.allocated(storage, storage.data_ptr(), size)
         return _Block(storage, storage.data_ptr())
 
     def __getattr__(self, name: str) -> Any:
@@ -124,7 +127,7 @@ def to_tensor(array: Array) -> torch.Tensor:
         blank = torch.empty(0, dtype=TORCH_DTYPES[dtype], device=owner.storage.device)
         return blank.set_(owner.storage, (array.address - owner.address) // dtype.itemsize, array.shape, array.strides)
     on_host = Array(Storage(HOST, owner), array.address, array.shape, array.strides, dtype)
-    return pooled_tensor(_host.to_numpy(on_host))
+    return pooled_tensor(_host.handed_over(on_host))
 
 
 def pooled_tensor(values: NDArray[Any]) -> torch.Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from convdrop._layout import may_overlap
+from convdrop._core.layout import may_overlap
 from convdrop.torch._nearest import axes_of
 
 ROUNDS = "its rounding may depend on the machine, the threads or the batch"

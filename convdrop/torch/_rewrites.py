@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from convdrop._arguments import is_number
 from convdrop._backend import StandardFloatMode
+from convdrop._core.arguments import is_number
 from convdrop.torch import _nearest
 from convdrop.torch._autograd import is_recorded
 from convdrop.torch._binding import Arguments, Options, bound

@@ -1,7 +1,6 @@
 """Runs one call of a PyTorch function through convdrop, or finds that it is PyTorch's to run."""
 
-import marshal
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -29,8 +28,6 @@ class Route(NamedTuple):
     overwrite: Callable[..., Any] | None = None
     # Makes a `Gate` from the arguments after the first.
     gate: Callable[..., Gate] | None = None
-    # Whether `function` may be played from a `Script`.
-    scripted: bool = False
     # Whether the result is a view of the first argument. Any other result gets memory of its own.
     is_view: bool = False
     # The tensor operands, and -1 for the result, that PyTorch does not save and so lets be written to.
@@ -156,14 +153,6 @@ def _check_context(name: str, device_type: str) -> None:
         )
 
 
-def _key(route: Route, *arguments: list[Any]) -> Hashable:
-    """Unlike `==`, marshal tells 1 from 1.0 and True, and 0.0 from -0.0."""
-    try:
-        return route.function, route.layout, marshal.dumps(arguments, 2)
-    except ValueError:
-        return None
-
-
 def _call(name: str, route: Route, arguments: Arguments, options: Options, overwrites: bool = False) -> Any:
     values, count, keys = [*arguments, *options.values()], len(arguments), list(options)
     places, tensors = [], []
@@ -196,6 +185,6 @@ def _call(name: str, route: Route, arguments: Arguments, options: Options, overw
     if route.is_view:
         return _compat.view_of_function(lambda: run(on_variables, tensors)[0])
     gate = route.gate(*arguments[1:], **options) if route.gate and places == [0] else None
-    key = _key(route, places, values, keys) if route.scripted and device is None else None
-    results = run(on_variables, tensors, overwrites, gate, key, route.writable)
+    signature = ((route.function, route.layout), (places, values, keys)) if device is None else None
+    results = run(on_variables, tensors, overwrites, gate, signature, route.writable)
     return results[0] if len(results) == 1 else tuple(results)

@@ -8,8 +8,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.overrides import TorchFunctionMode
 
-from convdrop._arguments import count, flag
 from convdrop._backend import RepeatedExitScope
+from convdrop._core.arguments import count, flag
 from convdrop.torch import _compat
 from convdrop.torch._audit import Audit, is_audited, refuse
 from convdrop.torch._binding import Arguments, Options
@@ -17,7 +17,6 @@ from convdrop.torch._compat import function_mode_at, function_mode_count, is_out
 from convdrop.torch._lookup import handler_of
 from convdrop.torch._route import PLAIN, follow
 from convdrop.torch._settings import Settings, routed
-from convdrop.torch._shortcuts import SHORTCUTS
 from convdrop.torch._suspended import SUSPENDED, resumed_through
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -43,19 +42,16 @@ class _Routing(TorchFunctionMode):
         # A tensor subclass is looked at later. This is a stranger, such as the proxy of a symbolic trace.
         if types and not all(issubclass(each, torch.Tensor) for each in types):
             return func(*args, **options)
-        shortcut = SHORTCUTS.get(func)
-        call = shortcut and shortcut(*args, **options)
-        native, arguments, keywords = (*call, {}) if call else (func, args, options)
-        handler = handler_of(native)
+        handler = handler_of(func)
         if handler is not None:
             name, route, rewrite = handler
             routed.settings = self.settings
-            result = NotImplemented if route is None else follow(name, route, arguments, keywords)
+            result = NotImplemented if route is None else follow(name, route, args, options)
             if result is NotImplemented and rewrite is not None:
-                result = rewrite(self._inside, arguments, keywords)
+                result = rewrite(self._inside, args, options)
             if result is not NotImplemented:
                 return result
-        if (call or handler is None) and _calls_routes(func) and all(each in PLAIN for each in types):
+        elif _calls_routes(func) and all(each in PLAIN for each in types):
             return self._inside(_compat.body_of(func), args, options)
         return func(*args, **options)
 

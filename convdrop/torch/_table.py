@@ -12,7 +12,7 @@ import torch
 
 import convdrop as cd
 import convdrop.nn.functional as F
-from convdrop._arguments import is_number
+from convdrop._core.arguments import is_number
 from convdrop._tensor import Tensor
 from convdrop.torch import _composed, _dropout, _nearest
 from convdrop.torch._autograd import Gate
@@ -249,7 +249,6 @@ _AS_A_CONVOLUTION: Any = {
     "layout": _image,
     "prepare": _in_the_layout_of_the_weight,
     "memory_format": _format_of_the_weight,
-    "scripted": True,
 }
 for _rank in (1, 2, 3):
     for _name in (f"conv{_rank}d", f"conv_transpose{_rank}d"):
@@ -265,17 +264,17 @@ _add("dropout", F.dropout, partial(F.dropout, inplace=True), prepare=_dropout.pr
 _add("feature_dropout", _dropout.of_channels, prepare=_dropout.prepare)
 _add("scaled_dot_product_attention", _dropout.attention, layout=_row_major, prepare=_dropout.prepare_attention)
 
-_add("batch_norm", _batch_norm, layout=_image, scripted=True)
+_add("batch_norm", _batch_norm, layout=_image)
 _add("group_norm", _group_norm, layout=_image)
 _add("_weight_norm", _composed.weight_norm)
 _add("vector_norm", _vector_norm, layout=_row_major)
 ROUTES[torch.linalg.norm] = Route(_vector_norm, _row_major, _if_vector_norm)
 
-_add("relu", F.relu, Tensor.relu_, gate=lambda: Gate(_above_zero, keeps_result=True), scripted=True)
+_add("relu", F.relu, Tensor.relu_, gate=lambda: Gate(_above_zero, keeps_result=True))
 _add("leaky_relu", F.leaky_relu, partial(F.leaky_relu, inplace=True))
-_add("hardtanh", _composed.hardtanh, _composed.hardtanh_, gate=_between, scripted=True)
+_add("hardtanh", _composed.hardtanh, _composed.hardtanh_, gate=_between)
 _relu6 = (partial(function, min_val=0, max_val=6) for function in (_composed.hardtanh, _composed.hardtanh_))
-_add("relu6", *_relu6, gate=partial(_between, 0, 6), scripted=True)
+_add("relu6", *_relu6, gate=partial(_between, 0, 6))
 for _name in ("elu", "gelu", "prelu", "softplus"):
     _add(_name, getattr(F, _name))
 for _name in ("hardsigmoid", "hardswish", "silu", "mish", "selu", "log_sigmoid", "glu"):

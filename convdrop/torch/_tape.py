@@ -8,12 +8,13 @@ from itertools import accumulate
 from operator import mul
 from typing import Any, NamedTuple
 
-from convdrop import _engine, _layout
+from convdrop import _engine
 from convdrop._array import Array, Storage
+from convdrop._core import layout as _layout
+from convdrop._core.layout import Shape, Strides
 from convdrop._graph.mode import state
 from convdrop._graph.record import ZERO, _Primitive
 from convdrop._graph.variable import Edge, Node, Saved, Variable
-from convdrop._layout import Shape, Strides
 from convdrop.torch._crossing import is_borrowed
 
 # Which variable something is: the number of an input, or the number of inputs plus that of a node.

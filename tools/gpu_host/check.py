@@ -34,7 +34,7 @@ PACKAGES = {
 BUILD_TOOLS = ["setuptools>=77", "Cython>=3.1"]
 SOURCES = ["setup.py", "pyproject.toml", "README.md", "LICENSE", "convdrop", "pyx", "gpu"]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "--maxfail=10"]
-SANITIZED = ["tests/test_cuda_kernels.py", "-k", "float32"]
+SANITIZED = ["tests/cuda/test_cuda_kernels.py", "-k", "float32"]
 HAS_GPU = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0) != 0)"
 
 
@@ -119,7 +119,7 @@ class Check:
         workers = min(8, len(os.sched_getaffinity(0)))
         # By file, so that the tests that need many gigabytes take turns.
         matrix = [*PYTEST, f"--numprocesses={workers}", "--dist=loadfile", "-m", "cuda and not stand_in"]
-        matrix += ["--ignore=tests/test_onnx.py"] * (importlib.util.find_spec("onnx") is None)
+        matrix += ["--ignore=tests/ops/test_onnx.py"] * (importlib.util.find_spec("onnx") is None)
         self.step("tests and golden hashes", 0.9 if stand_in else 0.5, *matrix, OMP_NUM_THREADS="2")
         table = self.work / "speed.md"
         self.step(

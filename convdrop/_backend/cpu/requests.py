@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from convdrop._backend.cpu.planner import Plan, Tuning, plan_convolution, running_machine
 from convdrop._backend.protocol import ConvPass
-from convdrop._geometry import Geometry
-from convdrop._layout import Strides
-from convdrop._native import repeats
+from convdrop._core.geometry import Geometry
+from convdrop._core.layout import Strides
+from convdrop._native import cache
 
 
 class Request(NamedTuple):
@@ -37,7 +37,7 @@ def watching() -> Iterator[list[Request]]:
     """Gains each distinct request at least once."""
     seen: list[Request] = []
     token = watched.set(seen)
-    repeats.forget()  # a call that follows a recipe never reaches the backend
+    cache.clear()  # a cached call never reaches the planner
     try:
         yield seen
     finally:

@@ -1,8 +1,11 @@
 """From a plan to the native objects that run it."""
 
+from collections.abc import Callable
+
 from convdrop._backend.cpu.planner import KernelCall, Plan
-from convdrop._backend.protocol import ConvRun
 from convdrop._native import runtime
+
+ConvRun = Callable[..., bool]
 
 
 def make_runnable(plan: Plan) -> ConvRun:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from convdrop import _layout
 from convdrop._backend.protocol import LONGEST_CHAIN, Operand
-from convdrop._dtypes import DType, float32, float64, int64
-from convdrop._layout import Shape, Strides
+from convdrop._core import layout
+from convdrop._core.dtypes import DType, float32, float64, int64
+from convdrop._core.layout import Shape, Strides
 from convdrop._native import elementwise, indexing, repetition, runtime
 
 
@@ -26,7 +26,7 @@ def _view(memory: NDArray[Any], shape: Shape, strides: Strides, dtype: DType, of
 
 def _copy(source: Any, dtype: DType) -> NDArray[Any]:
     out = np.empty(source.shape, dtype)
-    dense = _view(out, source.shape, _layout.row_major_strides(source.shape), dtype)
+    dense = _view(out, source.shape, layout.row_major_strides(source.shape), dtype)
     elementwise.apply(f"to_{dtype}", source.dtype, dense, [source])
     return out
 
@@ -50,13 +50,13 @@ def may_have_long_chain(target: Operand, offsets: Operand) -> bool:
 def add_with_long_chains(target: Operand, values: Operand, offsets: Operand) -> None:
     """Adds everything in both precisions, and keeps for each target the sum that its count asks for."""
     shape, strides = target.shape, target.strides
-    (low, high), places = _layout.extent(shape, strides), _copy(_varying(target, offsets), int64)
+    (low, high), places = layout.extent(shape, strides), _copy(_varying(target, offsets), int64)
     low, high = low + int(places.min()), high + int(places.max())
     reached: Any = _View(target.address + low * float32.itemsize, (high - low,), (1,), float32)
     sums, wide = _copy(reached, float64), _copy(values, float64)
     counts, one = np.zeros(high - low, int64), np.ones(1, int64)
     indexing.scatter(target, values, offsets, True)
-    dense, nowhere = _layout.row_major_strides(shape), (0,) * len(shape)
+    dense, nowhere = layout.row_major_strides(shape), (0,) * len(shape)
     indexing.scatter(_view(sums, shape, strides, float64, -low), _view(wide, shape, dense, float64), offsets, True)
     indexing.scatter(_view(counts, shape, strides, int64, -low), _view(one, shape, nowhere, int64), offsets, True)
     chosen = np.flatnonzero(counts > LONGEST_CHAIN).astype(int64)

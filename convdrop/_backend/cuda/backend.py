@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from convdrop._backend.cuda import conv, dropout, elementwise, indexing, pool, reduce, weight_grad
 from convdrop._backend.cuda.queue import Queue
-from convdrop._backend.protocol import ConvPass, Draw, Mask, Memory, Operand, PoolMode, Span
-from convdrop._dtypes import DType
-from convdrop._geometry import Geometry
-from convdrop._layout import Shape
+from convdrop._backend.protocol import Draw, Mask, Memory, Operand, PoolMode
+from convdrop._core.dtypes import DType
+from convdrop._core.geometry import Geometry
+from convdrop._core.layout import Shape
+from convdrop._core.windows import Span
 
 
 def _host_bytes(address: int, size: int) -> object:
@@ -79,9 +80,6 @@ class CudaBackend:
 
     def conv_weight_grad(self, w: Operand, x: Operand, y: Operand, geometry: Geometry) -> None:
         weight_grad.weight_grad(self.queue, w, x, y, geometry)
-
-    def conv_run(self, which: ConvPass, x: Operand, w: Operand, y: Operand, geometry: Geometry) -> None:
-        return None
 
     def dropout(self, out: Operand, x: Operand, mask: Mask) -> None:
         dropout.dropout(self.queue, out, x, mask)

@@ -10,7 +10,7 @@ from convdrop._backend.cuda.queue import Queue
 from convdrop._backend.cuda.tiles import LARGEST_COORDINATE, ceil_div, choose_tile, round_up
 from convdrop._backend.cuda.volume import Axis, OperandStrides, three_axes
 from convdrop._backend.protocol import Operand
-from convdrop._geometry import Geometry
+from convdrop._core.geometry import Geometry
 
 _POINTS, _CHANNELS, _CHANNEL_QUADS, _POINT_QUADS = range(4)
 _VECTOR_BYTES = 16

@@ -9,7 +9,7 @@ from convdrop._backend.cuda.queue import Queue
 from convdrop._backend.cuda.source import DROPOUT_QUADS
 from convdrop._backend.cuda.tiles import ceil_div
 from convdrop._backend.protocol import Draw, Mask, Operand
-from convdrop._layout import Shape, Strides, dense_strides
+from convdrop._core.layout import Shape, Strides, dense_strides
 
 _OPERANDS, _DRAW = struct.Struct("6Qd"), struct.Struct("3Q")
 

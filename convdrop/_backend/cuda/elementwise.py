@@ -9,8 +9,8 @@ from convdrop._backend.cuda.launch import Launch, loops_in_memory_order, nest, o
 from convdrop._backend.cuda.queue import Queue
 from convdrop._backend.cuda.tiles import ceil_div
 from convdrop._backend.protocol import Operand
-from convdrop._dtypes import DType
-from convdrop._layout import Shape, Strides, broadcast_strides
+from convdrop._core.dtypes import DType
+from convdrop._core.layout import Shape, Strides, broadcast_strides
 
 _NUMBER, _ELEMENTS, _FLAGS = range(3)
 _Layout = tuple[Shape, Strides, int]  # with the item size

@@ -7,8 +7,8 @@ from convdrop._backend.cuda.launch import Launch, divisors, loops_in_memory_orde
 from convdrop._backend.cuda.queue import Queue
 from convdrop._backend.cuda.tiles import ceil_div
 from convdrop._backend.protocol import Operand
-from convdrop._dtypes import DType, int64
-from convdrop._layout import Shape, Strides
+from convdrop._core.dtypes import DType, int64
+from convdrop._core.layout import Shape, Strides
 
 _FIRST_RUN = 32
 

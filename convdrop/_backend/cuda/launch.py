@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from convdrop._backend.cuda.source import THREADS
 from convdrop._backend.cuda.tiles import ceil_div
-from convdrop._layout import MAX_RANK, Shape, Strides
+from convdrop._core.layout import MAX_RANK, Shape, Strides
 
 Fields = tuple[int, ...]
 

@@ -9,7 +9,7 @@ from convdrop._backend.cuda.launch import Launch, loops_over, nest, volume, word
 from convdrop._backend.cuda.queue import Queue
 from convdrop._backend.cuda.tiles import ceil_div
 from convdrop._backend.protocol import Operand
-from convdrop._layout import Shape, Strides, broadcast_strides
+from convdrop._core.layout import Shape, Strides, broadcast_strides
 
 # In the order of `Rescaling` in include/moments.h, with the kernel of each.
 RESCALINGS = {

@@ -7,7 +7,7 @@ from convdrop._backend.cuda.launch import Launch, Loop, divisors, nest, over_thr
 from convdrop._backend.cuda.queue import Queue
 from convdrop._backend.cuda.source import MERGE_RADIX
 from convdrop._backend.cuda.tiles import ceil_div
-from convdrop._dtypes import DType
+from convdrop._core.dtypes import DType
 
 _ADDRESSES = struct.Struct("2Q")
 

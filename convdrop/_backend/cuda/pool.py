@@ -7,8 +7,9 @@ from math import prod
 
 from convdrop._backend.cuda.launch import Launch, loops_in_memory_order, nest, over_threads
 from convdrop._backend.cuda.queue import Queue
-from convdrop._backend.protocol import Operand, PoolMode, Span
-from convdrop._layout import Shape, Strides, dense_strides
+from convdrop._backend.protocol import Operand, PoolMode
+from convdrop._core.layout import Shape, Strides, dense_strides
+from convdrop._core.windows import Span
 
 _MODES = ("sum", "max", "unmark")
 _ADDRESSES = struct.Struct("3Q")

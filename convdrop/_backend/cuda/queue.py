@@ -8,7 +8,7 @@ from convdrop._backend.cuda.context import Context
 from convdrop._backend.cuda.launch import Launch
 from convdrop._backend.cuda.memory import Pool
 from convdrop._backend.cuda.tiles import Budget
-from convdrop._dtypes import DType
+from convdrop._core.dtypes import DType
 
 _loading = threading.Lock()
 

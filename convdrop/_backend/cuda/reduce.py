@@ -9,7 +9,7 @@ from convdrop._backend.cuda.launch import Launch, divisors, loops_over, nest, ov
 from convdrop._backend.cuda.queue import Queue
 from convdrop._backend.cuda.tiles import ceil_div
 from convdrop._backend.protocol import Operand
-from convdrop._layout import Shape, Strides, broadcast_strides
+from convdrop._core.layout import Shape, Strides, broadcast_strides
 
 _TERM_OPERANDS = 4
 _ADDRESSES = struct.Struct(f"{1 + _TERM_OPERANDS}Q")

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from convdrop._backend.cuda.tiles import TILES
-from convdrop._layout import MAX_RANK
+from convdrop._core.layout import MAX_RANK
 
 THREADS = 256  # in a block, but for the tiles
 DROPOUT_QUADS = 2  # for each thread of dropout_rows

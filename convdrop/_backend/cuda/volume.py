@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from convdrop._backend.cuda.tiles import LARGEST_COORDINATE
-from convdrop._geometry import Geometry
-from convdrop._layout import Strides
+from convdrop._core.geometry import Geometry
+from convdrop._core.layout import Strides
 
 OperandStrides = tuple[Strides, Strides, Strides]  # of the input, the weight and the output
 

@@ -13,8 +13,8 @@ from convdrop._backend.cuda.source import PATCH_BYTES, THREADS
 from convdrop._backend.cuda.tiles import LARGEST_COORDINATE, ceil_div, choose_tile, round_up
 from convdrop._backend.cuda.volume import OperandStrides, three_axes
 from convdrop._backend.protocol import Operand
-from convdrop._geometry import Geometry
-from convdrop._layout import dense_strides
+from convdrop._core.geometry import Geometry
+from convdrop._core.layout import dense_strides
 
 _OPERANDS = struct.Struct("4Q")
 

@@ -2,22 +2,25 @@
 
 from typing import Any
 
-from convdrop._arguments import choice, flag, real
+from convdrop._core.arguments import choice, flag, real
 from convdrop._functions import reductions
 from convdrop._functions.operands import as_floats, as_tensor
 from convdrop._ops import activation as ops
 from convdrop._ops.inplace import update
 from convdrop._ops.views import reshape
+from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
 
 
+@cached
 def relu(input: Same, inplace: bool = False) -> Same:
     """Each element that is positive or NaN, and 0 for the rest."""
     x = as_tensor("relu", "input", input)
     return returned(x.relu_() if flag("relu", "inplace", inplace) else x.relu(), input, overwritten=inplace)
 
 
+@cached
 def leaky_relu(input: Same, negative_slope: float = 0.01, inplace: bool = False) -> Same:
     """Each positive element, and the rest times `negative_slope`."""
     x, slope = as_floats("leaky_relu", "input", input), real("leaky_relu", "negative_slope", negative_slope)
@@ -27,6 +30,7 @@ def leaky_relu(input: Same, negative_slope: float = 0.01, inplace: bool = False)
     return returned(result, input, overwritten=inplace)
 
 
+@cached
 def prelu(input: Same, weight: Operand) -> Same:
     """`leaky_relu` with a learned slope: one in all, or one for each channel of axis 1."""
     x: Tensor = as_floats("prelu", "input", input)
@@ -40,6 +44,7 @@ def prelu(input: Same, weight: Operand) -> Same:
     )
 
 
+@cached
 def elu(input: Same, alpha: float = 1.0, inplace: bool = False) -> Same:
     """Each positive element, and `alpha * (exp(x) - 1)` for the rest."""
     x, alpha = as_floats("elu", "input", input), real("elu", "alpha", alpha)
@@ -47,33 +52,39 @@ def elu(input: Same, alpha: float = 1.0, inplace: bool = False) -> Same:
     return returned(result, input, overwritten=inplace)
 
 
+@cached
 def gelu(input: Same, approximate: str = "none") -> Same:
     """`x` times the normal distribution function of `x`, or with "tanh" the usual approximation of that."""
     exact = choice("gelu", "approximate", approximate, ["none", "tanh"]) == "none"
     return returned((ops.gelu if exact else ops.gelu_tanh)(as_floats("gelu", "input", input)), input)
 
 
+@cached
 def softplus(input: Same, beta: float = 1.0, threshold: float = 20.0) -> Same:
     """`log(1 + exp(beta * x)) / beta`, or `x` itself where `beta * x` is above `threshold`."""
     options = real("softplus", "beta", beta), real("softplus", "threshold", threshold)
     return returned(ops.softplus(as_floats("softplus", "input", input), *options), input)
 
 
+@cached
 def sigmoid(input: Same) -> Same:
     """`1 / (1 + exp(-x))`."""
     return returned(as_tensor("sigmoid", "input", input).sigmoid(), input)
 
 
+@cached
 def tanh(input: Same) -> Same:
     """The hyperbolic tangent of each element."""
     return returned(as_tensor("tanh", "input", input).tanh(), input)
 
 
+@cached
 def softmax(input: Same, dim: int, *, dtype: Any = None) -> Same:
     """`exp(x)`, scaled to sum to 1 along `dim`."""
     return returned(reductions.softmax(as_tensor("softmax", "input", input), dim, dtype), input)
 
 
+@cached
 def log_softmax(input: Same, dim: int, *, dtype: Any = None) -> Same:
     """The logarithm of `softmax`, without its underflow."""
     return returned(reductions.log_softmax(as_tensor("log_softmax", "input", input), dim, dtype), input)

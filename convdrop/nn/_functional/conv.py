@@ -3,22 +3,20 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from convdrop import _geometry
 from convdrop._backend.protocol import ConvPass
+from convdrop._core import geometry as _geometry
+from convdrop._core.geometry import Geometry
 from convdrop._functions.operands import as_floats
-from convdrop._geometry import Geometry
 from convdrop._ops.conv import conv_forward, conv_input_grad
-from convdrop._ops.long_chains import is_long
+from convdrop._program.calls import cached
 from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
-from convdrop.nn._functional.repeats import Convolution, repeating
 
 PerAxis = int | Sequence[int]
 
 
-@repeating
 def _convolve(
     input: Same, weight: Operand, bias: Operand | None, call: str, rank: int, which: ConvPass, *arguments: Any
-) -> tuple[Same, Convolution | None]:
+) -> Same:
     x = as_floats(call, "input", input)
     w = as_partner(call, "weight", weight, "input", x)
     b = None if bias is None else as_partner(call, "bias", bias, "input", x)
@@ -29,14 +27,11 @@ def _convolve(
         _geometry.check_bias(call, b._array.shape, geometry.out_channels if is_forward else geometry.in_channels)
     primitive = conv_forward if is_forward else conv_input_grad
     if len(x._array.shape) < rank + 2:
-        return returned(primitive(x.unsqueeze(0), w, b, geometry).squeeze(0), input, weight, bias), None
-    y = primitive(x, w, b, geometry)
-    if is_long(geometry, not is_forward):
-        # No single plan stands for it, so it leaves no recipe.
-        return returned(y, input, weight, bias), None
-    return returned(y, input, weight, bias), (which, x, w, y, geometry) if is_forward else (which, y, w, x, geometry)
+        return returned(primitive(x.unsqueeze(0), w, b, geometry).squeeze(0), input, weight, bias)
+    return returned(primitive(x, w, b, geometry), input, weight, bias)
 
 
+@cached
 def conv1d(
     input: Same,
     weight: Operand,
@@ -53,6 +48,7 @@ def conv1d(
     return _convolve(input, weight, bias, "conv1d", 1, "forward", stride, padding, dilation, groups)
 
 
+@cached
 def conv2d(
     input: Same,
     weight: Operand,
@@ -69,6 +65,7 @@ def conv2d(
     return _convolve(input, weight, bias, "conv2d", 2, "forward", stride, padding, dilation, groups)
 
 
+@cached
 def conv3d(
     input: Same,
     weight: Operand,
@@ -85,6 +82,7 @@ def conv3d(
     return _convolve(input, weight, bias, "conv3d", 3, "forward", stride, padding, dilation, groups)
 
 
+@cached
 def conv_transpose1d(
     input: Same,
     weight: Operand,
@@ -100,6 +98,7 @@ def conv_transpose1d(
     return _convolve(input, weight, bias, "conv_transpose1d", 1, "input_grad", *arguments)
 
 
+@cached
 def conv_transpose2d(
     input: Same,
     weight: Operand,
@@ -115,6 +114,7 @@ def conv_transpose2d(
     return _convolve(input, weight, bias, "conv_transpose2d", 2, "input_grad", *arguments)
 
 
+@cached
 def conv_transpose3d(
     input: Same,
     weight: Operand,

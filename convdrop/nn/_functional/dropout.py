@@ -4,8 +4,8 @@ from math import prod
 from typing import Any
 
 from convdrop import _random
-from convdrop._arguments import flag, integer, is_number
 from convdrop._backend import StandardFloatMode
+from convdrop._core.arguments import flag, integer, is_number
 from convdrop._functions.operands import as_floats
 from convdrop._ops import dropout as _ops
 from convdrop._ops.inplace import check_writable, rebase

@@ -2,14 +2,16 @@
 
 from math import prod
 
-from convdrop import _geometry
+from convdrop._core import geometry
 from convdrop._functions.operands import as_floats
 from convdrop._ops import matmul
 from convdrop._ops.views import reshape
+from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
 
 
+@cached
 def linear(input: Same, weight: Operand, bias: Operand | None = None) -> Same:
     """`input @ weight.T + bias`, for an input of (..., in_features) and a weight of (out_features, in_features)."""
     x: Tensor = as_floats("linear", "input", input)
@@ -21,7 +23,7 @@ def linear(input: Same, weight: Operand, bias: Operand | None = None) -> Same:
             "Pass (..., in_features) and (out_features, in_features); an image may need flatten(1)."
         )
     if b is not None:
-        _geometry.check_bias("linear", b.shape, w.shape[0])
+        geometry.check_bias("linear", b.shape, w.shape[0])
     if x.ndim == 2:
         return returned(matmul.linear(x, w, b), input, weight, bias)
     rows = matmul.linear(reshape(x, (prod(x.shape[:-1]), w.shape[1])), w, b)

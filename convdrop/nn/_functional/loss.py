@@ -2,10 +2,10 @@
 
 from math import inf
 
-from convdrop import _layout
-from convdrop._arguments import choice, integer, real
 from convdrop._backend import StandardFloatMode
-from convdrop._dtypes import int64, uint8
+from convdrop._core import layout
+from convdrop._core.arguments import choice, integer, real
+from convdrop._core.dtypes import int64, uint8
 from convdrop._functions.arithmetic import where
 from convdrop._functions.operands import as_floats, as_tensor, promoted
 from convdrop._ops import activation, moments, selection
@@ -67,7 +67,7 @@ def binary_cross_entropy_with_logits(
         if factor is None:
             return losses
         factor = as_tensor(call, name, factor)
-        if _layout.broadcast_shapes(call, x.shape, factor.shape) != x.shape:
+        if layout.broadcast_shapes(call, x.shape, factor.shape) != x.shape:
             raise ValueError(f"{call}: {name} {factor.shape} must broadcast to the input's shape, {x.shape}.")
         return _weighted(call, losses, factor)
 

@@ -2,12 +2,13 @@
 
 from math import prod
 
-from convdrop._arguments import count, flag, real
 from convdrop._backend import StandardFloatMode
+from convdrop._core.arguments import count, flag, real
 from convdrop._functions.operands import as_floats
 from convdrop._ops.inplace import check_writable
 from convdrop._ops.normalize import channel_shape, normalize_channels, standardize
 from convdrop._ops.views import reshape
+from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
 
@@ -32,6 +33,7 @@ def _per_channel(call: str, x: Tensor, **operands: Operand | None) -> list[Tenso
     return found
 
 
+@cached
 def batch_norm(
     input: Same,
     running_mean: Operand | None,
@@ -73,6 +75,7 @@ def batch_norm(
     return returned(result, *operands)
 
 
+@cached
 def group_norm(
     input: Same, num_groups: int, weight: Operand | None = None, bias: Operand | None = None, eps: float = 1e-5
 ) -> Same:

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from convdrop._arguments import check_elements, choice, integers, number
+from convdrop._core.arguments import check_elements, choice, integers, number
 from convdrop._functions.operands import as_tensor
 from convdrop._functions.shapes import repeat
 from convdrop._ops.inplace import check_element
 from convdrop._ops.regions import concatenate, narrow, surround
 from convdrop._ops.views import clone, expand
+from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.operands import Same, returned
 
@@ -29,6 +30,7 @@ def _margins(x: Tensor, axis: int, before: int, after: int, mode: str) -> tuple[
     return narrow(tiled, axis, slice(tiled.shape[axis] - before, None)), narrow(tiled, axis, slice(after))
 
 
+@cached
 def pad(input: Same, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Same:
     """Pads the last axes by (before, after) each, starting from the very last. A negative width crops.
 

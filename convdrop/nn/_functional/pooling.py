@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from convdrop import _host, _windows
-from convdrop._arguments import count, flag, integers
-from convdrop._dtypes import float32
+from convdrop import _host
+from convdrop._core import windows as _windows
+from convdrop._core.arguments import count, flag, integers
+from convdrop._core.dtypes import float32
+from convdrop._core.windows import Windows
 from convdrop._functions.operands import as_floats
 from convdrop._ops.pool import indices_of, window_max, window_sum
+from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
-from convdrop._windows import Windows
 from convdrop.nn._functional.conv import PerAxis
 from convdrop.nn._functional.operands import Same, returned
 
@@ -31,6 +33,7 @@ def _sliding(
     )
 
 
+@cached
 def max_pool(rank: int, input: Same, return_indices: bool, *arguments: Any) -> Any:
     call = f"max_pool{rank}d"
     x = as_floats(call, "input", input)
@@ -49,6 +52,7 @@ def _average(x: Tensor, windows: Windows, divisor: Any) -> Tensor:
     return window_sum(x, windows).div_(divisor)
 
 
+@cached
 def avg_pool(rank: int, input: Same, with_padding: bool, divisor: int | None, *arguments: Any) -> Same:
     call = f"avg_pool{rank}d"
     x = as_floats(call, "input", input)
@@ -58,6 +62,7 @@ def avg_pool(rank: int, input: Same, with_padding: bool, divisor: int | None, *a
     return returned(_average(x, windows, _windows.element_counts(windows, with_padding)), input)
 
 
+@cached
 def adaptive_avg_pool(rank: int, input: Same, output_size: OutputSize) -> Same:
     call = f"adaptive_avg_pool{rank}d"
     x = as_floats(call, "input", input)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from convdrop._arguments import count, real
+from convdrop._core.arguments import count, real
 from convdrop._creation import empty
 from convdrop._tensor import Tensor
 from convdrop.nn._functional import activation

@@ -5,8 +5,8 @@ from math import sqrt
 from typing import Any
 
 from convdrop._backend import StandardFloatMode
+from convdrop._core.layout import Shape
 from convdrop._creation import empty
-from convdrop._layout import Shape
 from convdrop._tensor import Tensor
 from convdrop.nn._module import Module
 from convdrop.nn.parameter import Parameter

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from convdrop._arguments import integer, items
+from convdrop._core.arguments import integer, items
 from convdrop.nn._module import Module
 
 

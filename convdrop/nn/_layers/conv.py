@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from convdrop._arguments import choice, count, flag, integers, per_axis
-from convdrop._layout import Shape
+from convdrop._core.arguments import choice, count, flag, integers, per_axis
+from convdrop._core.layout import Shape
 from convdrop._tensor import Tensor
 from convdrop.nn._functional import conv
 from convdrop.nn._functional.conv import PerAxis

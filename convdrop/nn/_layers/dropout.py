@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from convdrop._arguments import flag
+from convdrop._core.arguments import flag
 from convdrop._tensor import Tensor
 from convdrop.nn._functional import dropout
 from convdrop.nn._layers.base import Layer

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from convdrop._arguments import count, flag
+from convdrop._core.arguments import count, flag
 from convdrop._functions.shapes import flatten
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.linear import linear

@@ -1,6 +1,6 @@
 """The losses, as modules."""
 
-from convdrop._arguments import choice
+from convdrop._core.arguments import choice
 from convdrop._tensor import Tensor
 from convdrop.nn._functional import loss
 from convdrop.nn._layers.base import Layer

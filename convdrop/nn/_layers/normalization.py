@@ -2,10 +2,10 @@
 
 from typing import Any, ClassVar
 
-from convdrop._arguments import count, flag, real
 from convdrop._backend import StandardFloatMode
+from convdrop._core.arguments import count, flag, real
+from convdrop._core.dtypes import int64
 from convdrop._creation import empty, ones, zeros
-from convdrop._dtypes import int64
 from convdrop._functions.operands import as_tensor
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.normalization import batch_norm, group_norm

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from convdrop._arguments import integers
+from convdrop._core.arguments import integers
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.conv import PerAxis
 from convdrop.nn._functional.padding import pad

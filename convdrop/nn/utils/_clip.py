@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from math import inf
 
-from convdrop._arguments import items, real
+from convdrop._core.arguments import items, real
 from convdrop._creation import zeros
 from convdrop._functions.operands import as_tensor
 from convdrop._functions.shapes import stack

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from convdrop._arguments import axis
+from convdrop._core.arguments import axis
 from convdrop._functions.reductions import with_length
 from convdrop._tensor import Tensor
 from convdrop.nn._module import Module

@@ -5,13 +5,13 @@ from typing import NamedTuple
 from convdrop._backend.cpu.planner.plans import PREFERRED, KernelCall, Scratch, Strategy
 from convdrop._backend.cpu.planner.problem import Problem
 from convdrop._backend.cpu.planner.sizes import ceil_div, whole_lines
-from convdrop._native import depthwise, pixels
+from convdrop._native import depthwise_3x3, depthwise_nhwc
 
 
 class Depthwise3x3Tiling(NamedTuple):
     band_rows: int  # a task is a band of rows in each of some planes
     planes_per_task: int
-    narrow: bool  # whether kernels/narrow_stencil.h runs it
+    narrow: bool  # whether kernels/conv/depthwise_3x3_narrow.h runs it
     channels_last: bool  # a plane is then a whole sample
     pads_right: bool
 
@@ -35,7 +35,7 @@ def _is_narrow(problem: Problem) -> bool:
 
 
 class Depthwise3x3(Strategy):
-    """kernels/stencil.h: 3x3 at stride 1 or 2 with padding of at most 1, dense along rows or along channels."""
+    """kernels/conv/depthwise_3x3.h: 3x3 at stride 1 or 2 with padding of at most 1, dense along rows or along channels."""
 
     name = "depthwise_3x3"
 
@@ -86,16 +86,16 @@ class Depthwise3x3(Strategy):
             scratch=Scratch(row + weights_and_bias, row, workers),
             problem=problem,
             tiling=Depthwise3x3Tiling(band_rows, planes_per_task, narrow, channels_last, _pads_right(problem)),
-            runner=depthwise.Runner,
+            runner=depthwise_3x3.Runner,
         )
         return (call,)
 
 
 def has_nhwc_shape(problem: Problem) -> bool:
-    """Whether this is of a shape that kernels/pixels.h and its weight gradient, kernels/pixel_sums.h, both take."""
+    """Whether this is of a shape that kernels/conv/depthwise_nhwc.h and its weight gradient, kernels/conv/depthwise_nhwc_weight_grad.h, both take."""
     group, width = problem.in_channels, problem.width
     return (
-        problem.out_channels == group <= min(problem.vector, pixels.MAX_GROUP)
+        problem.out_channels == group <= min(problem.vector, depthwise_nhwc.MAX_GROUP)
         and group.bit_count() == 1
         and 1 < problem.vector <= problem.groups * group
         and problem.is_batch_of_planes()
@@ -116,7 +116,7 @@ def flat_channel_strides(problem: Problem) -> tuple[int, int] | None:
 
 
 class DepthwiseNhwc(Strategy):
-    """kernels/pixels.h: depthwise layers and small square groups with channels last, at stride 1 along a row."""
+    """kernels/conv/depthwise_nhwc.h: depthwise layers and small square groups with channels last, at stride 1 along a row."""
 
     name = "depthwise_nhwc"
 
@@ -146,6 +146,6 @@ class DepthwiseNhwc(Strategy):
             scratch=Scratch(weights_and_bias, 0, workers),
             problem=problem,
             tiling=DepthwiseNhwcTiling(rows_per_task, row_pieces),
-            runner=pixels.Runner,
+            runner=depthwise_nhwc.Runner,
         )
         return (call,)

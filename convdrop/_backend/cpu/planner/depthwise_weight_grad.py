@@ -1,6 +1,6 @@
-"""The weight gradient of depthwise layers and small square groups, on kernels/pixel_sums.h.
+"""The weight gradient of depthwise layers and small square groups, on kernels/conv/depthwise_nhwc_weight_grad.h.
 
-That kernel reads channels-last memory in place. For planes, kernels/stencil_sums.h transposes a strip of rows at a
+That kernel reads channels-last memory in place. For planes, kernels/conv/depthwise_nchw_weight_grad.h transposes a strip of rows at a
 time into *rings* that stay in L1. Tasks, chunks and merges are those of the micro-kernel's weight gradient.
 """
 

@@ -1,4 +1,4 @@
-"""The forward pass and the input gradient on the micro-kernel, as pyx/conv.pyx runs them.
+"""The forward pass and the input gradient on the micro-kernel, as pyx/conv/igemm/igemm.pyx runs them.
 
 The points are output positions, the reduction is over taps and channels, and the panels hold the weights.
 """
@@ -24,11 +24,11 @@ from convdrop._backend.cpu.planner.plans import KernelCall, Scratch
 from convdrop._backend.cpu.planner.problem import ActivationStrides, Problem
 from convdrop._backend.cpu.planner.sizes import ceil_div, even_block, largest, round_up, spread, whole_lines
 from convdrop._backend.cpu.planner.tuning import Lanes
-from convdrop._native import conv
+from convdrop._native import igemm
 
 
 class ConvTiling(TypedDict):
-    """The struct of pyx/conv.pyx."""
+    """The struct of pyx/conv/igemm/igemm.pyx."""
 
     window: Window
     panels: Panels
@@ -119,7 +119,9 @@ class Igemm(MicroKernelStrategy):
         """The tile's width, and the cycles that all the tiles take."""
         problem, tuning, points, columns = self.problem, self.tuning, self.points, self.columns
         if self.shallow:
-            width = min(columns, 1 if self.over_points else 2)  # the only widths that kernels/shallow.h has
+            width = min(
+                columns, 1 if self.over_points else 2
+            )  # the only widths that kernels/conv/short_reduction.h has
             per_vector = self.depth * tuning.shallow_step_cycles + tuning.shallow_store_cycles
             cycles = self.units * points * columns * per_vector
         else:
@@ -189,13 +191,13 @@ class Igemm(MicroKernelStrategy):
     def most_positions(self, space: int, least: int, groups: int, out_channels: int, blocks: int, tasks: int) -> int:
         """The bound on a box that does not come from its `footprint`."""
         problem, tuning = self.problem, self.tuning
-        table_limit = space // conv.POINT_BYTES * (problem.vector if self.over_points else 1)
+        table_limit = space // igemm.POINT_BYTES * (problem.vector if self.over_points else 1)
         limit = min(max(least, ceil_div(problem.positions, ceil_div(tasks, blocks))), table_limit)
         if self.lanes == Lanes.MASKED:
             # Each call lists the masks afresh, so a box takes no more samples than make it worth half a worker.
             samples = next((axis.size for axis in problem.axes[:-1] if axis.size > 1 and axis.pointwise), 1)
             worthwhile = int(problem.positions * blocks * tuning.cycles_per_worker / 2 / self.cycles)
-            mask_limit = space // problem.taps * problem.vector // conv.MASK_BYTES
+            mask_limit = space // problem.taps * problem.vector // igemm.MASK_BYTES
             limit = min(limit, mask_limit, max(problem.positions // samples, worthwhile))
         if not self.over_points and self.reads_in_place:
             # The source takes space in the cache though it is not packed, and so does an output that is prefetched.
@@ -233,7 +235,7 @@ class Igemm(MicroKernelStrategy):
 
         if not self.over_points and unit_weights * self.units > tuning.large_weights_bytes and blocks >= 2 * workers:
             # With one box, each block of weights is packed by the worker that uses it. The window then streams, slowly.
-            source = problem.positions * max(conv.POINT_BYTES, groups * problem.in_channels * problem.itemsize)
+            source = problem.positions * max(igemm.POINT_BYTES, groups * problem.in_channels * problem.itemsize)
             if max(source, self.footprint(problem.positions, groups, out_channels)) <= tuning.single_box_bytes:
                 return Block(list(problem.sizes), groups, problem.in_channels, out_channels)
 
@@ -392,13 +394,13 @@ class Igemm(MicroKernelStrategy):
             scratch=_scratch(tiling),
             problem=problem,
             tiling=tiling,
-            runner=conv.Runner,
+            runner=igemm.Runner,
         )
         return (call,)
 
 
 def _scratch(tiling: ConvTiling) -> Scratch:
-    own = conv.bookkeeping_bytes(tiling["max_points"], tiling["max_runs"], tiling["max_masks"])
+    own = igemm.bookkeeping_bytes(tiling["max_points"], tiling["max_runs"], tiling["max_masks"])
     own += whole_lines(tiling["window"]["bytes"]) + whole_lines(tiling["staging_bytes"])
     panels = tiling["panels"]["bytes"]
     if tiling["shares_panels"]:

@@ -1,4 +1,4 @@
-"""The weight gradient on the micro-kernel, as pyx/weight_grad.pyx runs it.
+"""The weight gradient on the micro-kernel, as pyx/conv/igemm/igemm_weight_grad.pyx runs it.
 
 The points are taps and input channels, the reduction is over positions, and the panels hold the output's gradient.
 """
@@ -24,12 +24,12 @@ from convdrop._backend.cpu.planner.plans import KernelCall, Scratch
 from convdrop._backend.cpu.planner.problem import Problem, WeightStrides
 from convdrop._backend.cpu.planner.sizes import ceil_div, even_block, largest, round_up, spread, whole_lines
 from convdrop._backend.cpu.planner.tuning import Lanes
-from convdrop._native import weight_grad
+from convdrop._native import igemm_weight_grad
 from convdrop._native.pairwise import slots_needed
 
 
 class Stencil(TypedDict):
-    """The struct of pyx/stencil_sums.pxd."""
+    """The struct of pyx/conv/depthwise/depthwise_weight_grad.pxd."""
 
     group: int
     zero_row: int
@@ -39,7 +39,7 @@ class Stencil(TypedDict):
 
 
 class WeightGradTiling(TypedDict):
-    """The struct of pyx/weight_grad.pyx."""
+    """The struct of pyx/conv/igemm/igemm_weight_grad.pyx."""
 
     window: Window
     panels: Panels
@@ -75,7 +75,7 @@ class IgemmWeightGrad(MicroKernelStrategy):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self.chunks = ceil_div(problem.positions, weight_grad.CHUNK)
+        self.chunks = ceil_div(problem.positions, igemm_weight_grad.CHUNK)
         self.points = self.count_points()
         self.skips, self.source_in_place = self.choose_source()
         self.unskipped = self.unskipped_share(self.skips)
@@ -99,7 +99,7 @@ class IgemmWeightGrad(MicroKernelStrategy):
         return NO_SKIPS, False
 
     def can_transpose(self) -> bool:
-        """Whether kernels/turning.h should read a planar gradient in place, and transpose it in registers."""
+        """Whether kernels/conv/transposed.h should read a planar gradient in place, and transpose it in registers."""
         return False
 
     def can_read_gradient_in_place(self) -> bool:
@@ -193,7 +193,7 @@ class IgemmWeightGrad(MicroKernelStrategy):
             space = max(space, min(tuning.largest_window_bytes // 2, footprint(streamed, problem.groups)))
             units = min(space // footprint(streamed, groups), pairs // (in_channels * padded_out_channels))
             groups = even_block(problem.groups, units * groups, self.group_lanes)
-        limit = min(problem.positions, tuning.most_box_chunks * weight_grad.CHUNK)
+        limit = min(problem.positions, tuning.most_box_chunks * igemm_weight_grad.CHUNK)
         positions = largest(limit, lambda count: footprint(count, groups) <= space)
         return Block(problem.box_of(positions), groups, in_channels, out_channels)
 
@@ -208,7 +208,7 @@ class IgemmWeightGrad(MicroKernelStrategy):
         # Small sums merge for nothing, and with more tasks the others can help a worker that is held up.
         is_cheap = sums_bytes <= tuning.small_sums_bytes and chunks >= tuning.small_sums_chunks_per_worker * workers
         rounds = ceil_div(tuning.balanced_tasks_per_worker, blocks) if workers > 1 and is_cheap else 1
-        parts = min(rounds * workers // gcd(blocks, workers), self.problem.positions // weight_grad.CHUNK)
+        parts = min(rounds * workers // gcd(blocks, workers), self.problem.positions // igemm_weight_grad.CHUNK)
         space = workers * tuning.merge_tree_bytes
         while parts > 1 and blocks * parts * slots_needed(chunks, parts) * sums_bytes > space:
             parts -= 1
@@ -260,7 +260,7 @@ class IgemmWeightGrad(MicroKernelStrategy):
             results,
             window_step=window["axes"][INNERMOST]["step_bytes"],
             sweep=1 if has_one_panel else block.out_channels,
-            depth=weight_grad.CHUNK,
+            depth=igemm_weight_grad.CHUNK,
             longest_run=prefetch.longest_run,
             slides=is_depthwise and problem.width.stride == problem.width.dilation == 1,
         )
@@ -285,7 +285,7 @@ class IgemmWeightGrad(MicroKernelStrategy):
             "window_bytes": window["bytes"] + ring_bytes,
             "tree_bytes": slots_needed(self.chunks, parts) * whole_lines(sums_bytes),
             "max_points": problem.taps * block.in_channels,
-            "max_runs": min(runs, weight_grad.CHUNK),
+            "max_runs": min(runs, igemm_weight_grad.CHUNK),
             "max_pieces": prefetch.pieces,
             "steps": prefetch.steps,
             "stencil": stencil,
@@ -301,7 +301,7 @@ class IgemmWeightGrad(MicroKernelStrategy):
             scratch=_scratch(tiling, blocks),
             problem=problem,
             tiling=tiling,
-            runner=weight_grad.Runner,
+            runner=igemm_weight_grad.Runner,
         )
         return (call,)
 
@@ -309,9 +309,9 @@ class IgemmWeightGrad(MicroKernelStrategy):
 def _scratch(tiling: WeightGradTiling, blocks: int) -> Scratch:
     # A block that is summed in one part is written at once, so its worker can use the same tree for the next.
     trees = blocks * tiling["parts"] if tiling["parts"] > 1 else tiling["workers"]
-    own = weight_grad.bookkeeping_bytes(tiling["max_points"], tiling["max_runs"])
+    own = igemm_weight_grad.bookkeeping_bytes(tiling["max_points"], tiling["max_runs"])
     own += whole_lines(tiling["window_bytes"]) + whole_lines(tiling["panels"]["bytes"])
-    return Scratch(trees * (tiling["tree_bytes"] + weight_grad.TREE_HEADER_BYTES), own, tiling["workers"])
+    return Scratch(trees * (tiling["tree_bytes"] + igemm_weight_grad.TREE_HEADER_BYTES), own, tiling["workers"])
 
 
 class ChannelLanesWeightGrad(IgemmWeightGrad):

@@ -1,6 +1,6 @@
 """The shapes of the micro-kernel's packed operands: the window and the panels.
 
-Each TypedDict mirrors a struct of pyx/window.pxd, pyx/panels.pxd or pyx/strided.pxd, which describes its fields.
+Each TypedDict mirrors a struct of pyx/conv/igemm/window.pxd, pyx/conv/igemm/panels.pxd or pyx/loops/strided.pxd, which describes its fields.
 Cython converts one to the other. A layout has six axes: four that are walked or summed, the group, and the channel.
 """
 

@@ -13,7 +13,7 @@ from convdrop._backend.cpu.planner.plans import Strategy
 from convdrop._backend.cpu.planner.problem import POSITION_AXES, Problem
 from convdrop._backend.cpu.planner.sizes import ceil_div
 from convdrop._backend.cpu.planner.tuning import Lanes
-from convdrop._native import conv
+from convdrop._native import igemm
 
 # Whether each axis leaves out the taps that read padding.
 Skips = Sequence[bool]
@@ -161,7 +161,7 @@ class MicroKernelStrategy(Strategy):
             return Prefetch(0, steps, None)
         elements = problem.window_entries(block.box) * block.in_channels + block.positions * block.out_channels
         size = min(block.groups * elements * problem.itemsize, tuning.largest_window_bytes)
-        pieces = ceil_div(size, conv.PREFETCH_PIECE_BYTES)
+        pieces = ceil_div(size, igemm.PREFETCH_PIECE_BYTES)
         # A run earns about two pieces. Short rows leave pieces half empty, so the list may be twice as long.
         longest_run = max(tuning.shortest_prefetch_run_bytes // problem.vector_bytes, 2 * steps // pieces)
         return Prefetch(2 * pieces + tuning.spare_prefetch_pieces, steps, longest_run)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from convdrop._backend.cpu.planner.machine import Machine
 from convdrop._backend.cpu.planner.sizes import CACHE_LINE, ceil_div, round_up
-from convdrop._geometry import Geometry
-from convdrop._layout import Strides
+from convdrop._core.geometry import Geometry
+from convdrop._core.layout import Strides
 
 POSITION_AXES = 4
 

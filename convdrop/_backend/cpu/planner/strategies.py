@@ -3,14 +3,14 @@
 from convdrop._backend.cpu.planner import igemm, igemm_weight_grad
 from convdrop._backend.cpu.planner.depthwise import Depthwise3x3, DepthwiseNhwc
 from convdrop._backend.cpu.planner.depthwise_weight_grad import DepthwiseWeightGrad
+from convdrop._backend.cpu.planner.direct import Rolling
 from convdrop._backend.cpu.planner.machine import Machine
 from convdrop._backend.cpu.planner.plans import Plan, Strategy, cheapest
 from convdrop._backend.cpu.planner.problem import describe
 from convdrop._backend.cpu.planner.rewrites import PhasesAsChannels, SwappedActivations
-from convdrop._backend.cpu.planner.rolling import Rolling
 from convdrop._backend.protocol import ConvPass
-from convdrop._geometry import Geometry
-from convdrop._layout import Strides
+from convdrop._core.geometry import Geometry
+from convdrop._core.layout import Strides
 
 # The input gradient is a forward pass over transposed axes, so one list serves both.
 FORWARD: tuple[type[Strategy], ...] = (Depthwise3x3, DepthwiseNhwc, Rolling, PhasesAsChannels, *igemm.STRATEGIES)

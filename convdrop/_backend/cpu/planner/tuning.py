@@ -8,7 +8,7 @@ multiply-adds.
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
-from convdrop._native import conv, runtime
+from convdrop._native import igemm, runtime
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -16,10 +16,10 @@ KIB, MIB = 1 << 10, 1 << 20
 class Lanes(IntEnum):
     """What the lanes of the micro-kernel's vectors span. They never span one sum."""
 
-    CHANNELS = conv.CHANNEL_LANES  # output channels
-    POINTS = conv.POINT_LANES  # rows of the im2col matrix, in a packed window
-    GROUPS = conv.GROUP_LANES
-    MASKED = conv.MASKED_LANES  # points in the source itself, with masks for the padding
+    CHANNELS = igemm.CHANNEL_LANES  # output channels
+    POINTS = igemm.POINT_LANES  # rows of the im2col matrix, in a packed window
+    GROUPS = igemm.GROUP_LANES
+    MASKED = igemm.MASKED_LANES  # points in the source itself, with masks for the padding
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -102,7 +102,7 @@ class Tuning:
     least_box_positions: int = 96
     least_box_vectors: int = 8  # of points, in a box that is cut down to leave space for prefetches
     group_box_growth: int = 4  # with lanes over groups nothing is read twice, so a box may outgrow the window
-    shallow_out_channels: int = 16  # the least that pay for kernels/shallow.h
+    shallow_out_channels: int = 16  # the least that pay for kernels/conv/short_reduction.h
     shallow_step_cycles: float = 0.55
     shallow_store_cycles: int = 1
     shallow_box_positions: int = 4096  # the output streams best in long rows
@@ -121,7 +121,7 @@ class Tuning:
     reused_channels: int = 32  # with a slow L2, packing pays from this many input channels,
     reused_pointwise_channels: int = 512  # but for a 1x1 kernel only if one side has this many
     unpacked_gradient_tiles: int = 4  # the most tiles of narrow vectors that read the gradient unpacked
-    transposing_points: int = 16  # the most that kernels/turning.h takes
+    transposing_points: int = 16  # the most that kernels/conv/transposed.h takes
     aliasing_plane_bytes: int = 2 * KIB  # planes that lie a multiple of this apart evict each other as it reads them
     starved_sums_growth: float = 1.8  # of the block, where a channels-last 1x1 kernel waits for a slow L2
     out_channel_preference: float = 1.125  # over a block in which both operands cost the same to pack
@@ -137,9 +137,9 @@ class Tuning:
 
     # The depthwise kernels.
     depthwise_task_outputs: int = 16384
-    depthwise_band_multiple: int = 4  # rows; kernels/stencil.h needs an even count
+    depthwise_band_multiple: int = 4  # rows; kernels/conv/depthwise_3x3.h needs an even count
     depthwise_row_bytes: int = 2 * MIB  # the longest row, since each worker's scratch holds one
-    direct_task_work: int = 1 << 18  # for kernels/pixels.h and kernels/rolling.h
+    direct_task_work: int = 1 << 18  # for kernels/conv/depthwise_nhwc.h and kernels/conv/direct.h
     nhwc_task_width: int = 512  # a longer row is cut into pieces
     nhwc_weight_grad_channels: int = 512  # the most in a block
     ring_bytes: int = 3 * MIB  # the most for the transposed rows that one kernel position meets

@@ -1,0 +1,9 @@
+from collections.abc import Callable
+
+class Step:
+    @property
+    def scratch_bytes(self) -> int: ...
+    def __call__(self, *addresses: int) -> None: ...
+
+class PythonStep(Step):
+    def __init__(self, function: Callable[..., object], count: int) -> None: ...

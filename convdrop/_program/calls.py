@@ -1,0 +1,89 @@
+"""Turns an eager call that keeps coming back into a cached Program, which skips its checks and its Python.
+
+A cached function's primitives must follow from its arguments' layouts and plain values. One that reads a tensor's
+values, or draws random numbers, is found out as it is traced, and is then always called as it is.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from convdrop._array import Array, Storage
+from convdrop._backend import HOST, CachedCall, Caller, Key, Tracing, cache
+from convdrop._backend.protocol import Operand
+from convdrop._graph.mode import state
+from convdrop._graph.variable import Variable
+from convdrop._program.build import Executable, build
+from convdrop._program.constants import Constants
+from convdrop._program.trace import Trace
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
+
+# Tracing costs as much as several small calls, so a shape or a number that changes all the time is never traced.
+TRACED_AT = 3
+_NEVER = "never"
+# The Python objects around a program.
+_OVERHEAD_BYTES = 2048
+
+
+def is_due(key: Key) -> bool:
+    """Counts a call that has no program. If it is the one to trace, later ones are not, unless `keep` follows."""
+    seen = cache.find(key) or 0
+    if type(seen) is not int:
+        return False
+    cache.keep(key, _NEVER if seen + 1 >= TRACED_AT else seen + 1, 0)
+    return seen + 1 >= TRACED_AT
+
+
+def keep(key: Key, call: object, executable: Executable) -> None:
+    cache.keep(key, call, executable.held_bytes + _OVERHEAD_BYTES)
+
+
+class CallTrace:
+    """The trace of one eager call. A refusal only costs it its program."""
+
+    def __init__(self, key: Key, inputs: Sequence[Operand]) -> None:
+        self._refusals: list[str] = []
+        self._trace = Trace(Constants(), self._refusals.append)
+        if not all(map(self._trace.add_input, inputs)):
+            # The next call with this key may have operands that lie apart.
+            self._refusals.append("its inputs overlap")
+            cache.keep(key, -100 * TRACED_AT, 0)
+
+    def watching(self) -> Tracing:
+        return Tracing(None if self._refusals else self._trace)
+
+    def executable(self, outputs: Sequence[Operand]) -> Executable | None:
+        for each in outputs if not self._refusals else ():
+            self._trace.add_output(each)
+        return None if self._refusals else build(self._trace.graph)
+
+
+def _on_miss(
+    key: Key, function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any], tensors: list[Variable]
+) -> Any:
+    if not is_due(key):
+        return function(*arguments, **options)
+    trace = CallTrace(key, [each._array for each in tensors])
+    with trace.watching():
+        result = function(*arguments, **options)
+    executable = trace.executable([result._array]) if isinstance(result, Variable) else None
+    # A write to an operand, or a view of one, involves that operand's history.
+    if executable is not None and executable.allocations and not executable.written:
+        _, offset, *layout = executable.results[0].view
+        keep(key, CachedCall(executable.program, executable.allocations[0], offset, *layout), executable)  # type: ignore[arg-type]
+    return result
+
+
+_call = Caller(_on_miss, state, HOST, Storage, Array, Variable)
+
+
+def cached(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """For a function whose tensors are among its own arguments. Calls on the CPU that record no graph are cached."""
+
+    @wraps(function)
+    def through_the_cache(*arguments: Arguments.args, **options: Arguments.kwargs) -> Returned:
+        return _call(function, arguments, options)  # type: ignore[no-any-return]
+
+    return through_the_cache

@@ -1,0 +1,47 @@
+"""The memory that programs read, and that depends on none of their inputs."""
+
+import ctypes
+import hashlib
+from bisect import bisect_right, insort
+from collections.abc import Hashable
+from weakref import WeakValueDictionary
+
+from convdrop._backend import HOST, Tracing
+from convdrop._program.graph import Slot
+
+
+def new_constant(size: int) -> Slot:
+    """Uninitialised."""
+    with Tracing(None):
+        memory = HOST.allocate(size)
+    return Slot(size, memory.address, memory)
+
+
+class Constants:
+    """Programs that are built with one of these share what they have in common, for as long as any of them lives."""
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._adopted: dict[int, Slot] = {}
+        self.made: WeakValueDictionary[Hashable, Slot] = WeakValueDictionary()
+
+    def adopt(self, owner: object, address: int, size: int) -> None:
+        """Memory that nothing else will write to, such as a private copy of a weight, is read where it lies."""
+        if size and self.adopted(address, address + size) is None:
+            insort(self._starts, address)
+            self._adopted[address] = Slot(size, address, owner)
+
+    def adopted(self, low: int, high: int) -> Slot | None:
+        at = bisect_right(self._starts, low)
+        start = self._starts[at - 1] if at else None
+        return None if start is None or high > start + self._adopted[start].size else self._adopted[start]
+
+    def copy_of(self, low: int, high: int) -> Slot:
+        """The bytes between two addresses, as they are now."""
+        digest = hashlib.sha256((ctypes.c_char * (high - low)).from_address(low)).digest()
+        slot = self.made.get(digest)
+        if slot is None:
+            slot = new_constant(high - low)
+            ctypes.memmove(slot.address or 0, low, high - low)
+            self.made[digest] = slot
+        return slot

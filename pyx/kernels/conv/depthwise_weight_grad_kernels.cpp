@@ -1,0 +1,22 @@
+// Compiled once for each instruction set.
+#include "conv/depthwise_weight_grad_kernels.h"
+
+#include "conv/depthwise_nchw_weight_grad.h"
+
+namespace convdrop {
+namespace {
+
+template <class T>
+constexpr DepthwiseWeightGradKernels table() {
+    DepthwiseWeightGradKernels table = {};
+    if constexpr (kIsFloat<T>) {
+        table.pixel_sums = pixel_sums<T>;
+        table.planar_weight_grad = planar_weight_grad<T>;
+    }
+    return table;
+}
+
+}  // namespace
+}  // namespace convdrop
+
+CONVDROP_DEFINE_FAMILY(DepthwiseWeightGradKernels, depthwise_weight_grad)

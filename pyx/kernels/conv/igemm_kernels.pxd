@@ -1,0 +1,42 @@
+from libc.stdint cimport int64_t
+
+from convdrop._native.kernels cimport Kernels, LaneMask
+from convdrop._native.prefetch cimport Prefetch
+
+
+cdef extern from "conv/igemm_kernels.h" namespace "convdrop" nogil:
+    enum Lanes:
+        kChannelLanes
+        kPointLanes
+        kGroupLanes
+        kMaskedLanes
+
+    enum:
+        kMaxTileWidth
+
+    struct Point:
+        int64_t window, out
+
+    struct Run:
+        int64_t window, panel, count, masks
+
+    struct Product:
+        const char* window
+        const char* panel
+        char* out
+        const Point* points
+        const Run* runs
+        const LaneMask* masks
+        Prefetch* ahead
+        int64_t point_count, run_count, sliding_row
+        int64_t window_step, panel_step, out_step, plane_stride
+        int64_t repeats, next_window, next_panel, next_out
+        int lanes, width, height
+        bint resume, biased
+
+    struct IgemmKernels:
+        int short_depth
+        int* tile_points
+        void (*multiply)(const Product*) noexcept nogil
+
+    const IgemmKernels* igemm_kernels(const Kernels* kernels)

@@ -1,0 +1,57 @@
+// Loops over two operands, and the inner steps of a sum. The compiler vectorises the dense cases.
+#pragma once
+#include "isa/vector.h"
+
+namespace convdrop {
+namespace {
+
+template <class Out, class A, class B, class Function>
+CONVDROP_INLINE void map_row(char* out, int64_t out_stride, const char* a, int64_t a_stride, const char* b, int64_t b_stride,
+                             int64_t count, Function function) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i)
+        store<Out>(out + i * out_stride, function(load<A>(a + i * a_stride), load<B>(b + i * b_stride)));
+}
+
+// `out` may be exactly `a` or `b`, but must not overlap them in any other way.
+template <class Out, class A, class B, class Function>
+CONVDROP_INLINE void map(char* out, const char* a, const char* b, const Loop* loops, Function function) {
+    const Loop inner = loops[0], middle = loops[1], outer = loops[2];
+    const bool dense_out = inner.stride[0] == sizeof(Out), dense_a = inner.stride[1] == sizeof(A),
+               dense_b = inner.stride[2] == sizeof(B);
+    for (int64_t k = 0; k < outer.size; ++k)
+        for (int64_t j = 0; j < middle.size; ++j) {
+            char* to = out + k * outer.stride[0] + j * middle.stride[0];
+            const char* x = a + k * outer.stride[1] + j * middle.stride[1];
+            const char* y = b + k * outer.stride[2] + j * middle.stride[2];
+            if (dense_out && dense_a && dense_b) {
+                map_row<Out, A, B>(to, sizeof(Out), x, sizeof(A), y, sizeof(B), inner.size, function);
+            } else {
+                map_row<Out, A, B>(to, inner.stride[0], x, inner.stride[1], y, inner.stride[2], inner.size, function);
+            }
+        }
+}
+
+template <class T>
+void accumulate(char* total, const char* values, int64_t stride, int64_t count) {
+    auto add = [](T a, T b) { return a + b; };
+    if (stride == sizeof(T)) map_row<T, T, T>(total, sizeof(T), total, sizeof(T), values, sizeof(T), count, add);
+    else map_row<T, T, T>(total, sizeof(T), total, sizeof(T), values, stride, count, add);
+}
+
+template <class T>
+void sum_chunk(char* total, const char* values, int64_t count) {
+    constexpr int kVectors = kSumLanes / kLanes<T>;
+    Vector<T> sums[kVectors] = {};
+    for (; count >= kSumLanes; count -= kSumLanes, values += sizeof sums)
+        UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[v] += load<Vector<T>>(values + v * sizeof sums[0]);
+    T lanes[kSumLanes];
+    UNROLLED_FOR (int v = 0; v < kVectors; ++v) store(lanes + v * kLanes<T>, sums[v]);
+    for (int i = 0; i < count; ++i) lanes[i] += load<T>(values + i * sizeof(T));
+    UNROLLED_FOR (int half = kSumLanes / 2; half > 0; half /= 2)
+        for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+    store(total, lanes[0]);
+}
+
+}  // namespace
+}  // namespace convdrop

@@ -1,0 +1,19 @@
+// Compiled once for each instruction set.
+#include "ops/pool_kernels.h"
+
+#include "ops/pool.h"
+
+namespace convdrop {
+namespace {
+
+template <class T>
+constexpr PoolKernels table() {
+    PoolKernels table = {};
+    if constexpr (sizeof(T) > 1) table.pool = pool<T>;
+    return table;
+}
+
+}  // namespace
+}  // namespace convdrop
+
+CONVDROP_DEFINE_FAMILY(PoolKernels, pool)

@@ -1,0 +1,23 @@
+// What the Cython modules may ask of the pooling kernels. Bytes have none.
+#pragma once
+#include "kernels.h"
+#include "pooling.h"
+
+namespace convdrop {
+
+// A box of a pooling's targets, on three spatial axes. Each pointer is to position (0, 0, 0), which need not exist.
+struct Pool {
+    char* data[3];  // the targets, the sources, and the marks or null
+    int64_t stride[3][3];
+    const Range* ranges[3];
+    int64_t first[3], count[3], step[3];
+    int64_t pitch[3];  // what one position on each axis adds to a mark
+    int mode;
+    bool whole_lines;  // each position holds a cache line of planes, rather than one
+};
+
+struct PoolKernels {
+    void (*pool)(const Pool* pool);
+};
+
+}  // namespace convdrop

@@ -1,0 +1,34 @@
+from libc.stdint cimport int64_t
+
+from convdrop._native.kernels cimport Kernels
+
+
+cdef extern from "ops/pool_kernels.h" namespace "convdrop" nogil:
+    enum PoolMode:
+        kPoolSum
+        kPoolMax
+        kPoolUnmark
+
+    struct Span:
+        int64_t scale, begin, end, divisor, step
+
+    struct Range:
+        int64_t first, end
+
+    struct Pool:
+        char* data[3]
+        int64_t stride[3][3]
+        const Range* ranges[3]
+        int64_t first[3]
+        int64_t count[3]
+        int64_t step[3]
+        int64_t pitch[3]
+        int mode
+        bint whole_lines
+
+    Range range_of(const Span& span, int64_t target, int64_t size)
+
+    struct PoolKernels:
+        void (*pool)(const Pool*) noexcept nogil
+
+    const PoolKernels* pool_kernels(const Kernels* kernels)

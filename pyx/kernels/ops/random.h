@@ -1,0 +1,118 @@
+// Vectorised Philox, and what is made from its words.
+#pragma once
+#include "distributions.h"
+#include "ops/map.h"
+#include "ops/random_kernels.h"
+
+namespace convdrop {
+namespace {
+
+class WordSource {
+    using V = Vector<uint64_t>;
+    static constexpr int kBlocks = kLanes<uint64_t>;
+    V keys[kPhiloxRounds][2], lane_block;
+    uint64_t call;
+
+   public:
+    // Independent streams hide the multiplier's latency.
+    template <int Streams, class Lanes = V>
+    ALWAYS_INLINE void generate(uint32_t* words, uint64_t block) const {
+        PhiloxState<Lanes> states[Streams];
+        UNROLLED_FOR (int s = 0; s < Streams; ++s) states[s] = philox_counter(lane_block + (block + s * kBlocks), call);
+        UNROLLED_FOR (int round = 0; round < kPhiloxRounds; ++round)
+            UNROLLED_FOR (int s = 0; s < Streams; ++s)
+                states[s] = philox_round(states[s], keys[round][0], keys[round][1], [](V a, V b) { return V(multiply_low(a, b)); });
+        UNROLLED_FOR (int s = 0; s < Streams; ++s, words += 4 * kBlocks) {
+            const Lanes* word = states[s].word;
+            if constexpr (kBlocks == 1) {
+                for (int i = 0; i < 4; ++i) words[i] = uint32_t(word[i]);
+            } else {
+                Lanes front = (word[0] & 0xFFFFFFFFu) | word[1] << 32, back = (word[2] & 0xFFFFFFFFu) | word[3] << 32;
+                store(words, shuffle<ZipWithin16<0>>(front, back));
+                store(words + 2 * kBlocks, shuffle<ZipWithin16<1>>(front, back));
+            }
+        }
+    }
+
+    static constexpr int64_t kBatch = 4 * kBlocks * kPhiloxStreams;
+
+    explicit WordSource(const Stream& stream) : call(stream.call) {
+        for (int round = 0; round < kPhiloxRounds; ++round)
+            for (int half = 0; half < 2; ++half) keys[round][half] = V{} + philox_key(stream.seed, round, half);
+        // Lanes take their blocks in the order that the final zip undoes.
+        uint64_t order[kBlocks];
+        for (int i = 0; i < kBlocks; ++i) order[i] = i / 2 + i % 2 * (kBlocks / 2);
+        lane_block = load<V>(order);
+    }
+
+    // Hands words first, first + 1, ... to sink(words, how many came before, count), while they are in the cache.
+    template <class Sink>
+    ALWAYS_INLINE void each(uint64_t first, int64_t count, Sink sink) const {
+        alignas(64) uint32_t words[kBatch];
+        for (int64_t done = 0; done < count;) {
+            const uint64_t index = first + done;
+            if (index % 4 == 0 && count - done >= kBatch) {
+                generate<kPhiloxStreams>(words, index / 4);
+                sink(words, done, kBatch);
+                done += kBatch;
+            } else {
+                const int64_t part = smaller(4 * kBlocks - index % 4, count - done);
+                generate<1>(words, index / 4);
+                sink(words + index % 4, done, part);
+                done += part;
+            }
+        }
+    }
+};
+
+void random_words(uint32_t* out, uint64_t first, int64_t count, const Stream* stream) {
+    WordSource(*stream).each(first, count, [out](const uint32_t* words, int64_t at, int64_t part) ALWAYS_INLINE {
+        __builtin_memcpy(out + at, words, part * sizeof *words);
+    });
+}
+
+// The known answers have counters beyond those of any element.
+void random_block(uint32_t* out, uint64_t block, const Stream* stream) {
+    uint32_t words[WordSource::kBatch];
+    WordSource(*stream).generate<kPhiloxStreams>(words, block);
+    __builtin_memcpy(out, words, 4 * sizeof *words);
+}
+
+template <class T>
+struct KeepOrDrop {
+    uint32_t threshold;
+    T scale;
+    T operator()(T x, uint32_t word) const {
+        T scaled = x * scale;
+        return word >= threshold ? scaled : T(0);
+    }
+};
+
+// Dropout of elements that are consecutive both in memory and in the stream.
+template <class T>
+void dropout_run(char* out, const char* x, uint64_t first, int64_t count, const Stream* stream) {
+    const KeepOrDrop<T> select{stream->threshold, T(stream->scale)};
+    WordSource(*stream).each(first, count, [=](const uint32_t* words, int64_t at, int64_t part) ALWAYS_INLINE {
+        map_row<T, T, uint32_t>(out + at * sizeof(T), sizeof(T), x + at * sizeof(T), sizeof(T), reinterpret_cast<const char*>(words),
+                                sizeof *words, part, select);
+    });
+}
+
+template <class T>
+void dropout_select(char* out, const char* x, const char* words, const Loop* loops, const Stream* stream) {
+    map<T, T, uint32_t>(out, x, words, loops, KeepOrDrop<T>{stream->threshold, T(stream->scale)});
+}
+
+// Elements first ... first + count - 1 of `rand` or `randn`. `first` is even.
+template <class T>
+void draw(char* out, int64_t first, int64_t count, bool normal, const Stream* stream) {
+    for (int64_t i = first, end = first + count; i < end; i += 2) {
+        Pair pair = normal ? normal_pair(stream->seed, stream->call, i / 2)
+                           : uniform_pair(stream->seed, stream->call, i / 2, sizeof(T) == 4 ? 24 : 53);
+        store(out + i * sizeof(T), T(pair.even));
+        if (i + 1 < end) store(out + (i + 1) * sizeof(T), T(pair.odd));
+    }
+}
+
+}  // namespace
+}  // namespace convdrop

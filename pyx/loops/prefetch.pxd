@@ -1,0 +1,28 @@
+from libc.stdint cimport int64_t
+
+
+cdef extern from "conv/prefetch.h" namespace "convdrop" nogil:
+    enum:
+        kMaxStripes
+        kPieceBytes
+        kPieceCredit
+
+    struct Stripe:
+        const char* row
+        int64_t at, last, rows, stride
+
+    struct Prefetch:
+        Stripe* next
+        Stripe* end
+        int64_t pieces, rate, credit
+        Stripe stripes[kMaxStripes]
+
+
+cdef inline void start_looking(Prefetch* ahead) noexcept nogil:
+    ahead.next = ahead.end = ahead.stripes
+    ahead.pieces = ahead.rate = ahead.credit = 0
+
+
+cdef void look_at(
+    Prefetch* ahead, int64_t most_pieces, const char* start, const int64_t* strides, const int64_t* sizes, int64_t steps
+) noexcept nogil

@@ -1,0 +1,172 @@
+"""Pooling and its adjoints. Lanes span planes, so a box of planar ones is transposed on its way in and out."""
+
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+from convdrop._native.kernels cimport Kernels, Loop, ceil_div
+from convdrop._native.memory cimport Buffer, allocate, whole_lines
+from convdrop._native.pool_kernels cimport Pool, Range, Span, kPoolMax, kPoolSum, kPoolUnmark, pool_kernels, range_of
+from convdrop._native.runtime cimport kernels_for, kernels_of, run_tasks, workers_for
+from convdrop._native.strided cimport Nest, add_loop, copy_nest, order_by, pad_loops
+
+
+cdef enum:
+    kLine = 64
+    kBox = 512  # positions that a box aims at, among its sources and among its targets
+    kLargestWindow = 8192  # beyond it, planes are read one at a time where they lie
+
+
+cdef struct Job:
+    const Kernels* kernels
+    Pool whole  # the operands, at plane 0
+    Span spans[3]
+    int64_t targets[3]
+    int64_t sources[3]
+    int64_t side[3]  # of a box of targets
+    Loop planes, samples
+    int64_t lanes, blocks, boxes, room_bytes, scratch_bytes
+    char* scratch
+
+
+cdef dict MODES = {"sum": kPoolSum, "max": kPoolMax, "unmark": kPoolUnmark}
+
+
+cdef void transfer(
+    const Job* job, int operand, char* plain, char* packed, const Range* box, int64_t planes, bint packing
+) noexcept nogil:
+    cdef Nest nest
+    cdef int64_t size, dense = kLine, stride = job.planes.stride[operand], itemsize = job.kernels.itemsize
+    cdef int axis
+    nest.depth = 0
+    add_loop(&nest, planes, itemsize if packing else stride, stride if packing else itemsize, 0)
+    for axis in range(2, -1, -1):
+        size, stride = box[axis].end - box[axis].first, job.whole.stride[operand][axis]
+        if size <= 0:
+            return
+        add_loop(&nest, size, dense if packing else stride, stride if packing else dense, 0)
+        plain += box[axis].first * stride
+        dense *= size
+    copy_nest(kernels_for(itemsize), &nest, packed if packing else plain, plain if packing else packed, packing)
+
+
+cdef void redirect(Pool* pool, int operand, char* room, const Range* box) noexcept nogil:
+    cdef int64_t dense = kLine, before = 0
+    cdef int axis
+    for axis in range(2, -1, -1):
+        pool.stride[operand][axis] = dense
+        before += box[axis].first * dense
+        dense *= max(box[axis].end - box[axis].first, 0)
+    pool.data[operand] = <char*>(<size_t>room - before)
+
+
+cdef void pool_box(void* shared, int64_t task, int worker) noexcept nogil:
+    cdef Job* job = <Job*>shared
+    cdef Pool pool = job.whole
+    cdef char* rooms = job.scratch + worker * job.scratch_bytes
+    cdef Range* ranges = <Range*>(rooms + 3 * job.room_bytes)
+    cdef Range boxes[2][3]  # of the targets, then of the sources
+    cdef char* plain[3]
+    cdef int64_t i, count, box = task % job.boxes, block = task // job.boxes % job.blocks, sample = task // job.boxes // job.blocks
+    cdef int64_t planes = min(job.lanes, job.planes.size - block * job.lanes)
+    cdef int axis, operand
+    cdef bint read
+    for axis in range(2, -1, -1):
+        count = ceil_div(job.targets[axis], job.side[axis])
+        pool.first[axis], box = box % count * job.side[axis], box // count
+        pool.count[axis] = min(job.side[axis], job.targets[axis] - pool.first[axis])
+        boxes[0][axis], boxes[1][axis] = Range(pool.first[axis], pool.first[axis] + pool.count[axis]), Range(job.sources[axis], 0)
+        for i in range(pool.count[axis]):
+            ranges[i] = range_of(job.spans[axis], pool.first[axis] + i, job.sources[axis])
+            boxes[1][axis] = Range(min(boxes[1][axis].first, ranges[i].first), max(boxes[1][axis].end, ranges[i].end))
+        pool.ranges[axis] = ranges
+        ranges += pool.count[axis]
+    for operand in range(3):
+        plain[operand] = NULL
+        if pool.data[operand] == NULL:
+            continue
+        pool.data[operand] += sample * job.samples.stride[operand] + block * job.lanes * job.planes.stride[operand]
+        if pool.whole_lines and (planes < job.lanes or job.planes.stride[operand] != job.kernels.itemsize):
+            read = operand == 1 or (operand == 2 and pool.mode == kPoolUnmark)
+            if read:
+                transfer(job, operand, pool.data[operand], rooms + operand * job.room_bytes, boxes[read], planes, True)
+            else:
+                plain[operand] = pool.data[operand]
+            redirect(&pool, operand, rooms + operand * job.room_bytes, boxes[read])
+    pool_kernels(job.kernels).pool(&pool)
+    for operand in range(3):
+        if plain[operand] != NULL:
+            transfer(job, operand, plain[operand], rooms + operand * job.room_bytes, boxes[0], planes, False)
+
+
+cdef int64_t sources_of_box(const Job* job) noexcept:
+    """At least as many as any box reads."""
+    cdef int64_t count = 1
+    cdef int axis
+    cdef const Span* span
+    for axis in range(3):
+        span = &job.spans[axis]
+        count *= min(job.sources[axis], ceil_div((job.side[axis] - 1) * span.scale + span.end - span.begin, span.divisor))
+    return count
+
+
+cdef int64_t choose_box(Job* job) noexcept:
+    """Returns the positions that it needs room for."""
+    cdef int axis
+    for axis in range(3):
+        job.side[axis] = 1
+    # Several windows to a box, or their overlap would be packed over and over.
+    cdef int64_t aim = min(kLargestWindow, max(kBox, 16 * sources_of_box(job)))
+    for axis in range(3):
+        job.side[axis] = job.targets[axis]
+    for axis in range(3):
+        while job.side[axis] > 1 and max(sources_of_box(job), job.side[0] * job.side[1] * job.side[2]) > aim:
+            job.side[axis] = ceil_div(job.side[axis], 2)
+    return max(sources_of_box(job), job.side[0] * job.side[1] * job.side[2])
+
+
+def pool(str mode, out, source, marks, tuple spans):
+    """`Backend.pool`."""
+    cdef Job job
+    cdef Nest nest
+    cdef int64_t itemsize = out.dtype.itemsize
+    cdef int64_t leading[2][3]
+    cdef int axis, operand
+    memset(&job, 0, sizeof(job))
+    job.kernels, job.whole.mode = kernels_of(out.dtype), MODES[mode]
+    for operand, array in enumerate((out, source, marks)):
+        strides = (0,) * 5 if array is None else array.strides
+        job.whole.data[operand] = <char*><size_t>(0 if array is None else array.address)
+        leading[0][operand], leading[1][operand] = strides[0] * itemsize, strides[1] * itemsize
+        for axis in range(3):
+            job.whole.stride[operand][axis] = strides[2 + axis] * itemsize
+    for axis in range(3):
+        scale, begin, end, divisor, step = spans[axis]
+        job.spans[axis], job.whole.step[axis] = Span(scale, begin, end, divisor, step), step
+        job.targets[axis], job.sources[axis] = out.shape[2 + axis], source.shape[2 + axis]
+    cdef const int64_t* plane = &job.targets[0] if job.whole.mode == kPoolUnmark else &job.sources[0]
+    job.whole.pitch[0], job.whole.pitch[1] = plane[1] * plane[2], plane[2]
+
+    nest.depth = 0
+    for axis in range(1, -1, -1):
+        add_loop(&nest, out.shape[axis], leading[axis][0], leading[axis][1], leading[axis][2])
+    order_by(&nest, 0)
+    pad_loops(&nest)
+    job.planes, job.samples = nest.loops[0], nest.loops[1]
+    cdef int64_t room = choose_box(&job)
+    job.whole.whole_lines = room <= kLargestWindow and job.planes.size >= 3
+    job.lanes = kLine // itemsize if job.whole.whole_lines else 1
+    job.blocks, job.boxes = ceil_div(job.planes.size, job.lanes), 1
+    for axis in range(3):
+        job.boxes *= ceil_div(job.targets[axis], job.side[axis])
+    job.room_bytes = room * kLine if job.whole.whole_lines else 0
+    job.scratch_bytes = 3 * job.room_bytes + whole_lines((job.side[0] + job.side[1] + job.side[2]) * sizeof(Range))
+
+    cdef int64_t tasks = job.samples.size * job.blocks * job.boxes
+    cdef int workers = min(tasks, workers_for(tasks * room * job.lanes, 1 << 15))
+    cdef Buffer scratch = allocate(workers * job.scratch_bytes)
+    job.scratch = scratch.data
+    if job.planes.size % job.lanes:
+        # Spare lanes are computed too, and a stray subnormal in one would be slow.
+        memset(job.scratch, 0, workers * job.scratch_bytes)
+    with nogil:
+        run_tasks(pool_box, &job, tasks, workers)

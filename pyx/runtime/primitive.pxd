@@ -1,0 +1,1 @@
+cpdef object active_trace()

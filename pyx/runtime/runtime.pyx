@@ -1,0 +1,112 @@
+"""The instruction set and the thread count in use, and the one loop that every kernel runs under."""
+
+from libc.stdint cimport int64_t
+
+from convdrop._native.igemm_kernels cimport igemm_kernels, kMaxTileWidth
+from convdrop._native.kernels cimport FloatMode, Kernels, enter_standard_mode, is_intel, set_float_mode
+from convdrop._native.openmp cimport kHasOpenMp
+from convdrop._native.scheduler cimport kMaxThreads, restart, schedule
+from convdrop._native.sync cimport pthread_atfork
+
+
+cdef extern from "isa/dispatch.h" namespace "convdrop" nogil:
+    const Kernels* find_kernels(const char* name)
+
+
+cdef extern from *:
+    """
+    #include <unistd.h>
+    static long ask_l2_bytes() {
+    #ifdef _SC_LEVEL2_CACHE_SIZE
+        return sysconf(_SC_LEVEL2_CACHE_SIZE);
+    #else
+        return 0;
+    #endif
+    }
+    """
+    long ask_l2_bytes()
+
+
+HAS_OPENMP, IS_INTEL, MAX_THREADS = kHasOpenMp, is_intel(), kMaxThreads
+
+cdef const Kernels* active_kernels = find_kernels(b"scalar")
+cdef const Kernels* integer_kernels = active_kernels + 2
+cdef str active_isa = "scalar"
+cdef int thread_count = 1
+
+
+cdef void after_fork_in_child() noexcept nogil:
+    # A child is most often one of several workers that share the parent's cores.
+    global thread_count
+    thread_count = 1
+
+
+pthread_atfork(NULL, NULL, after_fork_in_child)
+
+
+def available_isas():
+    """The instruction sets that this processor can run, fastest first."""
+    return tuple([name for name in ("avx512", "avx2", "neon", "scalar") if find_kernels(name.encode()) != NULL])
+
+
+def get_isa():
+    return active_isa
+
+
+def set_isa(str name):
+    global active_kernels, active_isa
+    if name not in available_isas():
+        raise ValueError(f"{name!r} is not among {available_isas()}")
+    active_kernels, active_isa = find_kernels(name.encode()), name
+
+
+def register_file():
+    """The instruction set in use, as the first fields of the planner's Machine."""
+    cdef const Kernels* kernels = active_kernels
+    heights = tuple([igemm_kernels(kernels).tile_points[width] for width in range(1, kMaxTileWidth + 1)])
+    return active_isa, kernels.vector_lanes * kernels.itemsize, heights, kernels.mask_registers, igemm_kernels(kernels).short_depth
+
+
+def l2_bytes():
+    """0 if the system does not say."""
+    return max(0, ask_l2_bytes())
+
+
+def get_num_threads():
+    return thread_count
+
+
+def set_num_threads(int count):
+    global thread_count
+    thread_count = max(1, min(count, kMaxThreads if kHasOpenMp else 1))
+    restart()
+
+
+cdef class StandardFloatMode:
+    """A `with` block in which Python's and NumPy's arithmetic ignores the caller's floating-point mode."""
+
+    cdef FloatMode found
+
+    def __enter__(self):
+        self.found = enter_standard_mode()
+
+    def __exit__(self, *exception):
+        set_float_mode(self.found)
+
+
+cdef const Kernels* kernels_for(int itemsize) noexcept nogil:
+    """Those of the floating-point type of this size. For single bytes, those of uint8."""
+    return integer_kernels + 1 if itemsize == 1 else active_kernels + (itemsize == 8)
+
+
+cdef const Kernels* kernels_of(dtype) except NULL:
+    return integer_kernels if dtype.kind == "i" else kernels_for(dtype.itemsize)
+
+
+cdef int workers_for(int64_t work, int64_t least_each) noexcept nogil:
+    return <int>max(1, min(thread_count, work // least_each))
+
+
+cdef void run_tasks(Task task, void* job, int64_t count, int workers) noexcept nogil:
+    """Calls task(job, i, worker) for each i < count, with worker < workers. Neighbours tend to share a worker."""
+    schedule(task, job, count, workers, thread_count)

@@ -1,0 +1,52 @@
+"""The manual's code runs, and its list of names is the public surface."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import surface
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = {
+    f"{page.name} {index}": code
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(EXAMPLES[name], {})
+
+
+def test_the_public_names_and_signatures_are_the_pinned_ones():
+    """A line may be added, or gain optional arguments at its end. Any other change breaks programs."""
+    assert [surface.line(*pair) for pair in surface.everything()] == (
+        ROOT / "tests/public_api.txt"
+    ).read_text().splitlines()
+
+
+def test_every_public_name_is_in_the_manual():
+    spans = [span for page in PAGES for span in re.findall(r"`([^`\n]+)`", page.read_text())]
+    listed = {word.replace("Nd", f"{rank}d") for word in re.findall(r"\w+", " ".join(spans)) for rank in "123"}
+    assert [name for name, _ in surface.everything() if name.rpartition(".")[2] not in listed] == []
+
+
+def test_every_public_name_has_a_docstring():
+    described = [
+        (name, value) for name, value in surface.everything() if callable(value) or isinstance(value, property)
+    ]
+    assert [name for name, value in described if not (value.__doc__ or name.endswith(".forward"))] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
