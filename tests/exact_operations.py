@@ -48,17 +48,63 @@ def in_inference_mode(x, y):
 CALLS = {
     **{
         name: lambda x, y, name=name: getattr(torch, name)(x)
-        for name in """
-            abs ceil floor neg relu round sgn sign trunc nan_to_num clone tril triu isfinite isinf isnan isneginf
-            isposinf logical_not signbit nonzero count_nonzero all any argmax argmin max min zeros_like ones_like
-        """.split()
+        for name in [
+            "abs",
+            "ceil",
+            "floor",
+            "neg",
+            "relu",
+            "round",
+            "sgn",
+            "sign",
+            "trunc",
+            "nan_to_num",
+            "clone",
+            "tril",
+            "triu",
+            "isfinite",
+            "isinf",
+            "isnan",
+            "isneginf",
+            "isposinf",
+            "logical_not",
+            "signbit",
+            "nonzero",
+            "count_nonzero",
+            "all",
+            "any",
+            "argmax",
+            "argmin",
+            "max",
+            "min",
+            "zeros_like",
+            "ones_like",
+        ]
     },
     **{
         name: getattr(torch, name)
-        for name in """
-            add sub rsub mul maximum minimum clamp clamp_min clamp_max eq ne ge gt le lt logical_and logical_or
-            logical_xor equal is_same_size
-        """.split()
+        for name in [
+            "add",
+            "sub",
+            "rsub",
+            "mul",
+            "maximum",
+            "minimum",
+            "clamp",
+            "clamp_min",
+            "clamp_max",
+            "eq",
+            "ne",
+            "ge",
+            "gt",
+            "le",
+            "lt",
+            "logical_and",
+            "logical_or",
+            "logical_xor",
+            "equal",
+            "is_same_size",
+        ]
     },
     **{
         f"{name} along {axis}": lambda x, y, name=name, axis=axis: getattr(torch, name)(x, axis)
@@ -76,9 +122,9 @@ CALLS = {
     "casts to integers": lambda x, y: [
         x.nan_to_num(0, 0, 0).abs().to(each) for each in (torch.uint8, torch.int32, int)
     ],
-    "integers": lambda x, y: [(k.sum(1), k.cumsum(3), k // 3, k % 5, k * k, k << 2) for k in [x.gt(0) * 7 + y.gt(1)]][
-        0
-    ],
+    "integers": lambda x, y: next(
+        (k.sum(1), k.cumsum(3), k // 3, k % 5, k * k, k << 2) for k in [x.gt(0) * 7 + y.gt(1)]
+    ),
     "joins": lambda x, y: (
         torch.cat([x, y], 1),
         torch.stack([x, y], 2),
@@ -111,7 +157,7 @@ CALLS = {
     "scatters of slices": lambda x, y: (x.select_scatter(y[0], 0, 0), x.slice_scatter(y[:, :2], 1, 0, 2)),
     "slices, backward": backward_of(lambda x: x[0, 1:].diagonal(0, 0, 2)),
     "writes": lambda x, y: (x.clone().copy_(y), x.clone().fill_(0.1), x.clone().zero_(), x.new_empty(0).set_(y)),
-    "memory": lambda x, y: [
+    "memory": lambda x, y: next(
         (
             z.as_strided((3, 4), (2, 5)),
             z.as_strided_scatter(y[0, 0, 0, :3], (3,), (2,)),
@@ -119,7 +165,7 @@ CALLS = {
             z.resize_as_(y[0, 0, 0, :3]),
         )
         for z in [x.contiguous().clone()]
-    ][0],
+    ),
     "new": lambda x, y: (x.new_full((3,), 0.1), x.new_ones(3), x.new_zeros(3), torch.full_like(x, 0.1), torch.eye(3)),
     "constants": lambda x, y: (
         torch.full((3,), 0.1),

@@ -157,4 +157,6 @@ def test_any_geometry_can_be_cut_into_chunks(longest, device, seeds, monkeypatch
         bias = np.arange(x.shape[1], dtype=x.dtype)
         ours = [on(device, laid_out(each, pick(rng, LAYOUTS[:-1]), rng)) for each in (x, w, g, bias)]
         assert_same_bits(layer.forward(*ours[:2]), reference.conv_forward(layer, x, w), layer)
-        assert_same_bits(layer.transposed(ours[2], ours[1], ours[3]), reference.conv_input_grad(layer, g, w, bias), layer)
+        assert_same_bits(
+            layer.transposed(ours[2], ours[1], ours[3]), reference.conv_input_grad(layer, g, w, bias), layer
+        )

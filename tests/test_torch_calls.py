@@ -23,8 +23,22 @@ def gradients_after_a_write(function, shapes, written):
     return torch.autograd.grad(total, leaves, materialize_grads=True)
 
 
-UNARY = "exp log log2 log1p erf erfc tanh sigmoid sqrt rsqrt square reciprocal".split()
-ACTIVATIONS = "relu relu6 hardtanh leaky_relu elu selu gelu silu mish softplus logsigmoid hardswish hardsigmoid".split()
+UNARY = ["exp", "log", "log2", "log1p", "erf", "erfc", "tanh", "sigmoid", "sqrt", "rsqrt", "square", "reciprocal"]
+ACTIVATIONS = [
+    "relu",
+    "relu6",
+    "hardtanh",
+    "leaky_relu",
+    "elu",
+    "selu",
+    "gelu",
+    "silu",
+    "mish",
+    "softplus",
+    "logsigmoid",
+    "hardswish",
+    "hardsigmoid",
+]
 # Each is one call, so that what is written to is that call's own operand or result.
 DIRECT = {
     **{f"{name}, directly": (getattr(torch, name), ROWS) for name in UNARY},

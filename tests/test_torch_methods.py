@@ -95,7 +95,18 @@ async def collected(stream):
 WAYS_IN = {
     **{
         name: lambda model, name=name: getattr(model, name)()
-        for name in "compress inherited train decorated static of_the_class partly alias with_arguments closure".split()
+        for name in [
+            "compress",
+            "inherited",
+            "train",
+            "decorated",
+            "static",
+            "of_the_class",
+            "partly",
+            "alias",
+            "with_arguments",
+            "closure",
+        ]
     },
     **{
         name: lambda model, name=name: getattr(model, name)
