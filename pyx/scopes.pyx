@@ -78,13 +78,13 @@ cdef class RepeatedExitScope:
 cdef class PoppedScope:
     """Takes the top off a stack for the length of a block, with two compiled functions."""
 
-    cdef object pop, push, top
+    cdef object take, push, top
 
     def __init__(self, pop, push):
-        self.pop, self.push = pop, push
+        self.take, self.push = pop, push
 
     def __enter__(self):
-        self.top = self.pop()
+        self.top = self.take()
         return self.top
 
     def __exit__(self, *exception):
