@@ -1,0 +1,31 @@
+"""Rewrites of a frozen graph. Each keeps every operation, its order and its rounding, and so every bit."""
+
+from collections.abc import Callable
+
+from convdrop._program.constants import Constants
+from convdrop._program.graph import Graph
+from convdrop._program.passes import copies, folding, fusion, layouts, memory, padding
+from convdrop._program.passes.editor import Editor
+
+_IN_ORDER: dict[str, Callable[[Editor], None]] = {
+    "drop unused": memory.drop_unused,
+    "expand batch norm": folding.expand_batch_norm,
+    "separate values": memory.separate_values,
+    "fold constants": folding.fold_constants,
+    "fold padding": padding.fold_padding,
+    "choose layouts": layouts.choose_layouts,
+    "read through copies": copies.read_through,
+    "fuse": fusion.fuse,
+    "write through copies": copies.write_through,
+    "work in place": memory.work_in_place,
+    "pack weights": folding.pack_weights,
+}
+PASSES = tuple(_IN_ORDER)
+
+
+def optimize(graph: Graph, constants: Constants, without: frozenset[str] = frozenset()) -> Graph:
+    editor = Editor(graph, constants)
+    for name, rewrite in _IN_ORDER.items():
+        if name not in without:
+            rewrite(editor)
+    return editor.graph()

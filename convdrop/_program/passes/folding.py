@@ -1,0 +1,84 @@
+"""Passes that do at freezing what would otherwise be done on each call."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from convdrop._backend import HOST, Packed, Primitive, Step, Tracing, packed_convolution
+from convdrop._program.constants import new_constant
+from convdrop._program.graph import Node, Slot, View
+from convdrop._program.passes.editor import Editor, copied, is_convolution
+from convdrop._program.passes.views import dense_like
+
+
+def expand_batch_norm(editor: Editor) -> None:
+    """Into the operators that it stands for, so that its scale can be folded and the rest can finish a convolution."""
+    nodes: list[Node] = []
+    for _, node in editor:
+        is_inference = node.primitive.name == "batch_norm" and not node.arguments[-1]
+        nodes += _as_operators(*node.arguments[:-1]) if is_inference else [node]
+    editor.start_over(nodes)
+
+
+def _as_operators(out: View, x: View, moments: Any, affine: Any, eps: float) -> list[Node]:
+    (mean, variance), (weight, bias), nodes = moments, affine, []
+
+    def computed(name: str, *operands: View | float) -> View:
+        result = dense_like(variance)
+        nodes.append(Node(HOST.elementwise, name, x.dtype, result, operands))
+        return result
+
+    def by_channel(vector: View) -> View:
+        spatial = len(x.shape) - 2
+        return vector._replace(shape=vector.shape + (1,) * spatial, strides=vector.strides + (0,) * spatial)
+
+    inverse = computed("rsqrt", computed("add", variance, eps))
+    scale = inverse if weight is None else computed("mul", inverse, weight)
+    operands = x, by_channel(mean), by_channel(scale), 0 if bias is None else by_channel(bias)
+    return [*nodes, Node(HOST.elementwise, "normalize", x.dtype, out, operands)]
+
+
+def fold_constants(editor: Editor) -> None:
+    """A trace has already computed what depends on no input. This takes what the passes have made since."""
+    for at, node in editor:
+        if node.primitive.name != "elementwise" or copied(node) is not None:
+            continue
+        out = node.writes[0]
+        if editor.is_value(out) and all(view.is_constant for view in node.reads):
+            _compute(editor, at, out.slot, new_constant(out.slot.size))
+
+
+def _compute(editor: Editor, at: int, slot: Slot, constant: Slot) -> None:
+    for user in editor.users(slot):
+        editor[user] = editor[user].with_views(lambda view: view._replace(slot=constant) if view.slot is slot else view)
+    with Tracing(None):
+        editor[at].primitive(*editor[at].arguments)
+    editor[at] = None
+
+
+def _prepared(out: View, source: View, weights: View, geometry: object, finish: object, packed: Packed) -> Step:
+    return packed.step
+
+
+# The arguments that its step does not take are there to describe it.
+PACKED = Primitive("conv_packed", _prepared)
+
+
+def pack_weights(editor: Editor) -> None:
+    for at, node in editor:
+        if not is_convolution(node):
+            continue
+        out, source, weight, bias, geometry, *rest = node.arguments
+        finish = rest[0] if rest else ()
+        if not (weight.is_constant and (bias is None or bias.is_constant)):
+            continue
+        packed = packed_convolution(node.primitive, out, source, weight, bias, geometry, finish)
+        if packed is None:
+            continue
+        key: Hashable = weight, bias, packed.key
+        slot = editor.constants.made.get(key)
+        if slot is None:
+            slot = new_constant(packed.size)
+            packed.pack(slot.address or 0)
+            editor.constants.made[key] = slot
+        weights = View(slot, 0, (packed.size // out.dtype.itemsize,), (1,), out.dtype)
+        editor[at] = Node(PACKED, out, source, weights, geometry, finish, packed)

@@ -1,0 +1,100 @@
+"""Puts channels innermost in the temporaries of convolutions, and in all that is computed elementwise from or for them.
+
+A slot is only bytes, so its channels are a factor of those: it is seen as (outer, channels, inner), and becomes
+(outer, inner, channels).
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+from convdrop._backend import takes_any_strides
+from convdrop._core.dtypes import DType
+from convdrop._program.graph import Node, Slot, View
+from convdrop._program.passes.editor import Editor, copy_node, is_convolution
+from convdrop._program.passes.views import Relocation, broadcast
+
+# With fewer, vectors are better filled along a row.
+_FEWEST_CHANNELS = 8
+
+
+class _Channels(NamedTuple):
+    stride: int
+    count: int
+    dtype: DType
+
+
+def _channels_of(view: View, axes: list[int]) -> _Channels | None:
+    """The factor of a slot that some axes of a view lie in. A slice of it may be all that the view shows."""
+    strides = [abs(view.strides[axis]) for axis in axes if view.shape[axis] > 1]
+    if not strides or not min(strides):
+        return None
+    elements = view.slot.size // view.dtype.itemsize
+    others = [abs(stride) for axis, stride in enumerate(view.strides) if axis not in axes and view.shape[axis] > 1]
+    period = min([stride for stride in others if stride > min(strides)], default=elements)
+    if period <= max(strides) or period % min(strides) or elements % period:
+        return None
+    return _Channels(min(strides), period // min(strides), view.dtype)
+
+
+def _axes_in(view: View, channels: _Channels) -> list[int]:
+    low, high = channels.stride, channels.stride * channels.count
+    return [axis for axis, stride in enumerate(view.strides) if view.shape[axis] > 1 and low <= abs(stride) < high]
+
+
+def _alike(node: Node) -> list[View]:
+    """The operands whose axes correspond, and that are fastest in one order."""
+    if is_convolution(node) or not takes_any_strides(node.primitive, node.arguments, True):
+        return []
+    views = [*node.writes, *node.reads]
+    if node.primitive.name == "pool":
+        return views
+    largest = max(views, key=lambda view: (len(view.shape), view.size))
+    return [broadcast(view, largest.shape) for view in views]
+
+
+def _wishes(editor: Editor) -> Iterator[tuple[Slot, _Channels | None]]:
+    convolutions = [node for _, node in editor if is_convolution(node)]
+    for operand in (0, 1):
+        for node in convolutions:
+            yield node.arguments[operand].slot, _channels_of(node.arguments[operand], [1])
+
+
+def _choices(editor: Editor) -> dict[Slot, _Channels]:
+    """The first wish for a slot wins, and those of convolutions come first."""
+    chosen: dict[Slot, _Channels] = {}
+    wishes = deque(_wishes(editor))
+    while wishes:
+        slot, channels = wishes.popleft()
+        if channels is None or channels.count < _FEWEST_CHANNELS or slot in chosen or not editor.is_temporary(slot):
+            continue
+        chosen[slot] = channels
+        for at in sorted(editor.users(slot)):
+            views = _alike(editor[at])
+            if mine := next((view for view in views if view.slot is slot), None):
+                axes = _axes_in(mine, channels)
+                wishes += [(view.slot, _channels_of(view, axes)) for view in views if view.slot not in chosen]
+    return chosen
+
+
+def choose_layouts(editor: Editor) -> None:
+    restorations: dict[int, list[Node]] = {}
+    for slot, (stride, count, dtype) in _choices(editor).items():
+        if stride == 1 or not editor.writers[slot]:
+            continue
+        shape = slot.size // (dtype.itemsize * count * stride), count, stride
+        before = View(slot, 0, shape, (prod(shape[1:]), stride, 1), dtype)
+        after = View(Slot(slot.size), 0, shape, (prod(shape[1:]), 1, count), dtype)
+        relocation = Relocation(before, after)
+        moved = {at: editor.relocated(at, slot, relocation) for at in editor.users(slot)}
+        # Nodes that need the old order, such as the one after a `flatten`, get a copy in it.
+        staying = [at for at, node in moved.items() if node is None]
+        if staying and min(staying) <= max(editor.writers[slot]):
+            continue
+        for at, node in moved.items():
+            if node is not None:
+                editor[at] = node
+        if staying:
+            restorations.setdefault(min(staying), []).append(copy_node(before, after))
+    editor.start_over([each for at, node in editor for each in (*restorations.get(at, ()), node)])

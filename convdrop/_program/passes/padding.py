@@ -1,0 +1,48 @@
+"""Folds zeros that were put around an image into the padding of the convolutions that read it."""
+
+from math import copysign
+
+from convdrop._core import layout
+from convdrop._program.graph import Node, View
+from convdrop._program.passes.editor import Editor, copied
+from convdrop._program.passes.views import are_disjoint, broadcast, covers, steps
+
+
+def fold_padding(editor: Editor) -> None:
+    for at, node in editor:
+        if node.primitive.name != "conv_forward":
+            continue
+        out, padded, weight, bias, geometry = node.arguments
+        found = _interior(editor, at, padded)
+        if found is not None:
+            image, before = found
+            padding = tuple([a + b for a, b in zip(geometry.padding, before, strict=True)])
+            editor[at] = Node(node.primitive, out, image, weight, bias, geometry._replace(input_size=image.shape[2:], padding=padding))
+            if not editor.readers[padded.slot]:
+                for writer in list(editor.writers[padded.slot]):
+                    editor[writer] = None
+
+
+def _interior(editor: Editor, reader: int, padded: View) -> tuple[View, list[int]] | None:
+    """The image that was copied into `padded`, and where it starts on each spatial axis, if all else there is +0."""
+    writers = sorted(editor.writers[padded.slot])
+    if not (editor.is_temporary(padded.slot) and covers(padded) and writers and writers[-1] < reader):
+        return None
+    sources = {at: copied(editor[at]) for at in writers}
+    copies = [at for at, source in sources.items() if not (isinstance(source, int | float) and source == 0 and copysign(1, source) > 0)]
+    image = sources[copies[0]] if len(copies) == 1 else None
+    if not isinstance(image, View) or editor.is_written_between(image.slot, copies[0] - 1, reader):
+        return None
+    interior = editor[copies[0]].writes[0]
+    if (
+        interior.dtype is not padded.dtype
+        or len(interior.shape) != len(padded.shape)
+        or interior.shape[:2] != padded.shape[:2]
+        or steps(interior) != steps(interior._replace(strides=padded.strides))
+        or not all(are_disjoint(editor[at].writes[0], interior) for at in writers if at > copies[0])
+    ):
+        return None
+    start = layout.coordinates(padded.shape, padded.strides, interior.offset // padded.dtype.itemsize)
+    if any(first + size > whole for first, size, whole in zip(start, interior.shape, padded.shape, strict=True)):
+        return None
+    return broadcast(image, interior.shape), start[2:]
