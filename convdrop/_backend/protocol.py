@@ -68,6 +68,9 @@ class Value(NamedTuple):
 Link = tuple[str, tuple["Operand | float | Value", ...]]
 # Operators that are applied in one pass. The last gives the result, to whose shape the operands broadcast.
 Chain = tuple[Link, ...]
+# An array counts once for each place in which it stands. These are kMostLinks and kMostChainOperands of pyx/loops/chain.pxd.
+MOST_LINKS = 16
+MOST_CHAIN_OPERANDS = 11
 
 PoolMode = Literal["sum", "max", "unmark"]
 ConvPass = Literal["forward", "input_grad", "weight_grad"]

@@ -1,16 +1,8 @@
-_Ints = tuple[int, ...]
+from convdrop._backend.protocol import Draw, Mask, Operand
+from convdrop._native.step import Step
 
-def dropout(
-    itemsize: int,
-    shape: _Ints,
-    out: int,
-    out_strides: _Ints,
-    source: int,
-    source_strides: _Ints,
-    seed: int,
-    call: int,
-    first: int,
-    threshold: int,
-    scale: float,
-) -> None: ...
-def draw(itemsize: int, out: int, count: int, normal: bool, seed: int, call: int) -> None: ...
+class DropoutStep(Step):
+    def __init__(self, out: Operand, x: Operand, mask: Mask) -> None: ...
+
+class DrawStep(Step):
+    def __init__(self, out: Operand, draw: Draw, normal: bool) -> None: ...

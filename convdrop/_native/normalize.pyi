@@ -1,6 +1,7 @@
 from collections.abc import Sequence
 
 from convdrop._backend.protocol import Operand
+from convdrop._native.step import Step
 
 def forward(
     out: Operand,
@@ -9,7 +10,7 @@ def forward(
     affine: Sequence[Operand | None],
     eps: float,
     measures: bool,
-) -> bool: ...
+) -> Step | None: ...
 def backward(
     gradients: Sequence[Operand | None],
     cotangent: Operand,
@@ -17,4 +18,4 @@ def backward(
     moments: Sequence[Operand],
     weight: Operand | None,
     eps: float,
-) -> bool: ...
+) -> Step | None: ...

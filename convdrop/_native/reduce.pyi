@@ -1,5 +1,7 @@
 from collections.abc import Sequence
 
 from convdrop._backend.protocol import Operand
+from convdrop._native.step import Step
 
-def sum(term: str, out: Operand, shape: tuple[int, ...], operands: Sequence[Operand]) -> None: ...
+class SumStep(Step):
+    def __init__(self, term: str, out: Operand, shape: tuple[int, ...], operands: Sequence[Operand]) -> None: ...

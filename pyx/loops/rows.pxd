@@ -32,5 +32,5 @@ cdef inline void describe_rows(Rows* rows, const Walk* summed, int slot, int ite
     cdef int level
     rows.itemsize, rows.depth = itemsize, summed.depth
     for level in range(summed.depth):
-        rows.size[level], rows.stride[level] = summed.size[level], summed.stride[level][slot]
+        rows.size[level], rows.stride[level] = summed.loops[level].size, summed.loops[level].stride[slot]
     place_probes(rows)

@@ -1,37 +1,68 @@
 from libc.stdint cimport int64_t
 
-from convdrop._native.elementwise_kernels cimport Operator, kMaxOperands
+from convdrop._native.elementwise_kernels cimport Box, Operator, kMaxOperands
 from convdrop._native.strided cimport kMaxRank
 
 
 cdef enum:
-    kSlots = kMaxOperands + 1
+    kSlots = 12  # a result and its operands: a chain may have more of those than any one operator
 
 
 cdef struct Operation:
-    # An operator and its data. Slot 0 is the result, and the operands follow.
+    # An operator and its numbers. Slot 0 is the result, and the operands follow.
     Operator kernel  # null for a plain copy
     bint sums  # the kernel is one of `add_terms`, and takes its operands as they lie
-    int64_t ahead[2]  # as in a Box
+    int64_t prefetch[2]  # as in a Box
     int slots
-    int itemsize[kSlots]
-    char* data[kSlots]
-    int64_t numbers[kSlots]  # room for the operands that are numbers
-    int64_t strides[kMaxRank][kSlots]  # in bytes, by axis
+    int itemsize[kMaxOperands + 1]
+    bint is_number[kMaxOperands + 1]
+    int64_t numbers[kMaxOperands + 1]
+
+
+cdef struct Layouts:
+    # Operands that are broadcast to one shape.
+    int rank, slots
+    int64_t size[kMaxRank]
+    int64_t stride[kMaxRank][kSlots]  # in bytes
+
+
+cdef struct Level:
+    int64_t size
+    int64_t stride[kSlots]
 
 
 cdef struct Walk:
-    # Nested loops over an operation's slots, innermost first.
+    # Nested loops over some slots, innermost first.
     int depth
-    int64_t size[kMaxRank + 1]
-    int64_t stride[kMaxRank + 1][kSlots]
+    Level loops[kMaxRank + 1]
 
 
 cdef int operator_index(str name) except -1
-cdef int store_number(char* room, value, dtype) except -1
-cdef int read_operation(Operation* operation, str name, dtype, tuple shape, out, operands) except -1
+cdef int store_number(char* place, value, dtype) except -1
+cdef int start_layouts(Layouts* layouts, tuple shape) except -1
+cdef int add_layout(Layouts* layouts, operand) except -1
+cdef int read_operation(Operation* operation, Layouts* layouts, str name, dtype, tuple shape, out, operands) except -1
 cdef void extend(Walk* walk, int slots, int64_t size, const int64_t* strides) noexcept nogil
-cdef void follow_result(Walk* walk, const Operation* operation, int rank, const int64_t* sizes) noexcept nogil
+cdef void follow_result(Walk* walk, const Layouts* layouts) noexcept nogil
+cdef bytes stored(const Walk* walk)
 cdef int64_t positions(const Walk* walk) noexcept nogil
 cdef void locate(const Walk* walk, int slots, int64_t position, char** data, int64_t* index) noexcept nogil
+cdef int64_t next_box(const Walk* walk, int slots, int64_t first, int64_t count, char** data, int64_t* size) noexcept nogil
+cdef void run_box(const Operation* operation, const Box* box) noexcept nogil
 cdef void evaluate(const Operation* operation, const Walk* walk, char** data, int64_t first, int64_t count) noexcept nogil
+
+
+cdef inline const Walk* walk_in(bytes storage) noexcept:
+    """The inverse of `stored`."""
+    return <const Walk*><const char*>storage
+
+
+cdef inline void bind(const Operation* operation, char** addresses, char** data) noexcept nogil:
+    """Points each slot to the next of a step's addresses, or to its number."""
+    cdef int slot
+    for slot in range(operation.slots):
+        if operation.is_number[slot]:
+            data[slot] = <char*>&operation.numbers[slot]
+        else:
+            data[slot] = addresses[0]
+            addresses += 1

@@ -1,10 +1,11 @@
 """Evaluates an operator of include/elementwise.h over any range of any strided loops."""
 
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t, uint8_t
 from libc.stdlib cimport llabs
 from libc.string cimport memcpy, memset
 
-from convdrop._native.elementwise_kernels cimport Box, elementwise_kernels, kOperatorCount, kOperatorNames, kShortestRow
+from convdrop._native.elementwise_kernels cimport Box, elementwise_kernels, kMaxOperands, kOperatorCount, kOperatorNames, kShortestRow
 from convdrop._native.kernels cimport FloatMode, enter_standard_mode, set_float_mode
 from convdrop._native.runtime cimport kernels_for, kernels_of
 from convdrop._native.strided cimport Nest, add_loop, copy_nest, kMaxRank
@@ -17,7 +18,7 @@ cdef enum:
 
 
 cdef struct Staging:
-    int64_t slots[kSlots][kTile]
+    int64_t slots[kMaxOperands + 1][kTile]
 
 
 cdef dict OPERATORS = {kOperatorNames[index].decode(): index for index in range(kOperatorCount)}
@@ -27,7 +28,7 @@ cdef int operator_index(str name) except -1:
     return OPERATORS[name]
 
 
-cdef int store_number(char* room, value, dtype) except -1:
+cdef int store_number(char* place, value, dtype) except -1:
     cdef FloatMode found
     cdef double real
     cdef float single
@@ -36,42 +37,62 @@ cdef int store_number(char* room, value, dtype) except -1:
     if dtype.kind != "f":
         whole = value
         byte = <uint8_t>whole
-        memcpy(room, <void*>&byte if dtype.itemsize == 1 else <void*>&whole, dtype.itemsize)
+        memcpy(place, <void*>&byte if dtype.itemsize == 1 else <void*>&whole, dtype.itemsize)
         return 0
     found = enter_standard_mode()
     try:
         real = value
         single = <float>real
-        memcpy(room, <void*>&single if dtype.itemsize == 4 else <void*>&real, dtype.itemsize)
+        memcpy(place, <void*>&single if dtype.itemsize == 4 else <void*>&real, dtype.itemsize)
     finally:
         set_float_mode(found)
     return 0
 
 
-cdef int read_operation(Operation* operation, str name, dtype, tuple shape, out, operands) except -1:
+cdef int start_layouts(Layouts* layouts, tuple shape) except -1:
+    cdef int axis
+    if len(shape) > kMaxRank:
+        raise ValueError(f"{len(shape)} axes are more than {kMaxRank}")
+    layouts.rank, layouts.slots = len(shape), 0
+    for axis in range(layouts.rank):
+        layouts.size[axis] = shape[axis]
+    memset(layouts.stride, 0, layouts.rank * sizeof(layouts.stride[0]))
+    return 0
+
+
+cdef int add_layout(Layouts* layouts, operand) except -1:
+    """Gives an array the next slot, and returns its itemsize."""
+    cdef tuple sizes = operand.shape, strides = operand.strides
+    cdef int axis, added = layouts.rank - len(sizes), itemsize = operand.dtype.itemsize
+    if added < 0:
+        raise ValueError(f"an operand of shape {sizes} does not broadcast to {layouts.rank} axes")
+    for axis in range(added, layouts.rank):
+        if <int64_t>sizes[axis - added] != 1:
+            layouts.stride[axis][layouts.slots] = <int64_t>strides[axis - added] * itemsize
+    layouts.slots += 1
+    return itemsize
+
+
+cdef int read_operation(Operation* operation, Layouts* layouts, str name, dtype, tuple shape, out, operands) except -1:
     """Broadcasts the result and the operands to `shape`."""
-    cdef int slot, axis, added, rank = len(shape)
-    cdef tuple sizes, strides
+    cdef int slot
     operation.kernel = NULL
-    operation.sums, operation.ahead[0], operation.ahead[1] = False, 0, 0
+    operation.sums, operation.prefetch[0], operation.prefetch[1] = False, 0, 0
     if name != "copy":
         operation.kernel = elementwise_kernels(kernels_of(dtype)).operators[operator_index(name)]
     operation.slots = 1 + len(operands)
-    if (operation.kernel == NULL and name != "copy") or operation.slots > kSlots or rank > kMaxRank:
-        raise TypeError(f"{name} is not defined on {len(operands)} operands of {dtype} with {rank} axes")
-    memset(operation.strides, 0, rank * sizeof(operation.strides[0]))
+    if (operation.kernel == NULL and name != "copy") or operation.slots > kMaxOperands + 1 or len(shape) > kMaxRank:
+        raise TypeError(f"{name} is not defined on {len(operands)} operands of {dtype} with {len(shape)} axes")
+    start_layouts(layouts, shape)
     for slot in range(operation.slots):
         operand = operands[slot - 1] if slot else out
-        if isinstance(operand, (float, int)):
-            operation.data[slot], operation.itemsize[slot] = <char*>&operation.numbers[slot], dtype.itemsize
-            store_number(operation.data[slot], operand, dtype)
-            continue
-        operation.data[slot], operation.itemsize[slot] = <char*><size_t>operand.address, operand.dtype.itemsize
-        sizes, strides = operand.shape, operand.strides
-        added = rank - len(sizes)
-        for axis in range(added, rank):
-            if <int64_t>sizes[axis - added] != 1:
-                operation.strides[axis][slot] = <int64_t>strides[axis - added] * operation.itemsize[slot]
+        operation.is_number[slot] = isinstance(operand, (float, int))
+        if operation.is_number[slot]:
+            operation.itemsize[slot] = dtype.itemsize
+            store_number(<char*>&operation.numbers[slot], operand, dtype)
+            layouts.slots += 1
+        else:
+            operation.itemsize[slot] = add_layout(layouts, operand)
     return 0
 
 
@@ -82,35 +103,41 @@ cdef void extend(Walk* walk, int slots, int64_t size, const int64_t* strides) no
     if size == 1:
         return
     for slot in range(slots):
-        continues = continues and strides[slot] == walk.size[last] * walk.stride[last][slot]
-        walk.stride[walk.depth][slot] = strides[slot]
+        continues = continues and strides[slot] == walk.loops[last].size * walk.loops[last].stride[slot]
+        walk.loops[walk.depth].stride[slot] = strides[slot]
     if continues:
-        walk.size[last] *= size
+        walk.loops[last].size *= size
     else:
-        walk.size[walk.depth] = size
+        walk.loops[walk.depth].size = size
         walk.depth += 1
 
 
-cdef void follow_result(Walk* walk, const Operation* operation, int rank, const int64_t* sizes) noexcept nogil:
-    """The loops over `sizes`, in the order of the result's memory."""
+cdef void follow_result(Walk* walk, const Layouts* layouts) noexcept nogil:
+    """The loops over all the axes, in the order of the result's memory. Without any, loop 0 still reads as one turn."""
     cdef int order[kMaxRank]
     cdef int axis, place
-    for axis in range(rank):
+    for axis in range(layouts.rank):
         place = axis
-        while place and llabs(operation.strides[order[place - 1]][0]) >= llabs(operation.strides[axis][0]):
+        while place and llabs(layouts.stride[order[place - 1]][0]) >= llabs(layouts.stride[axis][0]):
             order[place] = order[place - 1]
             place -= 1
         order[place] = axis
-    walk.depth = 0
-    for place in range(rank):
-        extend(walk, operation.slots, sizes[order[place]], operation.strides[order[place]])
+    memset(&walk.loops[0], 0, sizeof(Level))
+    walk.depth, walk.loops[0].size = 0, 1
+    for place in range(layouts.rank):
+        extend(walk, layouts.slots, layouts.size[order[place]], layouts.stride[order[place]])
+
+
+cdef bytes stored(const Walk* walk):
+    """A copy without the unused loops, which would be most of a step's size."""
+    return PyBytes_FromStringAndSize(<const char*>walk, <const char*>&walk.loops[max(walk.depth, 1)] - <const char*>walk)
 
 
 cdef int64_t positions(const Walk* walk) noexcept nogil:
     cdef int64_t count = 1
     cdef int level
     for level in range(walk.depth):
-        count *= walk.size[level]
+        count *= walk.loops[level].size
     return count
 
 
@@ -120,11 +147,11 @@ cdef void locate(const Walk* walk, int slots, int64_t position, char** data, int
     cdef int64_t at
     index[0] = index[1] = index[2] = 0
     while position:
-        at, position = position % walk.size[level], position // walk.size[level]
+        at, position = position % walk.loops[level].size, position // walk.loops[level].size
         if level < 3:
             index[level] = at
         for slot in range(slots):
-            data[slot] += at * walk.stride[level][slot]
+            data[slot] += at * walk.loops[level].stride[slot]
         level += 1
 
 
@@ -144,7 +171,7 @@ cdef inline bint suits_kernel(const Operation* operation, const Box* box, int sl
 cdef void run_tile(const Operation* operation, const Box* tile) noexcept nogil:
     """Stages in dense memory whatever the kernel cannot take as it lies. Short rows are joined into one."""
     cdef Staging* staging = thread_scratch[Staging]()
-    cdef int64_t dense[kSlots][3]
+    cdef int64_t dense[kMaxOperands + 1][3]
     cdef Box box = tile[0]
     cdef bint joined = tile.size[0] < kShortestRow, result_is_staged = False
     cdef int64_t count = tile.size[0] * tile.size[1] * tile.size[2], itemsize
@@ -209,25 +236,32 @@ cdef void run_box(const Operation* operation, const Box* box) noexcept nogil:
                 at[level + 1] += side[level + 1]
 
 
+cdef int64_t next_box(const Walk* walk, int slots, int64_t first, int64_t count, char** data, int64_t* size) noexcept nogil:
+    """Moves `data` on to position `first`, and finds the largest box there of at most `count` positions. Returns how many."""
+    cdef int64_t index[3]
+    cdef int64_t taken = 1
+    cdef int level
+    cdef bint whole = True
+    locate(walk, slots, first, data, index)
+    for level in range(3):
+        whole = whole and level < walk.depth
+        size[level] = min(walk.loops[level].size - index[level], count // taken if level else count) if whole else 1
+        taken *= size[level]
+        whole = whole and size[level] == walk.loops[level].size
+    return taken
+
+
 cdef void evaluate(const Operation* operation, const Walk* walk, char** data, int64_t first, int64_t count) noexcept nogil:
     """`count` positions from `first`, as a few boxes. `data` points to position 0 of each slot."""
     cdef Box box
-    cdef int64_t index[3]
     cdef int64_t taken
     cdef int slot, level
-    cdef bint whole
-    box.ahead[0], box.ahead[1] = operation.ahead[0], operation.ahead[1]
+    box.ahead[0], box.ahead[1] = operation.prefetch[0], operation.prefetch[1]
     for slot in range(operation.slots):
         for level in range(3):
-            box.stride[slot][level] = walk.stride[level][slot] if level < walk.depth else 0
+            box.stride[slot][level] = walk.loops[level].stride[slot] if level < walk.depth else 0
     while count:
         memcpy(box.data, data, operation.slots * sizeof(char*))
-        locate(walk, operation.slots, first, box.data, index)
-        taken, whole = 1, True
-        for level in range(3):
-            whole = whole and level < walk.depth
-            box.size[level] = min(walk.size[level] - index[level], count // taken if level else count) if whole else 1
-            taken *= box.size[level]
-            whole = whole and box.size[level] == walk.size[level]
+        taken = next_box(walk, operation.slots, first, count, box.data, box.size)
         run_box(operation, &box)
         first, count = first + taken, count - taken

@@ -6,6 +6,7 @@ from libc.stdlib cimport llabs
 from convdrop._native.kernels cimport Kernels, Loop, ceil_div
 from convdrop._native.random_kernels cimport Stream, random_kernels
 from convdrop._native.runtime cimport kernels_for, run_tasks, workers_for
+from convdrop._native.step cimport Step
 from convdrop._native.strided cimport Cursor, Nest, add_loop, advance, copy_nest, kMaxRank, order_by, pad_loops, read_nest, seek, volume
 from convdrop._native.sync cimport thread_scratch
 
@@ -108,7 +109,7 @@ cdef void drop(void* shared, int64_t task, int worker) noexcept nogil:
 cdef int64_t choose_tile(Job* job) noexcept nogil:
     """A tile is some rows of the `across` loop, each a consecutive range of the stream. Returns how many there are."""
     cdef const Loop* loops = job.nest.loops
-    cdef int64_t itemsize = job.kernels.itemsize, tasks = 1, room, used = 1
+    cdef int64_t itemsize = job.kernels.itemsize, tasks = 1, capacity, used = 1
     cdef int level
     cdef bint whole = True
     job.across = 0
@@ -116,39 +117,46 @@ cdef int64_t choose_tile(Job* job) noexcept nogil:
         if llabs(loops[level].stride[0]) < llabs(loops[job.across].stride[0]):
             job.across = level
     job.dense = loops[0].stride[0] == loops[0].stride[1] == itemsize and (loops[0].size >= 512 or job.nest.depth == 1)
-    room = min(loops[0].size, kRunElements) if job.dense else kTileWords
+    capacity = min(loops[0].size, kRunElements) if job.dense else kTileWords
     if job.across:
-        room //= min(loops[job.across].size, 32)
+        capacity //= min(loops[job.across].size, 32)
     for level in range(job.nest.depth):
         if level == job.across and level:
-            room = kTileWords
-        job.tile[level] = max(1, min(loops[level].size, room // used))
+            capacity = kTileWords
+        job.tile[level] = max(1, min(loops[level].size, capacity // used))
         used *= job.tile[level]
         tasks *= ceil_div(loops[level].size, job.tile[level])
         whole = whole and job.tile[level] == loops[level].size
         if not whole:
-            room = 0
+            capacity = 0
     return tasks
 
 
-def dropout(
-    int itemsize, tuple shape, size_t out, tuple out_strides, size_t source, tuple source_strides,
-    uint64_t seed, uint64_t call, uint64_t first, uint32_t threshold, double scale,
-):
-    """`out` is either `source` itself or apart from it. `first` is the stream index of the first element."""
+cdef class DropoutStep(Step):
+    """`Backend.dropout`. `out` is either `x` itself or apart from it."""
+
     cdef Job job
-    job.kernels, job.word_kernels = kernels_for(itemsize), kernels_for(4)
-    job.stream = Stream(seed, call, threshold, scale)
-    job.first, job.out, job.source = first, <char*>out, <const char*>source
-    read_nest(&job.nest, itemsize, shape, out_strides, source_strides, source_strides)
-    pad_loops(&job.nest)
-    job.nest.depth = max(job.nest.depth, 1)
-    with nogil:
-        if volume(&job.nest):
-            run_tasks(drop, &job, choose_tile(&job), workers_for(volume(&job.nest), kRunElements))
+    cdef int64_t tasks
+
+    def __init__(self, out, x, mask):
+        cdef Job* job = &self.job
+        cdef int itemsize = x.dtype.itemsize
+        (seed, call), first, threshold, scale = mask
+        job.kernels, job.word_kernels = kernels_for(itemsize), kernels_for(4)
+        job.stream.seed, job.stream.call, job.stream.threshold, job.stream.scale, job.first = seed, call, threshold, scale, first
+        read_nest(&job.nest, itemsize, x.shape, out.strides, x.strides, x.strides)
+        pad_loops(&job.nest)
+        job.nest.depth = max(job.nest.depth, 1)
+        self.tasks = choose_tile(job) if volume(&job.nest) else 0
+
+    cdef int run(self, char** operands, char* scratch) except -1 nogil:
+        cdef Job job = self.job
+        job.out, job.source = operands[0], operands[1]
+        run_tasks(drop, &job, self.tasks, workers_for(volume(&job.nest), kRunElements))
+        return 0
 
 
-cdef struct Draw:
+cdef struct DrawJob:
     const Kernels* kernels
     Stream stream
     bint normal
@@ -157,16 +165,28 @@ cdef struct Draw:
 
 
 cdef void draw_run(void* shared, int64_t task, int worker) noexcept nogil:
-    cdef Draw* job = <Draw*>shared
+    cdef DrawJob* job = <DrawJob*>shared
     cdef int64_t first = task * kTileWords
     random_kernels(job.kernels).draw(job.out, first, min(kTileWords, job.count - first), job.normal, &job.stream)
 
 
-def draw(int itemsize, size_t out, int64_t count, bint normal, uint64_t seed, uint64_t call):
-    """Fills a dense array with normal or uniform numbers."""
-    cdef Draw job = Draw(kernels_for(itemsize), Stream(seed, call, 0, 0), normal, <char*>out, count)
-    with nogil:
-        run_tasks(draw_run, &job, ceil_div(count, kTileWords), workers_for(count, kTileWords))
+cdef class DrawStep(Step):
+    """`Backend.draw`."""
+
+    cdef DrawJob job
+
+    def __init__(self, out, draw, bint normal):
+        cdef int64_t size
+        self.job.kernels, self.job.normal, self.job.count = kernels_for(out.dtype.itemsize), normal, 1
+        self.job.stream.seed, self.job.stream.call = draw
+        for size in out.shape:
+            self.job.count *= size
+
+    cdef int run(self, char** operands, char* scratch) except -1 nogil:
+        cdef DrawJob job = self.job
+        job.out = operands[0]
+        run_tasks(draw_run, &job, ceil_div(job.count, kTileWords), workers_for(job.count, kTileWords))
+        return 0
 
 
 def philox(uint64_t seed, uint64_t call, uint64_t block):

@@ -4,9 +4,10 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from convdrop._native.kernels cimport Kernels, Loop, ceil_div
-from convdrop._native.memory cimport Buffer, allocate, whole_lines
+from convdrop._native.memory cimport whole_lines
 from convdrop._native.pool_kernels cimport Pool, Range, Span, kPoolMax, kPoolSum, kPoolUnmark, pool_kernels, range_of
 from convdrop._native.runtime cimport kernels_for, kernels_of, run_tasks, workers_for
+from convdrop._native.step cimport Step
 from convdrop._native.strided cimport Nest, add_loop, copy_nest, order_by, pad_loops
 
 
@@ -24,7 +25,7 @@ cdef struct Job:
     int64_t sources[3]
     int64_t side[3]  # of a box of targets
     Loop planes, samples
-    int64_t lanes, blocks, boxes, room_bytes, scratch_bytes
+    int64_t lanes, blocks, boxes, buffer_bytes, scratch_bytes
     char* scratch
 
 
@@ -49,21 +50,21 @@ cdef void transfer(
     copy_nest(kernels_for(itemsize), &nest, packed if packing else plain, plain if packing else packed, packing)
 
 
-cdef void redirect(Pool* pool, int operand, char* room, const Range* box) noexcept nogil:
+cdef void redirect(Pool* pool, int operand, char* buffer, const Range* box) noexcept nogil:
     cdef int64_t dense = kLine, before = 0
     cdef int axis
     for axis in range(2, -1, -1):
         pool.stride[operand][axis] = dense
         before += box[axis].first * dense
         dense *= max(box[axis].end - box[axis].first, 0)
-    pool.data[operand] = <char*>(<size_t>room - before)
+    pool.data[operand] = <char*>(<size_t>buffer - before)
 
 
 cdef void pool_box(void* shared, int64_t task, int worker) noexcept nogil:
     cdef Job* job = <Job*>shared
     cdef Pool pool = job.whole
-    cdef char* rooms = job.scratch + worker * job.scratch_bytes
-    cdef Range* ranges = <Range*>(rooms + 3 * job.room_bytes)
+    cdef char* buffers = job.scratch + worker * job.scratch_bytes
+    cdef Range* ranges = <Range*>(buffers + 3 * job.buffer_bytes)
     cdef Range boxes[2][3]  # of the targets, then of the sources
     cdef char* plain[3]
     cdef int64_t i, count, box = task % job.boxes, block = task // job.boxes % job.blocks, sample = task // job.boxes // job.blocks
@@ -88,14 +89,14 @@ cdef void pool_box(void* shared, int64_t task, int worker) noexcept nogil:
         if pool.whole_lines and (planes < job.lanes or job.planes.stride[operand] != job.kernels.itemsize):
             read = operand == 1 or (operand == 2 and pool.mode == kPoolUnmark)
             if read:
-                transfer(job, operand, pool.data[operand], rooms + operand * job.room_bytes, boxes[read], planes, True)
+                transfer(job, operand, pool.data[operand], buffers + operand * job.buffer_bytes, boxes[read], planes, True)
             else:
                 plain[operand] = pool.data[operand]
-            redirect(&pool, operand, rooms + operand * job.room_bytes, boxes[read])
+            redirect(&pool, operand, buffers + operand * job.buffer_bytes, boxes[read])
     pool_kernels(job.kernels).pool(&pool)
     for operand in range(3):
         if plain[operand] != NULL:
-            transfer(job, operand, plain[operand], rooms + operand * job.room_bytes, boxes[0], planes, False)
+            transfer(job, operand, plain[operand], buffers + operand * job.buffer_bytes, boxes[0], planes, False)
 
 
 cdef int64_t sources_of_box(const Job* job) noexcept:
@@ -110,7 +111,7 @@ cdef int64_t sources_of_box(const Job* job) noexcept:
 
 
 cdef int64_t choose_box(Job* job) noexcept:
-    """Returns the positions that it needs room for."""
+    """Returns the positions that it needs scratch for."""
     cdef int axis
     for axis in range(3):
         job.side[axis] = 1
@@ -124,49 +125,59 @@ cdef int64_t choose_box(Job* job) noexcept:
     return max(sources_of_box(job), job.side[0] * job.side[1] * job.side[2])
 
 
-def pool(str mode, out, source, marks, tuple spans):
+cdef class PoolStep(Step):
     """`Backend.pool`."""
+
     cdef Job job
-    cdef Nest nest
-    cdef int64_t itemsize = out.dtype.itemsize
-    cdef int64_t leading[2][3]
-    cdef int axis, operand
-    memset(&job, 0, sizeof(job))
-    job.kernels, job.whole.mode = kernels_of(out.dtype), MODES[mode]
-    for operand, array in enumerate((out, source, marks)):
-        strides = (0,) * 5 if array is None else array.strides
-        job.whole.data[operand] = <char*><size_t>(0 if array is None else array.address)
-        leading[0][operand], leading[1][operand] = strides[0] * itemsize, strides[1] * itemsize
+    cdef int64_t tasks
+    cdef int workers
+    cdef bint has_marks
+
+    def __init__(self, str mode, out, x, marks, spans):
+        cdef Job* job = &self.job
+        cdef Nest nest
+        cdef int64_t itemsize = out.dtype.itemsize
+        cdef int64_t leading[2][3]
+        cdef int axis, operand
+        job.kernels, job.whole.mode = kernels_of(out.dtype), MODES[mode]
+        for operand, array in enumerate((out, x, marks)):
+            strides = (0,) * 5 if array is None else array.strides
+            leading[0][operand], leading[1][operand] = strides[0] * itemsize, strides[1] * itemsize
+            for axis in range(3):
+                job.whole.stride[operand][axis] = strides[2 + axis] * itemsize
         for axis in range(3):
-            job.whole.stride[operand][axis] = strides[2 + axis] * itemsize
-    for axis in range(3):
-        scale, begin, end, divisor, step = spans[axis]
-        job.spans[axis], job.whole.step[axis] = Span(scale, begin, end, divisor, step), step
-        job.targets[axis], job.sources[axis] = out.shape[2 + axis], source.shape[2 + axis]
-    cdef const int64_t* plane = &job.targets[0] if job.whole.mode == kPoolUnmark else &job.sources[0]
-    job.whole.pitch[0], job.whole.pitch[1] = plane[1] * plane[2], plane[2]
+            scale, begin, end, divisor, step = spans[axis]
+            job.spans[axis], job.whole.step[axis] = Span(scale, begin, end, divisor, step), step
+            job.targets[axis], job.sources[axis] = out.shape[2 + axis], x.shape[2 + axis]
+        cdef const int64_t* plane = &job.targets[0] if job.whole.mode == kPoolUnmark else &job.sources[0]
+        job.whole.pitch[0], job.whole.pitch[1] = plane[1] * plane[2], plane[2]
 
-    nest.depth = 0
-    for axis in range(1, -1, -1):
-        add_loop(&nest, out.shape[axis], leading[axis][0], leading[axis][1], leading[axis][2])
-    order_by(&nest, 0)
-    pad_loops(&nest)
-    job.planes, job.samples = nest.loops[0], nest.loops[1]
-    cdef int64_t room = choose_box(&job)
-    job.whole.whole_lines = room <= kLargestWindow and job.planes.size >= 3
-    job.lanes = kLine // itemsize if job.whole.whole_lines else 1
-    job.blocks, job.boxes = ceil_div(job.planes.size, job.lanes), 1
-    for axis in range(3):
-        job.boxes *= ceil_div(job.targets[axis], job.side[axis])
-    job.room_bytes = room * kLine if job.whole.whole_lines else 0
-    job.scratch_bytes = 3 * job.room_bytes + whole_lines((job.side[0] + job.side[1] + job.side[2]) * sizeof(Range))
+        nest.depth = 0
+        for axis in range(1, -1, -1):
+            add_loop(&nest, out.shape[axis], leading[axis][0], leading[axis][1], leading[axis][2])
+        order_by(&nest, 0)
+        pad_loops(&nest)
+        job.planes, job.samples = nest.loops[0], nest.loops[1]
+        cdef int64_t positions = choose_box(job)
+        job.whole.whole_lines = positions <= kLargestWindow and job.planes.size >= 3
+        job.lanes = kLine // itemsize if job.whole.whole_lines else 1
+        job.blocks, job.boxes = ceil_div(job.planes.size, job.lanes), 1
+        for axis in range(3):
+            job.boxes *= ceil_div(job.targets[axis], job.side[axis])
+        job.buffer_bytes = positions * kLine if job.whole.whole_lines else 0
+        job.scratch_bytes = 3 * job.buffer_bytes + whole_lines((job.side[0] + job.side[1] + job.side[2]) * sizeof(Range))
 
-    cdef int64_t tasks = job.samples.size * job.blocks * job.boxes
-    cdef int workers = min(tasks, workers_for(tasks * room * job.lanes, 1 << 15))
-    cdef Buffer scratch = allocate(workers * job.scratch_bytes)
-    job.scratch = scratch.data
-    if job.planes.size % job.lanes:
-        # Spare lanes are computed too, and a stray subnormal in one would be slow.
-        memset(job.scratch, 0, workers * job.scratch_bytes)
-    with nogil:
-        run_tasks(pool_box, &job, tasks, workers)
+        self.tasks, self.has_marks = job.samples.size * job.blocks * job.boxes, marks is not None
+        self.workers = min(self.tasks, workers_for(self.tasks * positions * job.lanes, 1 << 15))
+        self.scratch_bytes = self.workers * job.scratch_bytes
+
+    cdef int run(self, char** operands, char* scratch) except -1 nogil:
+        cdef Job job = self.job
+        job.whole.data[0], job.whole.data[1], job.scratch = operands[0], operands[1], scratch
+        if self.has_marks:
+            job.whole.data[2] = operands[2]
+        if job.planes.size % job.lanes:
+            # Spare lanes are computed too, and a stray subnormal in one would be slow.
+            memset(scratch, 0, self.scratch_bytes)
+        run_tasks(pool_box, &job, self.tasks, self.workers)
+        return 0

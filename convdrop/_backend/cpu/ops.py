@@ -10,26 +10,25 @@ from numpy.typing import NDArray
 
 from convdrop._backend.cpu import scatter
 from convdrop._backend.cpu.in_python import in_python
-from convdrop._backend.protocol import Draw, Mask, Operand, PoolMode
+from convdrop._backend.protocol import Chain, Operand, Value
 from convdrop._core.layout import Shape
-from convdrop._core.windows import Span
-from convdrop._native import dropout, elementwise, indexing, pool, reduce, rescale, runtime
+from convdrop._native import chain_step, dropout, elementwise, indexing, normalize, pool, reduce, rescale, runtime
 from convdrop._native.primitive import Primitive
+from convdrop._native.step import Step
 
 
-def _sum(term: str, out: Operand, shape: Shape, operands: Sequence[Operand]) -> None:
-    (rescale.rescale if term in rescale.KINDS else reduce.sum)(term, out, shape, operands)
+def _sum(term: str, out: Operand, shape: Shape, operands: Sequence[Operand]) -> Step:
+    return (rescale.RescaleStep if term in rescale.KINDS else reduce.SumStep)(term, out, shape, operands)
 
 
-def _pool(mode: PoolMode, out: Operand, x: Operand, marks: Operand | None, spans: Sequence[Span]) -> None:
-    pool.pool(mode, out, x, marks, tuple(spans))
+def _written_by_chain(out: Operand, links: Chain) -> tuple[Operand, ...]:
+    """Value(0) makes `out` an update instead."""
+    return () if _updated_by_chain(out, links) else (out,)
 
 
-def _scatter(target: Operand, values: Operand, offsets: Operand, add: bool) -> None:
-    if add and scatter.may_have_long_chain(target, offsets):
-        scatter.add_with_long_chains(target, values, offsets)
-    else:
-        indexing.scatter(target, values, offsets, add)
+def _updated_by_chain(out: Operand, links: Chain) -> tuple[Operand, ...]:
+    reads_out = any(type(each) is Value and not each.number for _, operands in links for each in operands)
+    return (out,) if reads_out else ()
 
 
 def _as_numpy(row_major: Operand) -> NDArray[Any]:
@@ -43,36 +42,27 @@ def _argsort(out: Operand, keys: Operand) -> None:
         _as_numpy(out)[...] = np.argsort(_as_numpy(keys), kind="stable")
 
 
-def _dropout(out: Operand, x: Operand, mask: Mask) -> None:
-    stream = (*mask.draw, mask.first, mask.threshold, mask.scale)
-    dropout.dropout(x.dtype.itemsize, x.shape, out.address, out.strides, x.address, x.strides, *stream)
-
-
-def _draw(out: Operand, draw: Draw, normal: bool) -> None:
-    dropout.draw(out.dtype.itemsize, out.address, prod(out.shape), normal, *draw)
-
-
-ELEMENTWISE = Primitive("elementwise", in_python(elementwise.apply))
+ELEMENTWISE = Primitive("elementwise", elementwise.ElementwiseStep)
+CHAIN = Primitive("chain", chain_step.ChainStep, writes=_written_by_chain, updates=_updated_by_chain)
 SUM = Primitive(
     "sum",
-    in_python(_sum),
+    _sum,
     updates=lambda term, out, shape, operands: operands[2:3] if term in ("rescale_squares", "rescale_cubes") else (),
 )
 BATCH_NORM = Primitive(
     "batch_norm",
-    lambda *arguments: None,
+    normalize.forward,
     writes=lambda out, x, moments, affine, eps, measures: (out, moments if measures else ()),
 )
-BATCH_NORM_BACKWARD = Primitive(
-    "batch_norm_backward", lambda *arguments: None, writes=lambda gradients, *rest: gradients
-)
+BATCH_NORM_BACKWARD = Primitive("batch_norm_backward", normalize.backward, writes=lambda gradients, *rest: gradients)
 POOL = Primitive(
-    "pool", in_python(_pool), writes=lambda mode, out, x, marks, spans: (out, marks if mode == "max" else None)
+    "pool", pool.PoolStep, writes=lambda mode, out, x, marks, spans: (out, marks if mode == "max" else None)
 )
-GATHER = Primitive("gather", in_python(indexing.gather))
-SCATTER = Primitive(
-    "scatter", in_python(_scatter), writes=lambda *arguments: (), updates=lambda target, *rest: (target,)
-)
+# Offsets lead out of the view of a gather's source, or of a scatter's target, to anywhere in its allocation.
+GATHER = Primitive("gather", indexing.GatherStep)
+SCATTER = Primitive("scatter", scatter.prepare, writes=lambda *arguments: (), updates=lambda target, *rest: (target,))
 ARGSORT = Primitive("argsort", in_python(_argsort))
-DROPOUT = Primitive("dropout", in_python(_dropout), random=True)
-DRAW = Primitive("draw", in_python(_draw), random=True)
+DROPOUT = Primitive("dropout", dropout.DropoutStep, random=True)
+DRAW = Primitive("draw", dropout.DrawStep, random=True)
+
+ANY_STRIDES = frozenset({ELEMENTWISE, CHAIN, POOL, DROPOUT})

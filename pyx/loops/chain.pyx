@@ -1,0 +1,131 @@
+"""Runs several operators of include/elementwise.h over one tile after another, so that what they pass on stays in L1."""
+
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+from convdrop._native.elementwise_kernels cimport Box, elementwise_kernels
+from convdrop._native.runtime cimport kernels_of
+from convdrop._native.sync cimport thread_scratch
+from convdrop._native.walk cimport Operation, kSlots, operator_index, run_box, store_number
+
+
+cdef enum:
+    kTileBytes = 4096
+
+
+cdef struct Temporaries:
+    char tiles[kMostLinks][kTileBytes]
+
+
+cdef int read_link(Chain* chain, int index, str name, tuple operands, dtype, list arrays, int* last_use) except -1:
+    """Leaves a place of -1 - k for Value(k)."""
+    cdef Link* link = &chain.links[index]
+    cdef Operation* operation = &link.operation
+    cdef int slot, number
+    operation.kernel, operation.slots = elementwise_kernels(kernels_of(dtype)).operators[operator_index(name)], 1 + len(operands)
+    if operation.kernel == NULL or dtype.kind != "f" or len(operands) > kMaxOperands:
+        raise TypeError(f"chain: {name} is not defined on {len(operands)} operands of {dtype}. A chain computes floats.")
+    operation.itemsize[0] = chain.itemsize
+    for slot in range(1, operation.slots):
+        operand = operands[slot - 1]
+        operation.itemsize[slot] = chain.itemsize
+        if isinstance(operand, (float, int)):
+            operation.is_number[slot] = True
+            store_number(<char*>&operation.numbers[slot], operand, dtype)
+        elif hasattr(operand, "address"):
+            if operand.dtype is not dtype:
+                raise TypeError(f"chain: {name} has an operand of {operand.dtype}, but the result is {dtype}. Pass one dtype.")
+            arrays.append(operand)
+            link.place[slot] = len(arrays)
+        else:
+            number = operand.number
+            if not 0 <= number <= index:
+                raise ValueError(f"chain: link {index + 1} reads Value({number}). Pass the number of an earlier link, or 0.")
+            link.place[slot], last_use[number] = -1 - number, index + 1
+    return 0
+
+
+cdef void place_values(Chain* chain, const int* last_use) noexcept:
+    """Only the last link writes the result, since until then it may be an operand. The others share temporaries by lifetime."""
+    cdef int place_of[kMostLinks + 1]
+    cdef int busy_until[kMostLinks]
+    cdef int number, slot, temporary
+    cdef Link* link
+    place_of[0] = 0
+    for number in range(1, chain.count + 1):
+        link = &chain.links[number - 1]
+        for slot in range(1, link.operation.slots):
+            if link.place[slot] < 0:
+                link.place[slot] = place_of[-1 - link.place[slot]]
+        if number < chain.count:
+            temporary = 0
+            while temporary < chain.temporaries and busy_until[temporary] > number:
+                temporary += 1
+            chain.temporaries, busy_until[temporary] = max(chain.temporaries, temporary + 1), last_use[number]
+            link.place[0] = place_of[number] = kSlots + temporary
+
+
+cdef list read_chain(Chain* chain, links, dtype):
+    cdef list arrays = []
+    cdef int last_use[kMostLinks + 1]
+    cdef int index
+    if not 1 <= len(links) <= kMostLinks:
+        raise ValueError(f"chain: {len(links)} links are out of range. Pass from 1 to {kMostLinks}.")
+    memset(chain, 0, sizeof(Chain))
+    memset(last_use, 0, sizeof(last_use))
+    chain.count, chain.itemsize = len(links), dtype.itemsize
+    for index in range(chain.count):
+        name, operands = links[index]
+        read_link(chain, index, name, tuple(operands), dtype, arrays, last_use)
+    chain.arrays = len(arrays)
+    if chain.arrays > kMostChainOperands:
+        raise ValueError(f"chain: {chain.arrays} arrays are too many. Pass at most {kMostChainOperands}.")
+    place_values(chain, last_use)
+    return arrays
+
+
+cdef void run_tile(const Chain* chain, const ChainBox* whole, char** data, const int64_t* size, Temporaries* temporaries) noexcept nogil:
+    cdef const Link* link
+    cdef Box box
+    cdef int64_t dense[3]
+    cdef int index, slot, level, place
+    dense[0], dense[1], dense[2] = chain.itemsize, chain.itemsize * size[0], chain.itemsize * size[0] * size[1]
+    box.size[0], box.size[1], box.size[2], box.ahead[0], box.ahead[1] = size[0], size[1], size[2], 0, 0
+    for index in range(chain.count):
+        link = &chain.links[index]
+        for slot in range(link.operation.slots):
+            place = link.place[slot]
+            if link.operation.is_number[slot]:
+                box.data[slot] = <char*>&link.operation.numbers[slot]
+                box.stride[slot][0] = box.stride[slot][1] = box.stride[slot][2] = 0
+                continue
+            box.data[slot] = data[place] if place < kSlots else &temporaries.tiles[place - kSlots][0]
+            for level in range(3):
+                box.stride[slot][level] = whole.stride[place][level] if place < kSlots else dense[level]
+        run_box(&link.operation, &box)
+
+
+cdef void run_chain(const Chain* chain, const ChainBox* box) noexcept nogil:
+    cdef Temporaries* temporaries = thread_scratch[Temporaries]()
+    cdef char* data[kSlots]
+    cdef int64_t side[3]
+    cdef int64_t size[3]
+    cdef int64_t at[3]
+    cdef int64_t capacity = kTileBytes // chain.itemsize
+    cdef int slot, level
+    for level in range(3):
+        if box.size[level] <= 0:
+            return
+        side[level], at[level] = min(box.size[level], capacity), 0
+        capacity //= side[level]
+    while at[2] < box.size[2]:
+        for level in range(3):
+            size[level] = min(side[level], box.size[level] - at[level])
+        for slot in range(1 + chain.arrays):
+            data[slot] = box.data[slot] + at[0] * box.stride[slot][0] + at[1] * box.stride[slot][1] + at[2] * box.stride[slot][2]
+        run_tile(chain, box, data, size, temporaries)
+        at[0] += side[0]
+        for level in range(2):
+            if at[level] >= box.size[level]:
+                at[level] = 0
+                at[level + 1] += side[level + 1]
