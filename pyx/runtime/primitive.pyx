@@ -84,5 +84,9 @@ cdef class Primitive:
                 step.run_on(addresses)
         return True
 
+    @classmethod
+    def __class_getitem__(cls, parameters):
+        return cls
+
     def __repr__(self):
         return f"<primitive {self.name}>"
