@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from convdrop._backend.cpu import CpuBackend
+from convdrop._backend.cpu import CpuBackend, fusing
 from convdrop._backend.cuda import devices as cuda_devices
 from convdrop._backend.protocol import Backend, Device
 from convdrop._backend.settings import configure_from_environment
@@ -37,6 +37,7 @@ __all__ = [
     "available_isas",
     "backend_for",
     "cache",
+    "fusing",
     "get_isa",
     "set_isa",
 ]

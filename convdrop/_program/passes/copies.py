@@ -13,7 +13,9 @@ def read_through(editor: Editor) -> None:
             continue
         source, readers = broadcast(source, target.shape), editor.readers[target.slot]
         # A copy that transposes is worth its cost, unless it feeds one operator, which can transpose as it reads.
-        is_as_fast = innermost(source) == innermost(target) or [editor[each].primitive.name for each in readers] == ["elementwise"]
+        is_as_fast = innermost(source) == innermost(target) or [editor[each].primitive.name for each in readers] == [
+            "elementwise"
+        ]
         if is_as_fast and not editor.is_written_between(source.slot, at, max(readers, default=at)):
             editor.relocate(target.slot, Relocation(target, source), at)
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from convdrop._backend import HOST, takes_any_strides
+from convdrop._backend import HOST, fusing
 from convdrop._program.constants import Constants
 from convdrop._program.graph import Graph, Node, Slot, View
 from convdrop._program.passes.views import Relocation, covers, steps
@@ -88,7 +88,7 @@ class Editor:
                 if new is None or node.primitive.name in ("gather", "scatter"):
                     # Their offsets were computed from the strides, and lead out of the view.
                     return None
-                if steps(new) != steps(view) and not takes_any_strides(node.primitive, node.arguments, is_written):
+                if steps(new) != steps(view) and not fusing.takes_any_strides(node.primitive, is_written):
                     return None
                 moved[view] = new
         return node.with_views(lambda view: moved.get(view, view))

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-from convdrop._backend import HOST, Packed, Primitive, Step, Tracing, packed_convolution
+from convdrop._backend import HOST, Primitive, Step, Tracing, fusing
 from convdrop._program.constants import new_constant
 from convdrop._program.graph import Node, Slot, View
 from convdrop._program.passes.editor import Editor, copied, is_convolution
@@ -55,7 +55,7 @@ def _compute(editor: Editor, at: int, slot: Slot, constant: Slot) -> None:
     editor[at] = None
 
 
-def _prepared(out: View, source: View, weights: View, geometry: object, finish: object, packed: Packed) -> Step:
+def _prepared(out: View, source: View, weights: View, geometry: object, finish: object, packed: fusing.Packed) -> Step:
     return packed.step
 
 
@@ -71,7 +71,7 @@ def pack_weights(editor: Editor) -> None:
         finish = rest[0] if rest else ()
         if not (weight.is_constant and (bias is None or bias.is_constant)):
             continue
-        packed = packed_convolution(node.primitive, out, source, weight, bias, geometry, finish)
+        packed = fusing.packed(node.primitive, out, source, weight, bias, geometry, finish)
         if packed is None:
             continue
         key: Hashable = weight, bias, packed.key

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from convdrop._backend import CHAIN, MOST_CHAIN_OPERANDS, MOST_LINKS, can_finish
-from convdrop._backend.protocol import Link, Value
+from convdrop._backend import fusing
+from convdrop._backend.protocol import MOST_CHAIN_OPERANDS, MOST_LINKS, Link, Value
 from convdrop._program.graph import Node, Slot, View, operands_in
 from convdrop._program.passes.editor import Editor, is_convolution
 from convdrop._program.passes.views import Relocation, broadcast, covers, same_elements
@@ -70,8 +70,12 @@ class _Group:
                 if view.slot not in inner and editor.is_written_between(view.slot, at - 1, members[-1]):
                     return None
         if is_convolution(self.root):
-            return Node(self.root.primitive, out, *self.root.arguments[1:], links) if can_finish(out, links) else None
-        return Node(CHAIN, out, links) if len(list(operands_in(links))) <= MOST_CHAIN_OPERANDS else None
+            return (
+                Node(self.root.primitive, out, *self.root.arguments[1:], links)
+                if fusing.can_finish(out, links)
+                else None
+            )
+        return Node(fusing.CHAIN, out, links) if len(list(operands_in(links))) <= MOST_CHAIN_OPERANDS else None
 
 
 def fuse(editor: Editor) -> None:

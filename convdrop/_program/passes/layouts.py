@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from convdrop._backend import takes_any_strides
+from convdrop._backend import fusing
 from convdrop._core.dtypes import DType
 from convdrop._program.graph import Node, Slot, View
 from convdrop._program.passes.editor import Editor, copy_node, is_convolution
@@ -45,7 +45,7 @@ def _axes_in(view: View, channels: _Channels) -> list[int]:
 
 def _alike(node: Node) -> list[View]:
     """The operands whose axes correspond, and that are fastest in one order."""
-    if is_convolution(node) or not takes_any_strides(node.primitive, node.arguments, True):
+    if is_convolution(node) or not fusing.takes_any_strides(node.primitive, True):
         return []
     views = [*node.writes, *node.reads]
     if node.primitive.name == "pool":

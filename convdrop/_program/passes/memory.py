@@ -22,7 +22,12 @@ def separate_values(editor: Editor) -> None:
     nodes = []
     for at, node in editor:
         original = node.writes[0] if node.primitive.name == "elementwise" else None
-        if original and at > min(editor.writers[original.slot]) and original.slot not in editor.input_slots and covers(original):
+        if (
+            original
+            and at > min(editor.writers[original.slot])
+            and original.slot not in editor.input_slots
+            and covers(original)
+        ):
             name, dtype, _, operands = node.arguments
             operands = with_operands(operands, current)
             latest[original.slot] = Slot(original.slot.size)

@@ -17,7 +17,9 @@ def fold_padding(editor: Editor) -> None:
         if found is not None:
             image, before = found
             padding = tuple([a + b for a, b in zip(geometry.padding, before, strict=True)])
-            editor[at] = Node(node.primitive, out, image, weight, bias, geometry._replace(input_size=image.shape[2:], padding=padding))
+            editor[at] = Node(
+                node.primitive, out, image, weight, bias, geometry._replace(input_size=image.shape[2:], padding=padding)
+            )
             if not editor.readers[padded.slot]:
                 for writer in list(editor.writers[padded.slot]):
                     editor[writer] = None
@@ -29,7 +31,11 @@ def _interior(editor: Editor, reader: int, padded: View) -> tuple[View, list[int
     if not (editor.is_temporary(padded.slot) and covers(padded) and writers and writers[-1] < reader):
         return None
     sources = {at: copied(editor[at]) for at in writers}
-    copies = [at for at, source in sources.items() if not (isinstance(source, int | float) and source == 0 and copysign(1, source) > 0)]
+    copies = [
+        at
+        for at, source in sources.items()
+        if not (isinstance(source, int | float) and source == 0 and copysign(1, source) > 0)
+    ]
     image = sources[copies[0]] if len(copies) == 1 else None
     if not isinstance(image, View) or editor.is_written_between(image.slot, copies[0] - 1, reader):
         return None

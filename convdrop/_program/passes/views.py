@@ -95,4 +95,10 @@ class Relocation:
         if any(low < 0 or high >= size for low, high, (size, _, _) in zip(lowest, highest, self._axes, strict=True)):
             return None
         offset = self._target.offset + self._moved(first) * self._target.dtype.itemsize
-        return View(self._target.slot, offset, view.shape, tuple(strides), self._target.dtype if view.dtype is self._source.dtype else view.dtype)
+        return View(
+            self._target.slot,
+            offset,
+            view.shape,
+            tuple(strides),
+            self._target.dtype if view.dtype is self._source.dtype else view.dtype,
+        )
