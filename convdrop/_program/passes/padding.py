@@ -3,6 +3,7 @@
 from math import copysign
 
 from convdrop._core import layout
+from convdrop._core.geometry import Geometry
 from convdrop._program.graph import Node, View
 from convdrop._program.passes.editor import Editor, copied
 from convdrop._program.passes.views import are_disjoint, broadcast, covers, steps
@@ -14,15 +15,27 @@ def fold_padding(editor: Editor) -> None:
             continue
         out, padded, weight, bias, geometry = node.arguments
         found = _interior(editor, at, padded)
-        if found is not None:
-            image, before = found
-            padding = tuple([a + b for a, b in zip(geometry.padding, before, strict=True)])
-            editor[at] = Node(
-                node.primitive, out, image, weight, bias, geometry._replace(input_size=image.shape[2:], padding=padding)
-            )
-            if not editor.readers[padded.slot]:
-                for writer in list(editor.writers[padded.slot]):
-                    editor[writer] = None
+        if found is None:
+            continue
+        image, before = found
+        padding = tuple([a + b for a, b in zip(geometry.padding, before, strict=True)])
+        geometry = geometry._replace(input_size=image.shape[2:], padding=padding)
+        if _suits_the_kernels(geometry):
+            editor[at] = Node(node.primitive, out, image, weight, bias, geometry)
+            for writer in [] if editor.readers[padded.slot] else list(editor.writers[padded.slot]):
+                editor[writer] = None
+
+
+def _suits_the_kernels(geometry: Geometry) -> bool:
+    """They take no more padding after an axis than before it, but for the odd one of `padding="same"`."""
+    for axis, before in enumerate(geometry.padding):
+        reach = (geometry.kernel[axis] - 1) * geometry.dilation[axis]
+        after = (
+            (geometry.output_size[axis] - 1) * geometry.stride[axis] + reach + 1 - before - geometry.input_size[axis]
+        )
+        if after > before + (before + after <= reach):
+            return False
+    return True
 
 
 def _interior(editor: Editor, reader: int, padded: View) -> tuple[View, list[int]] | None:
