@@ -24,7 +24,7 @@ def _place(edge: Edge) -> Place:
     return id(edge.target), edge.output
 
 
-def _nodes_below(roots: Sequence[Edge]) -> list[Node]:
+def nodes_below(roots: Sequence[Edge]) -> list[Node]:
     """Oldest first, which puts operands before results and fixes the order of every sum of gradients."""
     found: dict[int, Node] = {}
     pending: list[Edge | None] = list(roots)
@@ -36,7 +36,7 @@ def _nodes_below(roots: Sequence[Edge]) -> list[Node]:
     return sorted(found.values(), key=lambda node: node.sequence)
 
 
-def _check(who: str, edge: Edge, gradient: object) -> None:
+def check_gradient(who: str, edge: Edge, gradient: object) -> None:
     if isinstance(gradient, Variable):
         array = gradient._array
         if array.shape == edge.shape and array.dtype is edge.dtype and array.storage.backend.device == edge.device:
@@ -72,7 +72,7 @@ def _run_node(node: Node, cotangents: list[Any], wanted: list[bool]) -> Sequence
         )
     for edge, gradient in zip(node.edges, gradients, strict=True):
         if edge is not None and gradient is not None and gradient is not ZERO:
-            _check(f"backward of {node.name}: the", edge, described(gradient))
+            check_gradient(f"backward of {node.name}: the", edge, described(gradient))
     return gradients
 
 
@@ -96,7 +96,7 @@ def _seeds(call: str, outputs: Sequence[V], cotangents: Sequence[V | None]) -> l
                     "Pass a gradient of that shape, or call .sum() first."
                 )
             cotangent = output._of(output._array.empty_like().fill(1))
-        _check(f"{call}: the given", edge, cotangent)
+        check_gradient(f"{call}: the given", edge, cotangent)
         seeds.append((edge, cotangent))
     return seeds
 
@@ -123,7 +123,7 @@ def _propagate(
         elif place in totals:
             if isinstance(edge.target, Variable):
                 # A leaf may have been given other data between its uses.
-                _check("backward: the", edge._replace(argument=_REPLACED), described(totals[place]))
+                check_gradient("backward: the", edge._replace(argument=_REPLACED), described(totals[place]))
             totals[place] = plus(totals[place], gradient)
         else:
             totals[place] = gradient
@@ -178,7 +178,7 @@ def gradients(
     """The gradient of each input, or None if the outputs do not depend on it."""
     _check_inputs(call, inputs)
     seeds = _seeds(call, outputs, cotangents)
-    nodes = _nodes_below([edge for edge, _ in seeds])
+    nodes = nodes_below([edge for edge, _ in seeds])
     with Recording(create_graph):
         return _propagate(seeds, nodes, inputs, create_graph if retain_graph is None else retain_graph)
 
@@ -196,7 +196,7 @@ def backward(
     _check_inputs(call, receivers)
     seeds = _seeds(call, outputs, cotangents)
     roots = [edge for edge, _ in seeds]
-    nodes = _nodes_below(roots)
+    nodes = nodes_below(roots)
     if inputs is None:
         edges = [*roots, *(edge for node in nodes for edge in node.edges if edge is not None)]
         receivers = [edge.target for edge in edges if isinstance(edge.target, Variable) and edge.target._requires_grad]
@@ -210,7 +210,7 @@ def backward(
 def _deliver(call: str, receivers: Sequence[V], found: Sequence[V | None], create_graph: bool) -> None:
     for receiver, gradient in zip(receivers, found, strict=True):
         if gradient is not None:
-            _check(f"{call}: the", Edge.to(receiver, _REPLACED), gradient)
+            check_gradient(f"{call}: the", Edge.to(receiver, _REPLACED), gradient)
     # A gradient may be some receiver's own .grad, which is about to change.
     held = {id(receiver._grad._array.storage.root.owner) for receiver in receivers if receiver._grad is not None}
     found = [clone(each) if each is not None and id(each._array.storage.root.owner) in held else each for each in found]

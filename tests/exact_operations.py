@@ -141,6 +141,8 @@ CALLS = {
         x[...],
         x.detach(),
     ),
+    "view": lambda x, y: x.contiguous().view(-1),
+    "relu of integers": lambda x, y: (x.gt(0).long() - y.gt(0).long()).relu(),
     "reshapes": lambda x, y: (x.reshape(-1), x.flatten(1), x.narrow(2, 1, 3), x.diagonal(1, 1, 3), x._neg_view()),
     "moves": lambda x, y: (
         x.flip(1, 3),

@@ -88,6 +88,16 @@ def test_a_child_starts_on_one_thread_and_may_ask_for_more_even_if_it_forked_dur
 def test_a_child_draws_numbers_though_another_thread_was_drawing_at_the_fork():
     run("""
         import convdrop as cd
-        in_thread(cd._random._LOCK.acquire)
+        drawing, forking = threading.Event(), threading.Event()
+        os.register_at_fork(before=forking.set)
+
+        def draw():
+            with cd._random._LOCK:
+                drawing.set()
+                forking.wait()
+                time.sleep(0.1)
+
+        threading.Thread(target=draw).start()
+        drawing.wait()
         in_child(lambda: cd.rand(3))
     """)

@@ -50,7 +50,9 @@ def test_sums_match_the_reference(isa, threads, seeds):
         axes = [axis for axis in range(a.ndim) if rng.random() < 0.6] or list(range(a.ndim))
         expected, context = reference.sum_axes(a, axes), f"seed {seed}: {a.shape} {a.strides} {axes}"
         assert_same_bits(cd.from_numpy(a).sum(axes[::-1]), expected, context)
-        assert_same_bits(cd.from_numpy(a).mean(axes), expected / a.dtype.type(a.size // expected.size), context)
+        # Only a broadcast row's quotient leaves its range here, and the mean of that is its one value.
+        mean = np.clip(expected / a.dtype.type(a.size // expected.size), a.min(tuple(axes)), a.max(tuple(axes)))
+        assert_same_bits(cd.from_numpy(a).mean(axes), mean, context)
 
 
 def test_sums_of_nothing():

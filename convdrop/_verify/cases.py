@@ -1,7 +1,7 @@
 """The computations behind golden.json. Their operands come from the project's own stream."""
 
 from collections.abc import Callable, Iterator
-from math import inf
+from math import inf, ldexp
 from typing import Any
 
 from convdrop import _creation, nn, optim
@@ -113,7 +113,7 @@ def _extremes(values: Values) -> Results:
     chosen = (x[0].flatten() > 1).long()
     yield "long scatter", grad(few[chosen], few, x[1].flatten())[0]
 
-    rows, huge = values((8, 5000), 0), 2.0 ** (70 if x.dtype is float32 else 600)
+    rows, huge = values((8, 5000), 0), ldexp(1, 70 if x.dtype is float32 else 600)
     yield (
         "means of nearly equal elements",
         cat([(rows * size + rows[:, :1] * 1e4).mean(1) for size in (0, 1e-4, 1e-12)]),

@@ -22,7 +22,7 @@ def _names(text: str) -> frozenset[str]:
 # Each element goes to at most one place, so the gradients only move elements too.
 _MOVES = _names("""
     alias as_strided_scatter cat channel_shuffle clone constant_pad_nd copy detach diagonal diagonal_backward diag_embed
-    flip lift_fresh lift_fresh_copy masked_select narrow permute pixel_shuffle pixel_unshuffle resize resize_as
+    flip lift_fresh lift_fresh_copy masked_select narrow_copy permute pixel_shuffle pixel_unshuffle resize resize_as
     roll rot90 select select_backward select_scatter set slice slice_backward slice_scatter split split_with_sizes
     squeeze stack t transpose tril triu unbind unsafe_split unsafe_split_with_sizes unsqueeze view _local_scalar_dense
     _neg_view _reshape_alias _to_copy _unsafe_view record_stream is_pinned _pin_memory is_same_size
@@ -37,7 +37,7 @@ _POINTWISE = _names("""
     neg relu round rsub sgn sign sub threshold threshold_backward trunc where
 """)
 _DECIDES = _names("""
-    all any argmax argmin count_nonzero eq equal ge gt isfinite isinf isnan isneginf isposinf le logical_and logical_not
+    all any argmax argmin count_nonzero eq equal ge gt isinf isnan isneginf isposinf le logical_and logical_not
     logical_or logical_xor lt ne nonzero signbit max min _is_all_true _is_any_true
 """)
 # An element may go to several places.

@@ -54,7 +54,7 @@ class Tape:
         nodes = _history(outputs)
         sources = {id(each): at for at, each in enumerate([*inputs, *nodes])}
         # The steps that a first derivative goes through. The others only give saved values their history.
-        walked = _engine._nodes_below([Edge.to(output, "") for output in outputs])
+        walked = _engine.nodes_below([Edge.to(output, "") for output in outputs])
         self._walked = {sources[id(node)] - len(inputs) for node in walked}
         self.used: list[int] = []
         # Whether a saved value was computed from the inputs, so that higher derivatives lead back to them.
@@ -161,7 +161,7 @@ class ShortTape:
     saves_history = False
 
     def __init__(self, node: _Primitive, sources: dict[int, int], carriers: list[Array]) -> None:
-        self._name, self._rule = node.name, node.rule
+        self._operation, self._rule = node.name, node.rule
         self.outputs: list[Source | None] = []
         self._edges = [edge and (sources[id(edge.target)], edge[1:]) for edge in node.edges]
         self._saved = list(node.saved or ())
@@ -195,7 +195,7 @@ class ShortTape:
                 expected = Edge(cotangent, *edge[1])
                 if gradient is ZERO:
                     gradient = Variable._of(Array.empty(backend, expected.dtype, expected.shape).fill(0))
-                _engine._check(f"backward of {self._name}: the", expected, gradient)
+                _engine.check_gradient(f"backward of {self._operation}: the", expected, gradient)
                 found[edge[0]] = gradient
         return [found.get(at) for at in wanted]
 
