@@ -170,7 +170,7 @@ class Convdrop(torch.autograd.Function):
             tape = tape_of(inputs, [outputs[at] for at in present], carriers)
             saved: list[Any] = [known[at] if at < len(known) else to_tensor(carriers[at]) for at in tape.used]
         _note_writes(tensors[written:], inputs[written:])
-        if key and trace and type(tape) is ShortTape and outputs[0]._requires_grad:
+        if key and trace and type(tape) is ShortTape and outputs[0]._requires_grad and tape.is_reusable():
             _cached.keep(key, trace, carriers[: len(inputs)], carriers[len(inputs) :], tape)
 
         ctx.tape, ctx.places, call.result_count = tape, present, len(results)

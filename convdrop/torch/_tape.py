@@ -3,9 +3,11 @@
 PyTorch keeps those values. Only then does it check them for changes, free them, and let checkpointing drop them.
 """
 
+import gc
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from operator import mul
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from convdrop import _engine
@@ -179,6 +181,19 @@ class ShortTape:
             if at not in self.used:
                 self.used.append(at)
             self._saved[place] = _Carried(at, self.used.index(at), strides)
+
+    def is_reusable(self) -> bool:
+        """Whether it serves other values too. A rule may hold on to some of this call's, such as indices."""
+        pending, seen = [self._rule, *self._saved], set()
+        while pending:
+            value = pending.pop()
+            if isinstance(value, Array):
+                return False
+            if id(value) not in seen and not isinstance(value, type):
+                seen.add(id(value))
+                is_function = isinstance(value, FunctionType)
+                pending += [value.__closure__, value.__defaults__] if is_function else gc.get_referents(value)  # type: ignore[attr-defined]
+        return True
 
     def gradients(
         self, carriers: Sequence[Array], inputs: dict[int, Any], cotangents: dict[int, Any], wanted: Sequence[int]
