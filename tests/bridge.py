@@ -42,4 +42,4 @@ def small_network(dtype=torch.float32, p=0.0):
 
 def is_routed():
     with torch.enable_grad():
-        return "Convdrop" in torch.ones(2, requires_grad=True).exp().grad_fn.name()
+        return "Convdrop" in type(torch.ones(2, requires_grad=True).exp().grad_fn).__name__

@@ -132,9 +132,12 @@ SPELLINGS = {
 
 @pytest.mark.filterwarnings("ignore:This overload of .* is deprecated")
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_each_spelling_of_a_call_is_routed(name):
+def test_each_spelling_of_a_call_is_routed(name, monkeypatch):
     function, x = SPELLINGS[name], leaf(*IMAGE)
-    found, expected = as_tuple(bridge.enabled(strict=True)(function)(x)), as_tuple(function(x))
+    found = as_tuple(bridge.enabled(strict=True)(function)(x))
+    # PyTorch 2.8 itself misreads some of these tensors, so it is given their numbers.
+    monkeypatch.setitem(globals(), "n", lambda number: number)
+    expected = as_tuple(function(x))
     torch.testing.assert_close(found, expected)
     gradients = [torch.autograd.grad(sum(y.square().sum() for y in each), x) for each in (found, expected)]
     torch.testing.assert_close(*gradients)
@@ -150,7 +153,7 @@ def test_a_tensor_may_stand_for_a_convolutions_integer(name):
             )
 
 
-@pytest.mark.parametrize("function", [torch.exp, torch.relu], ids=["computed", "played from a script"])
+@pytest.mark.parametrize("function", [torch.exp, torch.relu], ids=["computed", "cached"])
 def test_a_result_may_be_resized(function):
     def grown(result):
         return result.resize_(2 * len(result))[: len(result) // 2]

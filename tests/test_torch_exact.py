@@ -55,7 +55,7 @@ def test_they_keep_their_bits_on_pytorchs_plainest_kernels(expected):
     result = python(exact_operations.__file__, ATEN_CPU_CAPABILITY="default")
     assert result.returncode == 0, result.stderr
     capability, by_layout = json.loads(result.stdout)
-    assert capability == "DEFAULT"
+    assert capability in ("DEFAULT", "NO AVX")  # The second is PyTorch 2.8's name for it.
     assert [differing(each, expected) for each in by_layout] == [[]] * len(LAYOUTS)
 
 

@@ -87,6 +87,13 @@ with _assuming("its private names exist"):
     _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
     TorchDispatchMode = _python_dispatch.TorchDispatchMode
     ATEN_TYPES = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+    # `torch.compiler.disable` needs it. PyTorch 2.8 cannot import it under a mode such as `torch.device("meta")`.
+    _set_aside = [_pop_function_mode() for _ in range(function_mode_count())]
+    try:
+        import torch._dynamo
+    finally:
+        while _set_aside:
+            push_function_mode(_set_aside.pop())
 
 aten: Any = torch.ops.aten
 # Methods of a module: the one that runs its hooks around `forward`, and the one that copies it for DataParallel.
