@@ -75,7 +75,7 @@ def destination(call: str, arguments: tuple[Any, ...], device: Any, dtype: Any) 
     )
 
 
-class Tensor(Variable):
+class Tensor(Variable, unary.UnaryMethods):
     """Strided elements on a device, which can record how they were computed.
 
     Make one with `tensor`, `from_numpy`, `zeros`, `randn` and the like. As in PyTorch, `Tensor(2, 3)` and
@@ -453,10 +453,6 @@ class Tensor(Variable):
     maximum, minimum, clamp = arithmetic.maximum, arithmetic.minimum, arithmetic.clamp
     clamp_min, clamp_max = arithmetic.clamp_min, arithmetic.clamp_max
     addcmul, addcdiv, masked_fill = arithmetic.addcmul, arithmetic.addcdiv, arithmetic.masked_fill
-    neg, abs, sign, relu, square = unary.neg, unary.abs, unary.sign, unary.relu, unary.square
-    round, floor, ceil, sqrt, rsqrt = unary.round, unary.floor, unary.ceil, unary.sqrt, unary.rsqrt
-    exp, log, log2, log1p = unary.exp, unary.log, unary.log2, unary.log1p
-    erf, erfc, tanh, sigmoid = unary.erf, unary.erfc, unary.tanh, unary.sigmoid
     eq, ne, lt, le, gt, ge = logic.eq, logic.ne, logic.lt, logic.le, logic.gt, logic.ge
     isnan, isfinite, equal, allclose = logic.isnan, logic.isfinite, logic.equal, logic.allclose
 
@@ -479,14 +475,17 @@ class Tensor(Variable):
     uniform_, normal_ = inplace.uniform_, inplace.normal_
     pow_, clamp_, lerp_ = inplace.of(pow), inplace.of(clamp), inplace.of(lerp)
     addcmul_, addcdiv_, masked_fill_ = inplace.of(addcmul), inplace.of(addcdiv), inplace.of(masked_fill)
-    neg_, abs_, round_, floor_ = inplace.of(neg), inplace.of(abs), inplace.of(round), inplace.of(floor)
-    sqrt_, rsqrt_, exp_, log_ = inplace.of(sqrt), inplace.of(rsqrt), inplace.of(exp), inplace.of(log)
-    erf_, erfc_, tanh_, sigmoid_ = inplace.of(erf), inplace.of(erfc), inplace.of(tanh), inplace.of(sigmoid)
+    neg_, abs_ = inplace.of(unary.neg), inplace.of(unary.abs)
+    round_, floor_ = inplace.of(unary.round), inplace.of(unary.floor)
+    sqrt_, rsqrt_ = inplace.of(unary.sqrt), inplace.of(unary.rsqrt)
+    exp_, log_ = inplace.of(unary.exp), inplace.of(unary.log)
+    erf_, erfc_ = inplace.of(unary.erf), inplace.of(unary.erfc)
+    tanh_, sigmoid_ = inplace.of(unary.tanh), inplace.of(unary.sigmoid)
 
     # Operators
 
     __add__, __sub__, __mul__, __truediv__, __pow__, __matmul__ = add, sub, mul, div, pow, matmul
-    __floordiv__, __mod__, __neg__, __abs__, __invert__ = floor_divide, remainder, neg, abs, logic.invert
+    __floordiv__, __mod__, __neg__, __abs__, __invert__ = floor_divide, remainder, unary.neg, unary.abs, logic.invert
     __lt__, __le__, __gt__, __ge__ = lt, le, gt, ge
     __iadd__, __isub__, __imul__, __itruediv__, __ipow__ = add_, sub_, mul_, div_, pow_
     __ifloordiv__, __imod__ = inplace.of(floor_divide), inplace.of(remainder)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from convdrop._core.dtypes import float32
-from convdrop._functions.arithmetic import refuse_bools
+from convdrop._functions.arithmetic import div, refuse_bools
 from convdrop._functions.operands import as_tensor
 from convdrop._ops import activation
 from convdrop._ops import arithmetic as ops
@@ -77,6 +77,11 @@ def rsqrt(input: Tensor) -> Tensor:
     return _in_floats(ops.rsqrt, input)
 
 
+def reciprocal(input: Tensor) -> Tensor:
+    """`1 / input`."""
+    return div(1, as_tensor("reciprocal", "input", input))
+
+
 def exp(input: Tensor) -> Tensor:
     """e to the power of each element."""
     return _in_floats(ops.exp, input)
@@ -120,3 +125,14 @@ def sigmoid(input: Tensor) -> Tensor:
 def square(input: Tensor) -> Tensor:
     """`input * input`."""
     return ops.whole_power(as_tensor("square", "input", input), 2)
+
+
+class UnaryMethods:
+    """A base of `Tensor`. It stands here so that a new function becomes a method in the file that defines it."""
+
+    __slots__ = ()
+
+    neg, abs, sign, relu, square = neg, abs, sign, relu, square
+    round, floor, ceil, sqrt, rsqrt = round, floor, ceil, sqrt, rsqrt
+    exp, log, log2, log1p = exp, log, log2, log1p
+    erf, erfc, tanh, sigmoid = erf, erfc, tanh, sigmoid

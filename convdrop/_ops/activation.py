@@ -1,16 +1,20 @@
 """The activation functions and their derivatives. In every rule, `c` is the cotangent."""
 
+from math import inf
+
 from convdrop._graph.record import zero_gradient
 from convdrop._graph.variable import V
 from convdrop._ops.arithmetic import (
     NORMAL_PEAK,
     add,
     compare,
+    div,
     exp,
     minimum,
     mul,
     mul_into_gate,
     mul_saturated,
+    neg,
     sub,
     where,
 )
@@ -79,3 +83,39 @@ def _gelu_tanh_gradient(c: V, a: V) -> V:
 
 
 gelu_tanh: Operator = Operator("gelu_tanh", a=_gelu_tanh_gradient)
+
+
+def _hardtanh_gradient(c: V, result: V, low: float, high: float) -> V:
+    above = _where_positive(c, sub(result, low) if low else result)
+    return _where_positive(above, sub(high, result))
+
+
+# Unlike clamp's, its gradient is 0 on the bounds. So the rule needs only the result, and the input may be overwritten.
+hardtanh: Operator = Operator("clamp", a=_hardtanh_gradient, low=None, high=None)
+
+
+# These are made of the operators above, whose rules give their derivatives.
+
+
+def hardsigmoid(x: V) -> V:
+    return div(hardtanh(add(x, 3), 0, 6), 6)
+
+
+def hardswish(x: V) -> V:
+    return gated(x, hardsigmoid(x))
+
+
+def silu(x: V) -> V:
+    return gated(x, sigmoid(x))
+
+
+def mish(x: V) -> V:
+    return gated(x, tanh(softplus(x, 1.0, 20.0)))
+
+
+def selu(x: V) -> V:
+    return mul(elu(x, 1.6732632423543772), 1.0507009873554805)
+
+
+def logsigmoid(x: V) -> V:
+    return neg(softplus(neg(x), 1.0, inf))

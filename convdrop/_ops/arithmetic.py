@@ -39,6 +39,8 @@ absorbing_mul: Operator = Operator(
 mul_saturated: Operator = Operator("mul_saturated", a=lambda c, b: mul_saturated(c, b), b=lambda c, a: mul(c, a))
 # a * b, on its way into a function that is flat wherever either is huge.
 mul_into_gate: Operator = Operator("mul", a=lambda c, b: mul_saturated(c, b), b=lambda c, a: mul_saturated(c, a))
+# a * a, given `a` twice. A square that is left unselected passes on no gradient, even where it is infinite.
+absorbing_square: Operator = Operator("mul", a=lambda c, a: absorbing_mul(c, mul(2, a)), same=None)
 neg: Operator = Operator("neg", a=lambda c: neg(c))
 add_scaled: Operator = Operator("add_scaled", a=_passed, b=lambda c, scale: mul(c, scale), scale=None)
 floor_divide: Operator = Operator("floor_divide", a=zero_gradient, b=zero_gradient)

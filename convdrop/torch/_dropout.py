@@ -1,15 +1,12 @@
-"""Dropout whose masks follow PyTorch's generator."""
-
-from typing import Any
+"""Conditions, as in _conditions.py, that also give dropout a stream which follows PyTorch's generator."""
 
 import torch
 
-import convdrop.nn.functional as F
 from convdrop._random import Generator
-from convdrop._tensor import Tensor
 from convdrop.nn._functional.dropout import probability
-from convdrop.torch import _compat, _composed
-from convdrop.torch._binding import Arguments, Options
+from convdrop.torch import _compat
+from convdrop.torch._binding import Options
+from convdrop.torch._conditions import Prepared
 from convdrop.torch._settings import routed
 
 
@@ -26,19 +23,15 @@ def _stream(call: str) -> Options:
     return {"generator": Generator(seed), "sample_offset": settings.sample_offset}
 
 
-def prepare(input: torch.Tensor, p: float, train: bool) -> tuple[Arguments, Options] | None:
-    """Where nothing is dropped, PyTorch returns the input itself and draws nothing."""
+def if_dropping(input: torch.Tensor, p: float, train: bool) -> Prepared:
+    """If it is training, and `p` is not 0.
+
+    Otherwise PyTorch returns the input itself, and draws nothing.
+    """
     return ((input, p), _stream("dropout")) if train and probability("dropout", p) else None
 
 
-def of_channels(input: Tensor, p: float, **stream: Any) -> Tensor:
-    if input.ndim < 2:
-        raise ValueError(f"feature_dropout: input {input.shape} has no channel axis. Pass (N, C, ...).")
-    function = {2: F.dropout, 3: F.dropout1d, 4: F.dropout2d, 5: F.dropout3d}.get(input.ndim)
-    return function(input, p, **stream) if function else F.dropout1d(input.flatten(2), p, **stream).reshape(input.shape)
-
-
-def prepare_attention(
+def if_ungrouped(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -48,15 +41,9 @@ def prepare_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> tuple[Arguments, Options] | None:
+) -> Prepared:
+    """Unless `enable_gqa` is set."""
     if enable_gqa:
         return None
     stream = _stream("scaled_dot_product_attention") if dropout_p else {}
-    return (query, key, value, attn_mask, dropout_p, is_causal, scale), stream
-
-
-def attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, causal: bool, scale: float, **stream: Any
-) -> Tensor:
-    weights = _composed.attention_weights(query, key, mask, causal, scale)
-    return (F.dropout(weights, p, **stream) if p else weights) @ value
+    return (query, key, value, attn_mask, dropout_p, is_causal), {"scale": scale, **stream}

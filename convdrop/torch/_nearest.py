@@ -7,13 +7,12 @@ import numpy as np
 import torch
 
 from convdrop._backend import StandardFloatMode
-from convdrop._tensor import Tensor
 
 # In two dimensions, PyTorch takes a row-major input to another kernel when its result's sides add up to at most this.
 _SMALL_RESULT = 128
 
 
-class Axis(NamedTuple):
+class ResizedAxis(NamedTuple):
     before: int
     after: int
     scale_factor: float | None
@@ -24,7 +23,7 @@ class Axis(NamedTuple):
         return factor if not rest and self.scale_factor in (None, factor) else None
 
 
-def axes_of(input: torch.Tensor, output_size: Any, *scales: Any) -> list[Axis] | None:
+def axes_of(input: torch.Tensor, output_size: Any, *scales: Any) -> list[ResizedAxis] | None:
     """From the arguments of either overload. None if PyTorch would refuse them, or the input is empty."""
     before = input.shape[2:]
     if len(scales) == 1 and isinstance(scales[0], Sequence):
@@ -36,10 +35,10 @@ def axes_of(input: torch.Tensor, output_size: Any, *scales: Any) -> list[Axis] |
     if not sizes or len(sizes) != len(before) or min(sizes) < 1 or not input.numel():
         return None
     factors = [scale if scale and scale > 0 else None for scale in (*scales, *[None] * len(before))]
-    return [Axis(*each) for each in zip(before, sizes, factors, strict=False)]
+    return [ResizedAxis(*each) for each in zip(before, sizes, factors, strict=False)]
 
 
-def sources(input: torch.Tensor, axes: list[Axis]) -> list[torch.Tensor]:
+def sources(input: torch.Tensor, axes: list[ResizedAxis]) -> list[torch.Tensor]:
     """For each axis, the index that each element of the result is read from: PyTorch's, for a row-major input."""
     is_small = len(axes) == 2 and sum(axis.after for axis in axes) <= _SMALL_RESULT
     real = np.float64 if input.dtype is torch.float64 and not is_small else np.float32
@@ -51,12 +50,6 @@ def sources(input: torch.Tensor, axes: list[Axis]) -> list[torch.Tensor]:
             places = (np.arange(after).astype(real) * scale).astype(np.float32)
         found.append(torch.from_numpy(np.minimum(places.astype(np.int64), before - 1)).to(input.device))
     return found
-
-
-def selected(input: Tensor, *indices: Tensor) -> Tensor:
-    for axis, chosen in enumerate(indices, 2):
-        input = input[(slice(None),) * axis + (chosen,)]
-    return input
 
 
 def memory_format_of(input: torch.Tensor) -> torch.memory_format:

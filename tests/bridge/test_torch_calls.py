@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import convdrop.torch as bridge
-from test_torch_routes import CASES, IMAGE, ROWS, as_tuple
+from routed_calls import CASES, IMAGE, ROWS, as_tuple
 from torch_cases import assert_identical, leaf, normal, uncovered
 
 aten = torch.ops.aten

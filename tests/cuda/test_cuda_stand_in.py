@@ -14,7 +14,7 @@ from devices import HOSTCUDA, queue_of
 
 pytestmark = [pytest.mark.stand_in, pytest.mark.usefixtures("cuda")]
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 ASAN, REVERSED = {"HOSTCUDA_ASAN": "1"}, {"HOSTCUDA_REVERSE": "1"}
 
 
@@ -33,7 +33,7 @@ def test_the_kernels_pass_sanitized_in_reversed_order_with_the_pool_off():
         "-qs",
         "-p",
         "no:cacheprovider",
-        TESTS / "test_cuda_kernels.py",
+        TESTS / "cuda/test_cuda_kernels.py",
         CONVDROP_CUDA_POOL="0",
         CONVDROP_REQUIRE_CUDA="1",
         **ASAN,
@@ -59,7 +59,7 @@ def test_the_kernels_pass_sanitized_in_reversed_order_with_the_pool_off():
     ],
 )
 def test_planted_faults_are_caught(kernel, mode, sign):
-    result = on_stand_in(TESTS / "planted_faults.py", kernel, **mode)
+    result = on_stand_in(TESTS / "support/planted_faults.py", kernel, **mode)
     if sign in ("right", "wrong"):
         assert result.stdout == f"{sign}\n", result.stderr
     else:

@@ -1,13 +1,14 @@
 """Activation functions."""
 
+from collections.abc import Callable
 from typing import Any
 
-from convdrop._core.arguments import choice, flag, real
+from convdrop._core.arguments import axis, choice, flag, number, real
 from convdrop._functions import reductions
 from convdrop._functions.operands import as_floats, as_tensor
 from convdrop._ops import activation as ops
-from convdrop._ops.inplace import update
-from convdrop._ops.views import reshape
+from convdrop._ops.inplace import check_writable, copy_into, update
+from convdrop._ops.views import clone, reshape
 from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
@@ -18,6 +19,26 @@ def relu(input: Same, inplace: bool = False) -> Same:
     """Each element that is positive or NaN, and 0 for the rest."""
     x = as_tensor("relu", "input", input)
     return returned(x.relu_() if flag("relu", "inplace", inplace) else x.relu(), input, overwritten=inplace)
+
+
+def _clamped(call: str, input: Same, low: float, high: float, inplace: bool) -> Same:
+    x = as_floats(call, "input", input)
+    in_place = flag(call, "inplace", inplace)
+    result = update(call, ops.hardtanh, x, low, high) if in_place else ops.hardtanh(x, low, high)
+    return returned(result, input, overwritten=in_place)
+
+
+@cached
+def hardtanh(input: Same, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Same:
+    """Each element, clamped. Unlike that of `clamp`, the gradient is 0 on the bounds."""
+    bounds = number("hardtanh", "min_val", min_val), number("hardtanh", "max_val", max_val)
+    return _clamped("hardtanh", input, *bounds, inplace)
+
+
+@cached
+def relu6(input: Same, inplace: bool = False) -> Same:
+    """`hardtanh` between 0 and 6."""
+    return _clamped("relu6", input, 0, 6, inplace)
 
 
 @cached
@@ -76,6 +97,62 @@ def sigmoid(input: Same) -> Same:
 def tanh(input: Same) -> Same:
     """The hyperbolic tangent of each element."""
     return returned(as_tensor("tanh", "input", input).tanh(), input)
+
+
+def _composed(call: str, function: Callable[[Tensor], Tensor], input: Same, inplace: bool) -> Same:
+    x = as_floats(call, "input", input)
+    if not flag(call, "inplace", inplace):
+        return returned(function(x), input)
+    # The derivative needs the values that are about to be overwritten.
+    copy_into(call, x, function(clone(x) if check_writable(call, x) else x))
+    return input
+
+
+@cached
+def hardsigmoid(input: Same, inplace: bool = False) -> Same:
+    """`relu6(x + 3) / 6`."""
+    return _composed("hardsigmoid", ops.hardsigmoid, input, inplace)
+
+
+@cached
+def hardswish(input: Same, inplace: bool = False) -> Same:
+    """`x * hardsigmoid(x)`."""
+    return _composed("hardswish", ops.hardswish, input, inplace)
+
+
+@cached
+def silu(input: Same, inplace: bool = False) -> Same:
+    """`x * sigmoid(x)`."""
+    return _composed("silu", ops.silu, input, inplace)
+
+
+@cached
+def mish(input: Same, inplace: bool = False) -> Same:
+    """`x * tanh(softplus(x))`."""
+    return _composed("mish", ops.mish, input, inplace)
+
+
+@cached
+def selu(input: Same, inplace: bool = False) -> Same:
+    """`elu`, with the alpha and the scale that keep a mean of 0 and a variance of 1."""
+    return _composed("selu", ops.selu, input, inplace)
+
+
+@cached
+def logsigmoid(input: Same) -> Same:
+    """The logarithm of `sigmoid`, without its underflow."""
+    return returned(ops.logsigmoid(as_floats("logsigmoid", "input", input)), input)
+
+
+@cached
+def glu(input: Same, dim: int = -1) -> Same:
+    """The first half along `dim`, times the sigmoid of the second."""
+    x = as_floats("glu", "input", input)
+    along = axis("glu", dim, x.ndim)
+    if not x.shape or x.shape[along] % 2:
+        raise ValueError(f"glu: axis {dim} of input {x.shape} cannot be halved. Pass one of even size.")
+    values, gates = x.chunk(2, along)
+    return returned(values * gates.sigmoid(), input)
 
 
 @cached

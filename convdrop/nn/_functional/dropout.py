@@ -35,9 +35,10 @@ def _channel_axes(call: str, rank: int, shape: tuple[int, ...]) -> int:
     raise ValueError(f"{call}: input {shape} has {len(shape)} axes. Pass {accepted}.")
 
 
-def _drop(
+def drop(
     call: str, rank: int, input: Same, p: float, training: bool, inplace: bool, generator: object, sample_offset: int
 ) -> Same:
+    """Drops whole channels of `rank` spatial axes, or with `rank=0` single elements."""
     x, p, source = as_floats(call, "input", input), probability(call, p), _random.resolve(call, generator)
     training, inplace = flag(call, "training", training), flag(call, "inplace", inplace)
     drawn_axes = _channel_axes(call, rank, x.shape) if rank else x.ndim
@@ -72,7 +73,7 @@ def dropout(
     The mask depends only on the generator and the logical index. A shard that starts `sample_offset` samples into
     a batch draws what it would in the whole batch. Unless `training`, the input itself is returned.
     """
-    return _drop("dropout", 0, input, p, training, inplace, generator, sample_offset)
+    return drop("dropout", 0, input, p, training, inplace, generator, sample_offset)
 
 
 def dropout1d(
@@ -84,7 +85,7 @@ def dropout1d(
     sample_offset: int = 0,
 ) -> Same:
     """`dropout` of whole channels of (N, C, L) or (C, L)."""
-    return _drop("dropout1d", 1, input, p, training, inplace, generator, sample_offset)
+    return drop("dropout1d", 1, input, p, training, inplace, generator, sample_offset)
 
 
 def dropout2d(
@@ -96,7 +97,7 @@ def dropout2d(
     sample_offset: int = 0,
 ) -> Same:
     """`dropout` of whole channels of (N, C, H, W)."""
-    return _drop("dropout2d", 2, input, p, training, inplace, generator, sample_offset)
+    return drop("dropout2d", 2, input, p, training, inplace, generator, sample_offset)
 
 
 def dropout3d(
@@ -108,4 +109,19 @@ def dropout3d(
     sample_offset: int = 0,
 ) -> Same:
     """`dropout` of whole channels of (N, C, D, H, W) or (C, D, H, W)."""
-    return _drop("dropout3d", 3, input, p, training, inplace, generator, sample_offset)
+    return drop("dropout3d", 3, input, p, training, inplace, generator, sample_offset)
+
+
+def feature_dropout(
+    input: Same,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    generator: Generator | None = None,
+    sample_offset: int = 0,
+) -> Same:
+    """`dropout` of whole channels of (N, C, ...), with any number of further axes."""
+    shape = as_floats("feature_dropout", "input", input).shape
+    if len(shape) < 2:
+        raise ValueError(f"feature_dropout: input {shape} has no channel axis. Pass (N, C, ...).")
+    return drop("feature_dropout", len(shape) - 2, input, p, training, inplace, generator, sample_offset)

@@ -4,12 +4,12 @@ from math import inf
 
 from convdrop._backend import StandardFloatMode
 from convdrop._core import layout
-from convdrop._core.arguments import choice, integer, real
+from convdrop._core.arguments import choice, integer, number, real
 from convdrop._core.dtypes import int64, uint8
 from convdrop._functions.arithmetic import where
 from convdrop._functions.operands import as_floats, as_tensor, promoted
 from convdrop._ops import activation, moments, selection
-from convdrop._ops.arithmetic import absorbing_mul
+from convdrop._ops.arithmetic import absorbing_mul, absorbing_square
 from convdrop._ops.operands import check_same_device
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
@@ -48,6 +48,44 @@ def mse_loss(input: Same, target: Operand, *, reduction: str = "mean") -> Same:
     errors = x - y
     loss = moments.mean_square(errors) if reduction == "mean" else _reduced(errors.square(), reduction)
     return returned(loss, input, target)
+
+
+def _broadcasting_scores(call: str, input: object, target: object, reduction: str) -> tuple[Tensor, Tensor]:
+    """Either may hold integers, as long as the other holds floats."""
+    choice(call, "reduction", reduction, REDUCTIONS)
+    x, y = as_tensor(call, "input", input), as_tensor(call, "target", target)
+    if not y.is_floating_point():
+        as_floats(call, "input", x)
+    check_same_device(call, "input", x, "target", y)
+    layout.broadcast_shapes(call, x.shape, y.shape)
+    return x, y
+
+
+def l1_loss(input: Same, target: Operand, *, reduction: str = "mean") -> Same:
+    """The sizes of the differences. The shapes broadcast."""
+    x, y = _broadcasting_scores("l1_loss", input, target, reduction)
+    return returned(_reduced((x - y).abs(), reduction), input, target)
+
+
+def _huber(x: Tensor, y: Tensor, delta: float) -> Tensor:
+    size = (x - y).abs()
+    near, error = size < delta, x - y
+    return where(near, absorbing_square(error, error) * 0.5, (size - delta / 2) * delta)
+
+
+def huber_loss(input: Same, target: Operand, *, reduction: str = "mean", delta: float = 1.0) -> Same:
+    """Half the square of a difference below `delta`, and a line of slope `delta` from there on."""
+    x, y = _broadcasting_scores("huber_loss", input, target, reduction)
+    if not number("huber_loss", "delta", delta) > 0:
+        raise ValueError(f"huber_loss: delta={delta} is out of range. Pass a positive one.")
+    return returned(_reduced(_huber(x, y, real("huber_loss", "delta", delta)), reduction), input, target)
+
+
+def smooth_l1_loss(input: Same, target: Operand, *, reduction: str = "mean", beta: float = 1.0) -> Same:
+    """`huber_loss` with `delta=beta`, divided by `beta`. At 0 it is `l1_loss`."""
+    x, y = _broadcasting_scores("smooth_l1_loss", input, target, reduction)
+    beta = real("smooth_l1_loss", "beta", beta, 0)
+    return returned(_reduced(_huber(x, y, beta) / beta if beta else (x - y).abs(), reduction), input, target)
 
 
 def binary_cross_entropy_with_logits(

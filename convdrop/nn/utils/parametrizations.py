@@ -3,8 +3,8 @@
 from typing import Any, TypeVar
 
 from convdrop._core.arguments import axis
-from convdrop._functions.reductions import with_length
 from convdrop._tensor import Tensor
+from convdrop.nn._functional import normalization
 from convdrop.nn._module import Module
 from convdrop.nn.parameter import Parameter
 
@@ -23,15 +23,12 @@ class _WeightNorm(Module):
         self.original0 = Parameter(self._length(weight.detach()), weight.requires_grad)
         self.original1 = Parameter(weight, weight.requires_grad)
 
-    def _others(self, weight: Tensor) -> tuple[int, ...]:
-        return tuple([at for at in range(weight.ndim) if at != self._dim])
-
     def _length(self, weight: Tensor) -> Tensor:
-        others = self._others(weight)
+        others = normalization.axes_of_one_norm(self._dim, weight.ndim)
         return weight.norm(2, others, keepdim=self._dim is not None) if others else weight.abs()
 
     def forward(self) -> Tensor:
-        return with_length("weight_norm", self.original1, self.original0, self._others(self.original1))
+        return normalization.weight_norm(self.original1, self.original0, self._dim)
 
     def _respell(self, state: dict[str, Any], prefix: str) -> None:
         older = prefix.removesuffix(f"parametrizations.{self._name}.") + self._name

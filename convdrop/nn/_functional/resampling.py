@@ -1,0 +1,42 @@
+"""Nearest-neighbour resampling of (N, C, ...). An element's gradient is the sum over its copies."""
+
+from collections.abc import Sequence
+from math import prod
+
+from convdrop._core.arguments import check_elements, integers, per_axis
+from convdrop._core.dtypes import int64
+from convdrop._functions.operands import as_tensor
+from convdrop._ops.operands import check_same_device
+from convdrop._tensor import Tensor
+from convdrop.nn._functional.operands import Operand, Same, returned
+
+
+def _input(call: str, input: object) -> Tensor:
+    x = as_tensor(call, "input", input)
+    if x.ndim < 3:
+        raise ValueError(f"{call}: input {x.shape} has no spatial axis. Pass (N, C, ...).")
+    return x
+
+
+def upsample_nearest(input: Same, scale_factor: int | Sequence[int]) -> Same:
+    """Repeats each element a whole number of times along each spatial axis."""
+    call, x = "upsample_nearest", _input("upsample_nearest", input)
+    factors = per_axis(call, "scale_factor", integers(call, "scale_factor", scale_factor), x.ndim - 2, 1)
+    leading, pairs = x.shape[:2], list(zip(x.shape[2:], factors, strict=True))
+    shape = (*leading, *map(prod, pairs))
+    check_elements(call, shape)
+    spread = x.reshape(*leading, *[each for size, _ in pairs for each in (size, 1)])
+    return returned(spread.expand(*leading, *[each for pair in pairs for each in pair]).reshape(shape), input)
+
+
+def resample_nearest(input: Same, *sources: Operand) -> Same:
+    """For each spatial axis, `sources` has a vector: the index that each element of the result is read from."""
+    call, x = "resample_nearest", _input("resample_nearest", input)
+    vectors = [as_tensor(call, "each of sources", each) for each in sources]
+    if len(vectors) != x.ndim - 2 or any(each.ndim != 1 or each.dtype is not int64 for each in vectors):
+        given = [(each.shape, str(each.dtype)) for each in vectors]
+        raise ValueError(f"{call}: sources {given} do not fit input {x.shape}. Pass {x.ndim - 2} vectors of int64.")
+    for axis, indices in enumerate(vectors, 2):
+        check_same_device(call, "input", x, "a source", indices)
+        x = x[(slice(None),) * axis + (indices,)]
+    return returned(x, input, *sources)
