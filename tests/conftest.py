@@ -6,7 +6,7 @@ import convdrop as cd
 from convdrop._backend import HOST
 from convdrop._backend.cpu import CpuBackend
 from convdrop._backend.cuda import devices as cuda_devices
-from convdrop._backend.cuda.tiles import Budget
+from convdrop._backend.cuda.launch import Budget
 from convdrop._backend.protocol import Device
 from convdrop._native import runtime
 from devices import is_stand_in

@@ -10,8 +10,8 @@ import pytest
 from convdrop._backend.cuda import source
 
 OF_INTEGERS = {
-    "int64_t": ["elementwise", "reduce", "pairwise", "pool", "indexing", "sort"],
-    "uint8_t": ["elementwise", "indexing"],
+    "int64_t": ["ops/elementwise", "ops/reduce", "common/pairwise", "ops/pool", "ops/indexing", "ops/sort"],
+    "uint8_t": ["ops/elementwise", "ops/indexing"],
 }
 
 
@@ -45,7 +45,7 @@ def forbidden(ptx):
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90"])
 @pytest.mark.parametrize("element", ["float", "double", *OF_INTEGERS])
 def test_every_kernel_compiles_cleanly(nvcc, element, architecture):
-    modules = OF_INTEGERS.get(element) or sorted(path.stem for path in source.KERNELS.glob("*.cu"))
+    modules = OF_INTEGERS.get(element) or source.all_modules()
     ptx, report = nvcc(source.program(element, *modules), architecture)
     assert not forbidden(ptx)
     usage = re.findall(r"Function properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores", report)

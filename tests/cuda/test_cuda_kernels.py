@@ -26,8 +26,9 @@ from cases import (
     special_operands,
 )
 from convdrop._array import summed
+from convdrop._backend.cuda.conv.micro_kernel import TILES
+from convdrop._backend.cuda.launch import Budget
 from convdrop._backend.cuda.queue import Queue
-from convdrop._backend.cuda.tiles import TILES, Budget
 from convdrop._backend.protocol import Span
 from devices import on, queue_of, tensor_on
 
@@ -53,7 +54,7 @@ def launched(cuda, monkeypatch):
 
 
 def force(device, rng, kernel=None):
-    """With limits so small that a quick case takes several launches, and its chunks several workspaces."""
+    """With limits so small that a quick case takes several launches, and its chunks several rounds of scratch."""
     queue_of(device).budget = Budget(pick(rng, [3, 2**31 - 1]), pick(rng, [1, 5000, 1 << 20]), kernel)
 
 
@@ -129,11 +130,11 @@ def test_extreme_arguments_in_any_kernel(cuda, dtype, seeds):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("workspace", [1, 1000, 1 << 20])
-def test_chunks_merge_in_one_order_in_any_workspace(cuda, dtype, workspace):
+@pytest.mark.parametrize("scratch", [1, 1000, 1 << 20])
+def test_chunks_merge_in_one_order_in_any_scratch(cuda, dtype, scratch):
     layer = Layer.of(3, 1, 2, (23_000,), 2)
     x, _, g = layer.operands(np.random.default_rng(0), dtype)
-    queue_of(cuda).budget = Budget(workspace=workspace)
+    queue_of(cuda).budget = Budget(scratch=scratch)
     assert_same_bits(layer.weight_grad(on(cuda, x), on(cuda, g)), reference.conv_weight_grad(layer, x, g))
 
 

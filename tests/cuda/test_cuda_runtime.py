@@ -243,6 +243,6 @@ def test_a_compiler_that_fails_is_quoted(cuda, tmp_path):
     )
     (tmp_path / "nvcc").chmod(0o755)
     result = python("-c", DRAW, PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}", XDG_CACHE_HOME=str(tmp_path))
-    assert "could not compile dropout.cu" in result.stderr
+    assert "could not compile ops/dropout.cu" in result.stderr
     assert "no such architecture" in result.stderr
     assert not list(tmp_path.glob("convdrop/kernels/*"))

@@ -11,7 +11,7 @@ import convdrop.nn.functional as F
 import reference
 from cases import Layer, assert_same_bits
 from convdrop._backend.cuda import queue
-from convdrop._backend.cuda.tiles import Budget
+from convdrop._backend.cuda.launch import Budget
 from devices import Foreign, is_stand_in, on, queue_of
 
 SAMPLE = 2**13
@@ -66,7 +66,7 @@ def test_dropout_and_arithmetic(roomy, order):
 @pytest.mark.parametrize(("kernel", "taps"), [("32x32", 5), ("direct", 17), ("depthwise", 17)])
 def test_weight_gradient(roomy, kernel, taps):
     """Only the last sample has a gradient. Skipped blocks leave zeros, as the stand-in's large allocations start."""
-    queue_of(roomy).budget = Budget(workspace=1 << 30, kernel=kernel)
+    queue_of(roomy).budget = Budget(scratch=1 << 30, kernel=kernel)
     layer = Layer.of(1, 1, 1, (SAMPLE,), taps, padding=taps // 2)
     x, _, g = layer.operands(np.random.default_rng(0), np.float32)
     gradients = cd.zeros(BATCH, 1, SAMPLE, device=roomy)

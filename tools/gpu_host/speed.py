@@ -19,7 +19,8 @@ from workloads import LAYOUTS, PASSES, Layer, load_layers, operand
 
 import convdrop as cd
 from convdrop._backend import backend_for
-from convdrop._backend.cuda.tiles import TILES, Budget
+from convdrop._backend.cuda.conv.micro_kernel import TILES
+from convdrop._backend.cuda.launch import Budget
 
 Call = Callable[[], Any]
 KERNELS = [*(tile.name for tile in TILES[4]), "direct", "depthwise"]

@@ -3,7 +3,8 @@
 import ctypes
 from collections.abc import Sequence
 
-from convdrop._backend.cuda import conv, dropout, elementwise, indexing, pool, reduce, weight_grad
+from convdrop._backend.cuda.conv import convolution, weight_grad
+from convdrop._backend.cuda.ops import dropout, elementwise, indexing, pool, reduce
 from convdrop._backend.cuda.queue import Queue
 from convdrop._backend.protocol import Draw, Mask, Memory, Operand, PoolMode
 from convdrop._core.dtypes import DType
@@ -73,10 +74,10 @@ class CudaBackend:
         indexing.argsort(self.queue, keys.dtype, out.address, keys.address, *keys.shape)
 
     def conv_forward(self, y: Operand, x: Operand, w: Operand, bias: Operand | None, geometry: Geometry) -> None:
-        conv.convolve(self.queue, True, x, w, y, bias, geometry)
+        convolution.convolve(self.queue, True, x, w, y, bias, geometry)
 
     def conv_input_grad(self, x: Operand, y: Operand, w: Operand, bias: Operand | None, geometry: Geometry) -> None:
-        conv.convolve(self.queue, False, x, w, y, bias, geometry)
+        convolution.convolve(self.queue, False, x, w, y, bias, geometry)
 
     def conv_weight_grad(self, w: Operand, x: Operand, y: Operand, geometry: Geometry) -> None:
         weight_grad.weight_grad(self.queue, w, x, y, geometry)

@@ -36,7 +36,7 @@ def load(module: str, element: str, architecture: str) -> Any:
     # PyCUDA writes its cache in place, where another process could read half a file. So each program has a folder,
     # which is filled under another name. The key holds all that PyCUDA's own does, so a finished folder is only read.
     key = "\0".join((text, *source.FLAGS, architecture, compiler.get_nvcc_version(nvcc), str(compiler.__file__)))
-    finished = cache_folder() / f"{module}-{element}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+    finished = cache_folder() / f"{Path(module).name}-{element}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
     if os.path.isdir(finished):
         with suppress(pycuda.Error, OSError):
             return through(finished)

@@ -18,11 +18,11 @@ started: dict[int, CudaBackend] = {}
 _starting = threading.Lock()
 
 
-class _Selection(threading.local):
+class _CurrentDevice(threading.local):
     index = 0
 
 
-selection = _Selection()
+selection = _CurrentDevice()
 
 
 def count() -> int:

@@ -33,7 +33,7 @@ class _Lease(ref[Allocation]):
     address: int
 
 
-class Pool:
+class DevicePool:
     """It takes no lock: an allocation may be collected in the middle of any call, and each step here is atomic."""
 
     def __init__(self, context: Context) -> None:

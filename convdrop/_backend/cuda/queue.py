@@ -5,9 +5,8 @@ from typing import Any
 
 from convdrop._backend.cuda import compiler, driver, source
 from convdrop._backend.cuda.context import Context
-from convdrop._backend.cuda.launch import Launch
-from convdrop._backend.cuda.memory import Pool
-from convdrop._backend.cuda.tiles import Budget
+from convdrop._backend.cuda.launch import Budget, Launch
+from convdrop._backend.cuda.memory import DevicePool
 from convdrop._core.dtypes import DType
 
 _loading = threading.Lock()
@@ -21,7 +20,7 @@ def grid_starts(blocks: int, limit: int) -> range:
 class Queue:
     def __init__(self, index: int) -> None:
         self.context = Context(index)
-        self.pool = Pool(self.context)
+        self.pool = DevicePool(self.context)
         self.budget = Budget()
         self._modules: dict[tuple[str, str], Any] = {}
         self._kernels: dict[tuple[str, str, DType], Any] = {}

@@ -5,10 +5,10 @@ import re
 from functools import cache
 from pathlib import Path
 
-from convdrop._backend.cuda.tiles import TILES
+from convdrop._backend.cuda.conv.micro_kernel import TILES
 from convdrop._core.layout import MAX_RANK
 
-THREADS = 256  # in a block, but for the tiles
+THREADS = 256  # in a block, except in the tiled kernels
 DROPOUT_QUADS = 2  # for each thread of dropout_rows
 MERGE_RADIX = 64
 PATCH_BYTES = 44 << 10
@@ -33,6 +33,7 @@ def check_environment() -> None:
 
 
 def _read(name: str) -> str:
+    """A `.cu` file is named by its path under gpu/, here and in an #include."""
     return ((KERNELS if name.endswith(".cu") else _PACKAGE / "include") / name).read_text()
 
 
@@ -47,6 +48,11 @@ def _expand(name: str, seen: set[str]) -> str:
         return f'{_expand(match[1], seen)}\n#line {following} "{name}"'
 
     return f'#line 1 "{name}"\n{_INCLUDE.sub(included, text)}'
+
+
+def all_modules() -> list[str]:
+    """Every file of gpu/, as `program` names it."""
+    return sorted(path.relative_to(KERNELS).with_suffix("").as_posix() for path in KERNELS.rglob("*.cu"))
 
 
 def program(element: str, *modules: str) -> str:
@@ -70,7 +76,7 @@ def program(element: str, *modules: str) -> str:
 
 @cache
 def operator_numbers() -> dict[str, int]:
-    """The rows of the elementwise table, which gpu/elementwise.cu numbers in the same order."""
+    """The rows of the elementwise table, which gpu/ops/elementwise.cu numbers in the same order."""
     names = re.findall(r"^\s*X\(k\w+, \w+, (\w+),", _read("elementwise.h"), re.MULTILINE)
     return {name: number for number, name in enumerate(names)}
 

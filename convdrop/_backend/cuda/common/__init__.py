@@ -1,0 +1,1 @@
+"""What the planners share, and the twins of gpu/common/."""

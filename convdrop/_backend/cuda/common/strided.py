@@ -1,0 +1,53 @@
+"""The fields of the structs in gpu/common/strided.cu: divisors and loop nests."""
+
+from collections.abc import Iterable, Sequence
+from math import prod
+from typing import NamedTuple
+
+from convdrop._backend.cuda.common.sizes import ceil_div
+from convdrop._backend.cuda.launch import Fields
+from convdrop._core.layout import MAX_RANK, Shape, Strides
+
+
+def divisors(*values: int) -> Fields:
+    fields: list[int] = []
+    for value in values:
+        shift = (value - 1).bit_length()
+        fields += value, (((1 << shift) - value) << 64) // value + 1, shift
+    return tuple(fields)
+
+
+class ThreadLoop(NamedTuple):
+    size: int
+    strides: Strides  # one for each operand
+
+
+def loops_over(shape: Shape, strides: Sequence[Strides], axes: Iterable[int]) -> list[ThreadLoop]:
+    """The fewest loops that visit `axes`. Both lists start with the innermost."""
+    loops: list[ThreadLoop] = []
+    for axis in axes:
+        steps = tuple([each[axis] for each in strides])
+        if loops and all(step == loops[-1].size * inner for step, inner in zip(steps, loops[-1].strides, strict=True)):
+            loops[-1] = ThreadLoop(loops[-1].size * shape[axis], loops[-1].strides)
+        elif shape[axis] > 1:
+            loops.append(ThreadLoop(shape[axis], steps))
+    return loops or [ThreadLoop(1, (0,) * len(strides))]
+
+
+def loops_in_memory_order(shape: Shape, strides: Sequence[Strides]) -> list[ThreadLoop]:
+    """Neighbouring threads then touch neighbouring elements of the first operand."""
+    return loops_over(shape, strides, sorted(range(len(shape)), key=lambda axis: abs(strides[0][axis])))
+
+
+def volume(loops: Iterable[ThreadLoop]) -> int:
+    return prod(loop.size for loop in loops)
+
+
+def nest(loops: Sequence[ThreadLoop], operands: int) -> Fields:
+    loops = [loop for loop in loops if loop.size > 1]
+    axes = [field for loop in loops for field in (*divisors(loop.size), *loop.strides)]
+    return volume(loops), len(loops), *axes, *(0,) * ((MAX_RANK - len(loops)) * (3 + operands))
+
+
+def quad_axis(loop: ThreadLoop) -> Fields:
+    return loop.size, *divisors(ceil_div(loop.size, 4)), *loop.strides

@@ -1,0 +1,45 @@
+"""Plans gpu/conv/depthwise_weight_grad.cu."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from convdrop._backend.cuda.common.sizes import ceil_div
+from convdrop._backend.cuda.common.strided import divisors
+from convdrop._backend.cuda.conv.chunks import WeightGradProblem
+from convdrop._backend.cuda.launch import Launch, words
+from convdrop._backend.cuda.source import PATCH_BYTES, THREADS
+
+
+class _PatchShape(NamedTuple):
+    chains: int
+    slab: int
+    groups: int
+    out_channels: int
+
+
+def _patch_options(problem: WeightGradProblem, itemsize: int) -> Iterator[_PatchShape]:
+    """For each length of slab, as many chains as the block's threads and shared memory allow."""
+    capacity, rows = PATCH_BYTES // itemsize, problem.taps * problem.channels
+    for slab in (problem.chunk >> halvings for halvings in range(5)):
+        x_elements, g_elements = problem.channels * (problem.span(slab) | 1), slab | 1
+        out_channels = min(problem.out_channels, THREADS // rows, (capacity - x_elements) // g_elements)
+        if out_channels > 0:
+            whole_groups = min(
+                problem.groups, THREADS // (rows * out_channels), capacity // (x_elements + out_channels * g_elements)
+            )
+            groups = whole_groups if out_channels == problem.out_channels else 1
+            yield _PatchShape(groups * out_channels * rows, slab, groups, out_channels)
+
+
+def plan(problem: WeightGradProblem, itemsize: int) -> Launch | None:
+    """For one chunk. None if not even one chain's operands fit in shared memory."""
+    # A shorter slab has capacity for more chains, but stages its overlap with the next more often.
+    best = max(_patch_options(problem, itemsize), key=lambda each: (min(each.chains, 96), each.slab), default=None)
+    if best is None:
+        return None
+    columns, groups = ceil_div(problem.out_channels, best.out_channels), ceil_div(problem.groups, best.groups)
+    counts = divisors(problem.taps * problem.channels, best.out_channels, columns, groups)
+    # Odd pitches spread the channels over the banks.
+    staging = best.groups, best.slab, problem.span(best.slab) | 1, best.slab | 1, problem.span(1)
+    fixed = words(*problem.fields(problem.channels), *counts, *staging)
+    return Launch("conv/depthwise_weight_grad", "chunk_patches", columns * groups, THREADS, fixed)

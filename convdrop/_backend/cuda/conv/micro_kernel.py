@@ -1,0 +1,57 @@
+"""The tile shapes of gpu/conv/micro_kernel.cu, and the choice among them. No choice changes a bit."""
+
+from typing import NamedTuple
+
+from convdrop._backend.cuda.common.sizes import ceil_div, round_up
+
+
+class BlockTile(NamedTuple):
+    """The fields are the parameters of the C++ template."""
+
+    rows: int
+    columns: int
+    depth: int
+    thread_rows: int
+    thread_columns: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.rows}x{self.columns}"
+
+    @property
+    def threads(self) -> int:
+        return self.rows * self.columns // (self.thread_rows * self.thread_columns)
+
+    def cycles(self, blocks: int, depth: int, multiprocessors: int) -> float:
+        """An estimate from instruction counts, for a multiprocessor that issues to four warps at a time."""
+        products = self.thread_rows * self.thread_columns
+        shared_loads, global_loads = self.thread_rows + self.thread_columns, (self.rows + self.columns) / self.threads
+        step = products + 1.5 * shared_loads + 8 * global_loads
+        warps = ceil_div(blocks, multiprocessors) * self.threads // 32
+        # A warp that is alone in its scheduler cannot hide its own waits.
+        return (round_up(depth, self.depth) * step + 300 + 10 * products) * max(warps / 4, 1.5)
+
+
+TILES = {
+    4: (
+        BlockTile(128, 64, 8, 8, 8),
+        BlockTile(64, 64, 16, 8, 4),
+        BlockTile(128, 32, 16, 8, 4),
+        BlockTile(32, 32, 32, 4, 4),
+    ),
+    8: (BlockTile(64, 64, 8, 8, 4), BlockTile(32, 32, 16, 4, 4)),
+}
+
+LARGEST_COORDINATE = 2**30  # tiles hold coordinates in 32 bits: see kNowhere
+
+
+def choose_tile(
+    itemsize: int, rows: int, columns: int, depth: int, products: int, multiprocessors: int, forced: str | None
+) -> BlockTile:
+    """For `products` matrices of `rows` by `columns`."""
+
+    def cost(tile: BlockTile) -> tuple[bool, float]:
+        blocks = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) * products
+        return tile.name != forced, tile.cycles(blocks, depth, multiprocessors)
+
+    return min(TILES[itemsize], key=cost)
