@@ -1,6 +1,7 @@
 """The manual's code runs, and its list of names is the public surface."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,14 @@ def test_every_public_name_is_in_the_manual():
     spans = [span for page in PAGES for span in re.findall(r"`([^`\n]+)`", page.read_text())]
     listed = {word.replace("Nd", f"{rank}d") for word in re.findall(r"\w+", " ".join(spans)) for rank in "123"}
     assert [name for name, _ in surface.everything() if name.rpartition(".")[2] not in listed] == []
+
+
+@pytest.mark.parametrize("name", ["api.md", "pytorch.md"])
+def test_the_tables_of_operations_are_those_of_the_code(name):
+    refreshed = runpy.run_path(str(ROOT / "tools/operation_tables.py"))["refreshed"]
+    text = (ROOT / "docs" / name).read_text()
+    assert refreshed(text) == text, "run python tools/operation_tables.py"
+    assert "`convNd`" in refreshed(text.replace("`convNd`", "`conv4d`")), "the page has lost its marked regions"
 
 
 def test_every_public_name_has_a_docstring():
