@@ -22,6 +22,7 @@ import toolkit  # noqa: E402
 # By the name to import. The host's own are used where it has them: its PyTorch was built for its NumPy.
 PACKAGES = {
     "numpy": "numpy",
+    "ml_dtypes": "ml_dtypes",
     "safetensors": "safetensors",
     "tqdm": "tqdm",
     "pytest": "pytest",
