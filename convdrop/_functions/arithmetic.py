@@ -22,10 +22,10 @@ if TYPE_CHECKING:
     from convdrop._tensor import Tensor
 
 # The operator and its operands: all that is needed to compute in place or out of place.
-Step = tuple[Operator, list[Any]]
+OperatorCall = tuple[Operator, list[Any]]
 
 
-def _run(step: Step) -> Tensor:
+def _run(step: OperatorCall) -> Tensor:
     result: Tensor = step[0](*step[1])
     return result
 
@@ -35,7 +35,7 @@ def refuse_bools(call: str, dtype: DType) -> None:
         raise TypeError(f"{call}: it is not defined on bool. Use ~, &, | or ^, or convert with .long().")
 
 
-def sum_step(call: str, input: Any, other: Any, alpha: Any, subtract: bool) -> Step:
+def sum_step(call: str, input: Any, other: Any, alpha: Any, subtract: bool) -> OperatorCall:
     dtype, operands = promoted(call, input, other)
     alpha = alpha if type(alpha) is int and alpha == 1 else number(call, "alpha", alpha)
     if alpha == 1 and dtype is bool_ and not subtract:

@@ -10,7 +10,7 @@ from convdrop import _random
 from convdrop._backend import StandardFloatMode
 from convdrop._core import dtypes
 from convdrop._core.arguments import real
-from convdrop._functions.arithmetic import Step, refuse_bools, sum_step
+from convdrop._functions.arithmetic import OperatorCall, refuse_bools, sum_step
 from convdrop._functions.operands import as_operand, is_tensor, promoted
 from convdrop._graph.variable import Variable
 from convdrop._ops import activation
@@ -59,7 +59,7 @@ def of(function: Callable[Concatenate[Tensor, Arguments], Tensor]) -> Callable[C
     return method
 
 
-def _update(call: str, target: Tensor, step: Step) -> Tensor:
+def _update(call: str, target: Tensor, step: OperatorCall) -> Tensor:
     operator, others = step[0], step[1][1:]
     first: Tensor = step[1][0]
     if first is target:

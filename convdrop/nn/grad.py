@@ -12,7 +12,7 @@ from convdrop._ops.conv import conv_input_grad, conv_weight_grad
 from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.conv import PerAxis
-from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
+from convdrop.nn._functional.operands import Same, TensorLike, as_partner, returned
 
 __all__ = ["conv1d_input", "conv1d_weight", "conv2d_input", "conv2d_weight", "conv3d_input", "conv3d_weight"]
 
@@ -36,7 +36,7 @@ def _batched(
     return geometry, g if g.ndim == rank + 2 else g.unsqueeze(0)
 
 
-def _input(grad_output: Same, weight: Operand, rank: int, input_size: Sequence[int], *arguments: Any) -> Same:
+def _input(grad_output: Same, weight: TensorLike, rank: int, input_size: Sequence[int], *arguments: Any) -> Same:
     call = f"conv{rank}d_input"
     shape, g = _shape(call, "input_size", input_size), as_floats(call, "grad_output", grad_output)
     w = as_partner(call, "weight", weight, "grad_output", g)
@@ -47,7 +47,7 @@ def _input(grad_output: Same, weight: Operand, rank: int, input_size: Sequence[i
     return returned(result, grad_output, weight)
 
 
-def _weight(input: Operand, grad_output: Same, rank: int, weight_size: Sequence[int], *arguments: Any) -> Same:
+def _weight(input: TensorLike, grad_output: Same, rank: int, weight_size: Sequence[int], *arguments: Any) -> Same:
     call = f"conv{rank}d_weight"
     shape, x = _shape(call, "weight_size", weight_size), as_floats(call, "input", input)
     geometry, g = _batched(
@@ -61,7 +61,7 @@ def _weight(input: Operand, grad_output: Same, rank: int, weight_size: Sequence[
 @cached
 def conv1d_input(
     input_size: Sequence[int],
-    weight: Operand,
+    weight: TensorLike,
     grad_output: Same,
     stride: PerAxis = 1,
     padding: PerAxis | str = 0,
@@ -74,7 +74,7 @@ def conv1d_input(
 
 @cached
 def conv1d_weight(
-    input: Operand,
+    input: TensorLike,
     weight_size: Sequence[int],
     grad_output: Same,
     stride: PerAxis = 1,
@@ -89,7 +89,7 @@ def conv1d_weight(
 @cached
 def conv2d_input(
     input_size: Sequence[int],
-    weight: Operand,
+    weight: TensorLike,
     grad_output: Same,
     stride: PerAxis = 1,
     padding: PerAxis | str = 0,
@@ -102,7 +102,7 @@ def conv2d_input(
 
 @cached
 def conv2d_weight(
-    input: Operand,
+    input: TensorLike,
     weight_size: Sequence[int],
     grad_output: Same,
     stride: PerAxis = 1,
@@ -117,7 +117,7 @@ def conv2d_weight(
 @cached
 def conv3d_input(
     input_size: Sequence[int],
-    weight: Operand,
+    weight: TensorLike,
     grad_output: Same,
     stride: PerAxis = 1,
     padding: PerAxis | str = 0,
@@ -130,7 +130,7 @@ def conv3d_input(
 
 @cached
 def conv3d_weight(
-    input: Operand,
+    input: TensorLike,
     weight_size: Sequence[int],
     grad_output: Same,
     stride: PerAxis = 1,

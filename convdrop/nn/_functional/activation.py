@@ -11,7 +11,7 @@ from convdrop._ops.inplace import check_writable, copy_into, update
 from convdrop._ops.views import clone, reshape
 from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
-from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
+from convdrop.nn._functional.operands import Same, TensorLike, as_partner, returned
 
 
 @cached
@@ -52,7 +52,7 @@ def leaky_relu(input: Same, negative_slope: float = 0.01, inplace: bool = False)
 
 
 @cached
-def prelu(input: Same, weight: Operand) -> Same:
+def prelu(input: Same, weight: TensorLike) -> Same:
     """`leaky_relu` with a learned slope: one in all, or one for each channel of axis 1."""
     x: Tensor = as_floats("prelu", "input", input)
     slopes, channels = as_partner("prelu", "weight", weight, "input", x), x.shape[1] if x.ndim > 1 else 1

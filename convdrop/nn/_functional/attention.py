@@ -13,7 +13,7 @@ from convdrop._ops.operands import check_same_device
 from convdrop._random import Generator
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.dropout import drop, probability
-from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
+from convdrop.nn._functional.operands import Same, TensorLike, as_partner, returned
 
 _CALL = "scaled_dot_product_attention"
 
@@ -49,9 +49,9 @@ def _weights(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, s
 
 def scaled_dot_product_attention(
     query: Same,
-    key: Operand,
-    value: Operand,
-    attn_mask: Operand | None = None,
+    key: TensorLike,
+    value: TensorLike,
+    attn_mask: TensorLike | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,

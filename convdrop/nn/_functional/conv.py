@@ -9,13 +9,13 @@ from convdrop._core.geometry import Geometry
 from convdrop._functions.operands import as_floats
 from convdrop._ops.conv import conv_forward, conv_input_grad
 from convdrop._program.calls import cached
-from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
+from convdrop.nn._functional.operands import Same, TensorLike, as_partner, returned
 
 PerAxis = int | Sequence[int]
 
 
 def _convolve(
-    input: Same, weight: Operand, bias: Operand | None, call: str, rank: int, which: ConvPass, *arguments: Any
+    input: Same, weight: TensorLike, bias: TensorLike | None, call: str, rank: int, which: ConvPass, *arguments: Any
 ) -> Same:
     x = as_floats(call, "input", input)
     w = as_partner(call, "weight", weight, "input", x)
@@ -34,8 +34,8 @@ def _convolve(
 @cached
 def conv1d(
     input: Same,
-    weight: Operand,
-    bias: Operand | None = None,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
     stride: PerAxis = 1,
     padding: PerAxis | str = 0,
     dilation: PerAxis = 1,
@@ -51,8 +51,8 @@ def conv1d(
 @cached
 def conv2d(
     input: Same,
-    weight: Operand,
-    bias: Operand | None = None,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
     stride: PerAxis = 1,
     padding: PerAxis | str = 0,
     dilation: PerAxis = 1,
@@ -68,8 +68,8 @@ def conv2d(
 @cached
 def conv3d(
     input: Same,
-    weight: Operand,
-    bias: Operand | None = None,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
     stride: PerAxis = 1,
     padding: PerAxis | str = 0,
     dilation: PerAxis = 1,
@@ -85,8 +85,8 @@ def conv3d(
 @cached
 def conv_transpose1d(
     input: Same,
-    weight: Operand,
-    bias: Operand | None = None,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
     stride: PerAxis = 1,
     padding: PerAxis = 0,
     output_padding: PerAxis = 0,
@@ -101,8 +101,8 @@ def conv_transpose1d(
 @cached
 def conv_transpose2d(
     input: Same,
-    weight: Operand,
-    bias: Operand | None = None,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
     stride: PerAxis = 1,
     padding: PerAxis = 0,
     output_padding: PerAxis = 0,
@@ -117,8 +117,8 @@ def conv_transpose2d(
 @cached
 def conv_transpose3d(
     input: Same,
-    weight: Operand,
-    bias: Operand | None = None,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
     stride: PerAxis = 1,
     padding: PerAxis = 0,
     output_padding: PerAxis = 0,

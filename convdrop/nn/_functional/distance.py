@@ -5,11 +5,11 @@ from convdrop._core.arguments import axis, real
 from convdrop._functions.operands import as_floats
 from convdrop._ops.operands import check_same_device
 from convdrop._program.calls import cached
-from convdrop.nn._functional.operands import Operand, Same, returned
+from convdrop.nn._functional.operands import Same, TensorLike, returned
 
 
 @cached
-def cosine_similarity(x1: Same, x2: Operand, dim: int = 1, eps: float = 1e-8) -> Same:
+def cosine_similarity(x1: Same, x2: TensorLike, dim: int = 1, eps: float = 1e-8) -> Same:
     """The dot products along `dim`, of vectors divided by their norms. A norm counts as at least `eps`."""
     call = "cosine_similarity"
     a, b = as_floats(call, "x1", x1), as_floats(call, "x2", x2)

@@ -9,11 +9,11 @@ from convdrop._ops import matmul
 from convdrop._ops.views import reshape
 from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
-from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
+from convdrop.nn._functional.operands import Same, TensorLike, as_partner, returned
 
 
 @cached
-def linear(input: Same, weight: Operand, bias: Operand | None = None) -> Same:
+def linear(input: Same, weight: TensorLike, bias: TensorLike | None = None) -> Same:
     """`input @ weight.T + bias`, for an input of (..., in_features) and a weight of (out_features, in_features)."""
     x: Tensor = as_floats("linear", "input", input)
     w = as_partner("linear", "weight", weight, "input", x)
@@ -31,7 +31,7 @@ def linear(input: Same, weight: Operand, bias: Operand | None = None) -> Same:
     return returned(reshape(rows, (*x.shape[:-1], w.shape[0])), input, weight, bias)
 
 
-def broadcasting_linear(input: Same, weight: Operand, bias: Operand | None = None) -> Same:
+def broadcasting_linear(input: Same, weight: TensorLike, bias: TensorLike | None = None) -> Same:
     """`linear`, where the weight may also be a vector, and the bias anything that broadcasts."""
     w, b = as_floats("linear", "weight", weight), None if bias is None else as_tensor("linear", "bias", bias)
     if w.ndim > 2 or (w.ndim == 2 and (b is None or b.shape == w.shape[:1])):

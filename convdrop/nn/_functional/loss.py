@@ -12,7 +12,7 @@ from convdrop._ops import activation, moments, selection
 from convdrop._ops.arithmetic import absorbing_mul, absorbing_square
 from convdrop._ops.operands import check_same_device
 from convdrop._tensor import Tensor
-from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
+from convdrop.nn._functional.operands import Same, TensorLike, as_partner, returned
 
 REDUCTIONS = ["mean", "sum", "none"]
 
@@ -41,7 +41,7 @@ def _check_same_shape(call: str, x: Tensor, y: Tensor) -> None:
         raise ValueError(f"{call}: input is {x.shape}, but target is {y.shape}. Make them equal with view or expand.")
 
 
-def mse_loss(input: Same, target: Operand, *, reduction: str = "mean") -> Same:
+def mse_loss(input: Same, target: TensorLike, *, reduction: str = "mean") -> Same:
     """The squared differences. The shapes must be equal."""
     x, y = _scores("mse_loss", input, target, reduction)
     _check_same_shape("mse_loss", x, y)
@@ -61,7 +61,7 @@ def _broadcasting_scores(call: str, input: object, target: object, reduction: st
     return x, y
 
 
-def l1_loss(input: Same, target: Operand, *, reduction: str = "mean") -> Same:
+def l1_loss(input: Same, target: TensorLike, *, reduction: str = "mean") -> Same:
     """The sizes of the differences. The shapes broadcast."""
     x, y = _broadcasting_scores("l1_loss", input, target, reduction)
     return returned(_reduced((x - y).abs(), reduction), input, target)
@@ -73,7 +73,7 @@ def _huber(x: Tensor, y: Tensor, delta: float) -> Tensor:
     return where(near, absorbing_square(error, error) * 0.5, (size - delta / 2) * delta)
 
 
-def huber_loss(input: Same, target: Operand, *, reduction: str = "mean", delta: float = 1.0) -> Same:
+def huber_loss(input: Same, target: TensorLike, *, reduction: str = "mean", delta: float = 1.0) -> Same:
     """Half the square of a difference below `delta`, and a line of slope `delta` from there on."""
     x, y = _broadcasting_scores("huber_loss", input, target, reduction)
     if not number("huber_loss", "delta", delta) > 0:
@@ -81,7 +81,7 @@ def huber_loss(input: Same, target: Operand, *, reduction: str = "mean", delta: 
     return returned(_reduced(_huber(x, y, real("huber_loss", "delta", delta)), reduction), input, target)
 
 
-def smooth_l1_loss(input: Same, target: Operand, *, reduction: str = "mean", beta: float = 1.0) -> Same:
+def smooth_l1_loss(input: Same, target: TensorLike, *, reduction: str = "mean", beta: float = 1.0) -> Same:
     """`huber_loss` with `delta=beta`, divided by `beta`. At 0 it is `l1_loss`."""
     x, y = _broadcasting_scores("smooth_l1_loss", input, target, reduction)
     beta = real("smooth_l1_loss", "beta", beta, 0)
@@ -90,18 +90,18 @@ def smooth_l1_loss(input: Same, target: Operand, *, reduction: str = "mean", bet
 
 def binary_cross_entropy_with_logits(
     input: Same,
-    target: Operand,
-    weight: Operand | None = None,
+    target: TensorLike,
+    weight: TensorLike | None = None,
     *,
     reduction: str = "mean",
-    pos_weight: Operand | None = None,
+    pos_weight: TensorLike | None = None,
 ) -> Same:
     """The cross entropy between `sigmoid(input)` and the probabilities in `target`."""
     call = "binary_cross_entropy_with_logits"
     x, y = _scores(call, input, target, reduction)
     _check_same_shape(call, x, as_floats(call, "target", y))
 
-    def weighted(losses: Tensor, name: str, factor: Operand | None) -> Tensor:
+    def weighted(losses: Tensor, name: str, factor: TensorLike | None) -> Tensor:
         if factor is None:
             return losses
         factor = as_tensor(call, name, factor)
@@ -116,7 +116,7 @@ def binary_cross_entropy_with_logits(
     return returned(_reduced(losses, reduction), input, target, weight, pos_weight)
 
 
-def _class_weights(call: str, x: Tensor, weight: Operand | None) -> tuple[int, Tensor | None]:
+def _class_weights(call: str, x: Tensor, weight: TensorLike | None) -> tuple[int, Tensor | None]:
     """The class axis, and the weights as a view along it."""
     if not x.shape:
         raise ValueError(f"{call}: the input has no class axis. Pass (N, C, ...) or (C,).")
@@ -130,7 +130,7 @@ def _class_weights(call: str, x: Tensor, weight: Operand | None) -> tuple[int, T
 
 
 def _of_labels(
-    call: str, logs: Tensor, y: Tensor, weight: Operand | None, ignore_index: int, reduction: str, smoothing: float
+    call: str, logs: Tensor, y: Tensor, weight: TensorLike | None, ignore_index: int, reduction: str, smoothing: float
 ) -> Tensor:
     axis, weights = _class_weights(call, logs, weight)
     classes, expected = logs.shape[axis], logs.shape[:axis] + logs.shape[axis + 1 :]
@@ -158,7 +158,12 @@ def _of_labels(
 
 
 def nll_loss(
-    input: Same, target: Operand, weight: Operand | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+    input: Same,
+    target: TensorLike,
+    weight: TensorLike | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
 ) -> Same:
     """Minus the log-probabilities in (N, C, ...) of the classes in `target`."""
     x, y = _scores("nll_loss", input, target, reduction)
@@ -167,8 +172,8 @@ def nll_loss(
 
 def cross_entropy(
     input: Same,
-    target: Operand,
-    weight: Operand | None = None,
+    target: TensorLike,
+    weight: TensorLike | None = None,
     *,
     ignore_index: int = -100,
     reduction: str = "mean",

@@ -17,7 +17,7 @@ from convdrop._ops.operands import check_same_device
 from convdrop._ops.views import reshape
 from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
-from convdrop.nn._functional.operands import Operand, Same, as_partner, returned
+from convdrop.nn._functional.operands import Same, TensorLike, as_partner, returned
 
 
 def _input(call: str, input: object) -> Tensor:
@@ -27,7 +27,7 @@ def _input(call: str, input: object) -> Tensor:
     return x
 
 
-def _per_channel(call: str, x: Tensor, **operands: Operand | None) -> list[Tensor | None]:
+def _per_channel(call: str, x: Tensor, **operands: TensorLike | None) -> list[Tensor | None]:
     found: list[Tensor | None] = []
     for name, operand in operands.items():
         vector = None if operand is None else as_partner(call, name, operand, "input", x)
@@ -43,10 +43,10 @@ def _per_channel(call: str, x: Tensor, **operands: Operand | None) -> list[Tenso
 @cached
 def batch_norm(
     input: Same,
-    running_mean: Operand | None,
-    running_var: Operand | None,
-    weight: Operand | None = None,
-    bias: Operand | None = None,
+    running_mean: TensorLike | None,
+    running_var: TensorLike | None,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
@@ -84,7 +84,7 @@ def batch_norm(
 
 @cached
 def group_norm(
-    input: Same, num_groups: int, weight: Operand | None = None, bias: Operand | None = None, eps: float = 1e-5
+    input: Same, num_groups: int, weight: TensorLike | None = None, bias: TensorLike | None = None, eps: float = 1e-5
 ) -> Same:
     """Normalises each sample of (N, C, ...) by its own moments, in `num_groups` groups of channels."""
     call, x = "group_norm", _input("group_norm", input)
@@ -100,10 +100,10 @@ def group_norm(
 @cached
 def instance_norm(
     input: Same,
-    running_mean: Operand | None = None,
-    running_var: Operand | None = None,
-    weight: Operand | None = None,
-    bias: Operand | None = None,
+    running_mean: TensorLike | None = None,
+    running_var: TensorLike | None = None,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
@@ -132,7 +132,7 @@ def instance_norm(
 
 
 def _trailing_axes(
-    call: str, x: Tensor, normalized_shape: int | Sequence[int], **affine: Operand | None
+    call: str, x: Tensor, normalized_shape: int | Sequence[int], **affine: TensorLike | None
 ) -> tuple[Shape, list[Tensor | None]]:
     """The axes that `normalized_shape` stands for, and the operands that must have that shape."""
     shape = integers(call, "normalized_shape", normalized_shape)
@@ -149,8 +149,8 @@ def _trailing_axes(
 def layer_norm(
     input: Same,
     normalized_shape: int | Sequence[int],
-    weight: Operand | None = None,
-    bias: Operand | None = None,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
     eps: float = 1e-5,
 ) -> Same:
     """Normalises over the last axes, whose sizes are `normalized_shape`."""
@@ -162,7 +162,7 @@ def layer_norm(
 
 @cached
 def rms_norm(
-    input: Same, normalized_shape: int | Sequence[int], weight: Operand | None = None, eps: float | None = None
+    input: Same, normalized_shape: int | Sequence[int], weight: TensorLike | None = None, eps: float | None = None
 ) -> Same:
     """Divides by the root mean square over the last axes. By default, `eps` is the dtype's machine epsilon."""
     call, x = "rms_norm", as_floats("rms_norm", "input", input)
@@ -178,7 +178,7 @@ def axes_of_one_norm(dim: int | None, rank: int) -> Shape:
     return tuple([at for at in range(rank) if at != kept])
 
 
-def weight_norm(v: Same, g: Operand, dim: int | None = 0) -> Same:
+def weight_norm(v: Same, g: TensorLike, dim: int | None = 0) -> Same:
     """`g * v / norm(v)`, with one norm for each index of `dim`, or with None one in all."""
     call = "weight_norm"
     direction, length = as_floats(call, "v", v), as_floats(call, "g", g)

@@ -8,7 +8,7 @@ from convdrop._functions.operands import as_floats
 from convdrop._ops.operands import check_same_kind
 from convdrop._tensor import Tensor
 
-Operand = Tensor | NDArray[Any]
+TensorLike = Tensor | NDArray[Any]
 # What a function returns when its other operands are of the same kind as its first.
 Same = TypeVar("Same", Tensor, NDArray[Any])
 

@@ -8,7 +8,7 @@ from convdrop._core.dtypes import int64
 from convdrop._functions.operands import as_tensor
 from convdrop._ops.operands import check_same_device
 from convdrop._tensor import Tensor
-from convdrop.nn._functional.operands import Operand, Same, returned
+from convdrop.nn._functional.operands import Same, TensorLike, returned
 
 
 def _input(call: str, input: object) -> Tensor:
@@ -29,7 +29,7 @@ def upsample_nearest(input: Same, scale_factor: int | Sequence[int]) -> Same:
     return returned(spread.expand(*leading, *[each for pair in pairs for each in pair]).reshape(shape), input)
 
 
-def resample_nearest(input: Same, *sources: Operand) -> Same:
+def resample_nearest(input: Same, *sources: TensorLike) -> Same:
     """For each spatial axis, `sources` has a vector: the index that each element of the result is read from."""
     call, x = "resample_nearest", _input("resample_nearest", input)
     vectors = [as_tensor(call, "each of sources", each) for each in sources]
