@@ -20,6 +20,10 @@ INCLUDE_DIRS = ["pyx/kernels", "convdrop/include"]
 # None of these may change a value. They follow the user's CXXFLAGS, and undo any that would.
 FLAGS = ["-std=c++17", "-g0", "-fno-fast-math", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
 KERNEL_FLAGS = ["-O3"]
+# The convolution kernels are vectorised and unrolled by hand, so these passes would only take time.
+CONV_FLAGS = ["-O2", "-fno-tree-vectorize"]
+CONV_GCC_FLAGS = ["-fno-code-hoisting", "-fno-crossjumping", "-fno-gcse", "-fno-ipa-icf", "-fno-schedule-insns2"]
+CONV_GCC_FLAGS += ["-fno-thread-jumps", "-fno-tree-pre", "-fno-tree-vrp"]
 # The Cython modules only compute indices. Vectorising their small structs stalls on store forwarding.
 MODULE_FLAGS = ["-O2", "-fno-tree-vectorize"]
 DIRECTIVES = {"language_level": 3, "cdivision": True, "auto_pickle": False, "binding": False}
@@ -72,9 +76,11 @@ class BuildWithKernels(build_ext):
     def build_extensions(self) -> None:
         isas, staged, openmp = chosen_isas(), staged_sources(), self.openmp_flag()
         kernel_sources = sorted(Path("pyx/kernels").rglob("*.cpp"))
+        conv_flags = [*CONV_FLAGS, *(CONV_GCC_FLAGS if self.accepts(CONV_GCC_FLAGS) else ())]
+        levels = {source: conv_flags if source.parent.name == "conv" else KERNEL_FLAGS for source in kernel_sources}
         with ThreadPoolExecutor(self.parallel or os.cpu_count()) as pool:
             kernels = [
-                pool.submit(self.compiled, source, [openmp, *KERNEL_FLAGS, *flags, "-include", f"isa/{isa}.h"])
+                pool.submit(self.compiled, source, [openmp, *levels[source], *flags, "-include", f"isa/{isa}.h"])
                 for isa, flags in isas.items()
                 for source in kernel_sources
             ]
@@ -91,6 +97,15 @@ class BuildWithKernels(build_ext):
             for extension, parts in zip(self.extensions, modules, strict=True):
                 objects, target = [part.result() for part in parts], self.get_ext_fullpath(extension.name)
                 self.compiler.link_shared_object(objects, target, extra_postargs=[openmp], target_lang="c++")
+
+    def accepts(self, flags: list[str]) -> bool:
+        probe = Path(self.build_temp, "empty.cpp")
+        probe.write_text("")
+        try:
+            self.compiler.compile([str(probe)], self.build_temp, extra_postargs=[*flags, "-Werror"])
+        except CompileError:
+            return False
+        return True
 
     def openmp_flag(self) -> str:
         probe = Path(self.build_temp, "probe.cpp")

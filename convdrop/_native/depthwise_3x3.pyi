@@ -1,5 +1,5 @@
 from convdrop._backend.cpu.planner import KernelCall
+from convdrop._native import conv_step
 
-class Runner:
+class Runner(conv_step.Runner):
     def __init__(self, call: KernelCall) -> None: ...
-    def run(self, out: int, source: int, weight: int, bias: int = ..., bias_stride: int = ...) -> bool: ...

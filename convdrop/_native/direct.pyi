@@ -1,7 +1,7 @@
 from convdrop._backend.cpu.planner import KernelCall
+from convdrop._native import conv_step
 
 MAX_OUT_CHANNELS: int
 
-class Runner:
+class Runner(conv_step.Runner):
     def __init__(self, call: KernelCall) -> None: ...
-    def run(self, out: int, source: int, weight: int, bias: int = ..., bias_stride: int = ...) -> bool: ...

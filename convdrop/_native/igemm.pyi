@@ -1,4 +1,5 @@
 from convdrop._backend.cpu.planner import KernelCall
+from convdrop._native import conv_step
 
 CHANNEL_LANES: int
 POINT_LANES: int
@@ -7,9 +8,10 @@ MASKED_LANES: int
 PREFETCH_PIECE_BYTES: int
 POINT_BYTES: int
 MASK_BYTES: int
+MAX_PACKED_WIDTH: int
+MAX_WIDE_PACKED_POINTS: int
 
 def bookkeeping_bytes(points: int, runs: int, masks: int) -> int: ...
 
-class Runner:
+class Runner(conv_step.Runner):
     def __init__(self, call: KernelCall) -> None: ...
-    def run(self, out: int, source: int, weight: int, bias: int = ..., bias_stride: int = ...) -> bool: ...

@@ -18,11 +18,11 @@ cdef extern from "conv/prefetch.h" namespace "convdrop" nogil:
         Stripe stripes[kMaxStripes]
 
 
-cdef inline void start_looking(Prefetch* ahead) noexcept nogil:
+cdef inline void clear_prefetches(Prefetch* ahead) noexcept nogil:
     ahead.next = ahead.end = ahead.stripes
     ahead.pieces = ahead.rate = ahead.credit = 0
 
 
-cdef void look_at(
+cdef void list_prefetches(
     Prefetch* ahead, int64_t most_pieces, const char* start, const int64_t* strides, const int64_t* sizes, int64_t steps
 ) noexcept nogil

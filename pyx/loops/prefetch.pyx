@@ -1,4 +1,4 @@
-"""Lists the memory of a worker's next task, for the micro-kernel to fetch while it works on this one."""
+"""Lists the memory of a worker's next task, for the micro-kernel to prefetch while it works on this one."""
 
 from libc.stdint cimport int64_t
 
@@ -6,10 +6,10 @@ from convdrop._native.kernels cimport Loop, ceil_div
 from convdrop._native.strided cimport Cursor, Nest, add_loop, advance, kAxes, order_by, seek
 
 
-cdef void look_at(
+cdef void list_prefetches(
     Prefetch* ahead, int64_t most_pieces, const char* start, const int64_t* strides, const int64_t* sizes, int64_t steps
 ) noexcept nogil:
-    """Adds a part of an operand, as far as there is room, and spreads the whole list over `steps` steps of a tile."""
+    """Adds a part of an operand, as far as the list has space, and spreads the whole list over `steps` steps of a tile."""
     cdef Nest nest
     cdef Cursor cursor
     cdef Loop rows

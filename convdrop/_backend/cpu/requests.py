@@ -1,44 +1,38 @@
-"""What the backend asks of the planner, and a way for a tool to see its own thread's requests."""
+"""A way for a tool to see the plans that its own thread asks for."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from convdrop._backend.cpu.planner import Plan, Tuning, plan_convolution, running_machine
+from convdrop._backend.cpu.planner import Plan
 from convdrop._backend.protocol import ConvPass
 from convdrop._core.geometry import Geometry
-from convdrop._core.layout import Strides
 from convdrop._native import cache
 
 
 class Request(NamedTuple):
-    """All that a plan depends on."""
-
     primitive: ConvPass
     geometry: Geometry
-    strides: tuple[Strides, Strides, Strides]
-    itemsize: int
-    isa: str  # a plan reads it from the runtime, but a cache of plans needs it in the key
-    threads: int
-    tuning: Tuning
-    may_skip: bool
-
-    def plan(self) -> Plan:
-        machine = running_machine(self.tuning, self.threads)
-        return plan_convolution(self.primitive, self.geometry, self.strides, self.itemsize, machine, self.may_skip)
+    plan: Plan
 
 
-watched: ContextVar[list[Request] | None] = ContextVar("watched", default=None)
+_watched: ContextVar[list[Request] | None] = ContextVar("watched", default=None)
+
+
+def note(primitive: ConvPass, geometry: Geometry, plan: Plan) -> None:
+    seen = _watched.get()
+    if seen is not None:
+        seen.append(Request(primitive, geometry, plan))
 
 
 @contextmanager
 def watching() -> Iterator[list[Request]]:
-    """Gains each distinct request at least once."""
+    """Gains each distinct request once."""
     seen: list[Request] = []
-    token = watched.set(seen)
+    token = _watched.set(seen)
     cache.clear()  # a cached call never reaches the planner
     try:
         yield seen
     finally:
-        watched.reset(token)
+        _watched.reset(token)

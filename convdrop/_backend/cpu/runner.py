@@ -1,33 +1,39 @@
-"""From a plan to the native objects that run it."""
+"""From a plan to the step that runs it."""
 
 from collections.abc import Callable
 
-from convdrop._backend.cpu.planner import KernelCall, Plan
+from convdrop._backend.cpu.finish import arrays_of, plan_finish
+from convdrop._backend.cpu.planner import Plan
+from convdrop._backend.protocol import Chain, Operand
 from convdrop._native import runtime
+from convdrop._native.chain_step import ChainStep
+from convdrop._native.conv_step import ConvStep
+from convdrop._native.finish import Finisher
+from convdrop._native.program import Program
+from convdrop._native.step import Step
 
-ConvRun = Callable[..., bool]
 
+def make_step(
+    plan: Plan, out: Operand, bias_stride: int | None, finish: Chain, fallback: Callable[[Chain], Step] | None
+) -> Step:
+    """The step's operands are `out`, the two factors, the bias unless its stride is None, and the arrays of `finish`.
 
-def make_runnable(plan: Plan) -> ConvRun:
+    `fallback(finish)` gives the same step from a plan that skips no padding. A packed plan needs none.
+    """
     if plan.isa != runtime.get_isa():
         # Its tiles and scratch are sized for other vectors, so these kernels would write out of bounds.
         raise RuntimeError(
-            f"make_runnable: the plan is for {plan.isa}, but {runtime.get_isa()} is in use. "
+            f"make_step: the plan is for {plan.isa}, but {runtime.get_isa()} is in use. "
             "Plan with running_machine() to run on this one."
         )
-    runs = [_run_of(call) for call in plan.calls]
-    return runs[0] if len(runs) == 1 else lambda *addresses: all(run(*addresses) for run in runs)
-
-
-def _run_of(call: KernelCall) -> ConvRun:
-    """The native method itself, unless the call needs other arguments than the plan's."""
-    run, offset, swaps, broadcasts = call.runner(call).run, call.out_offset, call.swaps_operands, call.broadcasts_bias
-    if not (offset or swaps or broadcasts):
-        return run
-
-    def adapted(out: int, first: int, second: int, *bias: int) -> bool:
-        if swaps:
-            first, second = second, first
-        return run(out + offset, first, second, *(bias[:1] if broadcasts else bias))
-
-    return adapted
+    problem, arrays, finisher = plan.calls[0].problem, len(arrays_of(finish)), None
+    if finish:
+        # A call that broadcasts its bias has other axes than the output's.
+        finishing = None if plan.calls[0].broadcasts_bias else plan_finish(finish, out, problem.axes)
+        if finishing is None:
+            own = 3 + (bias_stride is not None)
+            first = make_step(plan, out, bias_stride, (), fallback), [(slot, 0) for slot in range(own)]
+            return Program([first, (ChainStep(out, finish), [(slot, 0) for slot in (0, *range(own, own + arrays))])])
+        finisher = Finisher(finishing, problem.out_channels, out.dtype)
+    retry = None if fallback is None else lambda: fallback(finish)
+    return ConvStep(plan.calls, bias_stride, problem.is_packed, finisher, arrays, retry)

@@ -3,18 +3,22 @@
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
+from convdrop._native cimport conv_step
+from convdrop._native.conv_step cimport Operands
 from convdrop._native.depthwise_kernels cimport Plane, depthwise_kernels
-from convdrop._native.kernels cimport Kernels, bias_at, ceil_div
-from convdrop._native.memory cimport Buffer, allocate, whole_lines
+from convdrop._native.finish cimport Finish, finish_box
+from convdrop._native.kernels cimport Kernels, ceil_div
+from convdrop._native.memory cimport whole_lines
 from convdrop._native.runtime cimport kernels_for, run_tasks
-from convdrop._native.strided cimport Nest, add_loop, copy_nest
+from convdrop._native.strided cimport Nest, add_loop, copy_nest, kAxes
 
 
 cdef struct Job:
     const Kernels* kernels
     void (*kernel)(const Plane*) noexcept nogil
     Plane plane  # the first; with channels last, a plane is a whole sample
-    int64_t planes, planes_per_sample, rows, band, bands, planes_per_task, row_bytes
+    const Finish* finish
+    int64_t width, planes, planes_per_sample, rows, band, bands, planes_per_task, row_bytes
     int64_t source_sample, source_group, out_sample, out_group, weight_group, bias_group
 
 
@@ -26,39 +30,26 @@ cdef void convolve_planes(void* shared, int64_t task, int worker) noexcept nogil
     plane.first_row = task % job.bands * job.band
     plane.end_row = min(job.rows, plane.first_row + job.band)
     plane.spare += worker * job.row_bytes
+    cdef int64_t[kAxes] start = [0, 0, plane.first_row, 0, 0, 0]
+    cdef int64_t[kAxes] sizes = [1, 1, plane.end_row - plane.first_row, job.width, max(1, plane.channels), 1]
     for _ in range(min(job.planes - first, job.planes_per_task)):
         plane.source = job.plane.source + sample * job.source_sample + group * job.source_group
         plane.out = job.plane.out + sample * job.out_sample + group * job.out_group
         plane.weight = job.plane.weight + group * job.weight_group
         plane.bias = job.plane.bias + group * job.bias_group
         job.kernel(&plane)
+        start[1], start[4] = sample, group
+        finish_box(job.finish, start, sizes, plane.epilogue != NULL)
         group += 1
         if group == job.planes_per_sample:
             sample, group = sample + 1, 0
 
 
-cdef void pack_weights(Job* job, char* room) noexcept nogil:
-    """Makes each tap, and the bias, a dense row of channels."""
-    cdef Plane* plane = &job.plane
-    cdef int64_t size = job.kernels.itemsize, row = whole_lines(plane.channels * size)
-    cdef Nest nest
-    nest.depth = 0
-    add_loop(&nest, plane.channels, size, job.bias_group, 0)
-    copy_nest(job.kernels, &nest, room + 9 * row, plane.bias, True)
-    nest.depth = 0
-    add_loop(&nest, plane.channels, size, job.weight_group, 0)
-    add_loop(&nest, 3, row, plane.weight_column, 0)
-    add_loop(&nest, 3, 3 * row, plane.weight_row, 0)
-    copy_nest(job.kernels, &nest, room, plane.weight, True)
-    plane.weight, plane.bias, plane.weight_row, plane.weight_column = room, room + 9 * row, 3 * row, row
-
-
-cdef class Runner:
+cdef class Runner(conv_step.Runner):
     """Runs a KernelCall of the planner's Depthwise3x3."""
 
     cdef Job job
     cdef int workers
-    cdef int64_t scratch_bytes
 
     def __init__(self, call):
         cdef Job* job = &self.job
@@ -72,8 +63,8 @@ cdef class Runner:
         plane.top, plane.left, plane.pads_right = height.padding, width.padding, tiling.pads_right
         plane.stride, plane.transposed = width.stride * width.phases, width.transposed
 
-        job.kernels, job.rows = kernels_for(problem.itemsize), height.size
-        job.kernel = depthwise_kernels(job.kernels).narrow_stencil if tiling.narrow else depthwise_kernels(job.kernels).stencil
+        job.kernels, job.rows, job.width = kernels_for(problem.itemsize), height.size, width.size
+        job.kernel = depthwise_kernels(job.kernels).depthwise_3x3_narrow if tiling.narrow else depthwise_kernels(job.kernels).depthwise_3x3
         job.planes_per_sample = 1 if plane.channels else problem.groups
         job.planes = batch.size * job.planes_per_sample
         job.source_sample, job.out_sample, _ = batch.strides
@@ -82,16 +73,35 @@ cdef class Runner:
         job.band, job.planes_per_task = tiling.band_rows, tiling.planes_per_task
         job.bands, job.row_bytes = ceil_div(job.rows, job.band), call.scratch.per_worker
         self.workers, self.scratch_bytes = call.scratch.workers, call.scratch.total
+        self.packed_bytes = 10 * whole_lines(plane.channels * problem.itemsize)
 
-    def run(self, size_t out, size_t source, size_t weight, size_t bias=0, int64_t bias_stride=0):
+    cdef void pack(self, const Operands* operands, char* packed) noexcept nogil:
+        """With channels last, each tap and then the bias becomes a dense row of channels."""
+        cdef const Plane* plane = &self.job.plane
+        cdef int64_t size = self.job.kernels.itemsize, row = self.packed_bytes // 10
+        cdef Nest nest
+        nest.depth = 0
+        add_loop(&nest, plane.channels, size, operands.bias_stride, 0)
+        copy_nest(self.job.kernels, &nest, packed + 9 * row, operands.bias, True)
+        nest.depth = 0
+        add_loop(&nest, plane.channels, size, self.job.weight_group, 0)
+        add_loop(&nest, 3, row, plane.weight_column, 0)
+        add_loop(&nest, 3, 3 * row, plane.weight_row, 0)
+        copy_nest(self.job.kernels, &nest, packed, operands.weight, True)
+
+    cdef bint run(self, const Operands* operands, char* scratch) noexcept nogil:
         cdef Job job = self.job
-        cdef Buffer scratch = allocate(self.scratch_bytes)
-        job.plane.out, job.plane.source, job.plane.weight = <char*>out, <const char*>source, <const char*>weight
-        job.plane.zeros, job.plane.spare = scratch.data, scratch.data + job.row_bytes
-        job.plane.bias, job.bias_group = bias_at(bias), bias_stride * job.kernels.itemsize
-        with nogil:
-            memset(scratch.data, 0, job.row_bytes)
-            if job.plane.channels:
-                pack_weights(&job, job.plane.spare + self.workers * job.row_bytes)
-            run_tasks(convolve_planes, &job, ceil_div(job.planes, job.planes_per_task) * job.bands, self.workers)
+        cdef Plane* plane = &job.plane
+        cdef int64_t row = self.packed_bytes // 10
+        plane.out, plane.source, plane.weight, plane.bias = operands.out, operands.source, operands.weight, operands.bias
+        plane.zeros, plane.spare, job.bias_group, job.finish = scratch, scratch + job.row_bytes, operands.bias_stride, operands.finish
+        memset(scratch, 0, job.row_bytes)
+        if plane.channels:
+            if not operands.is_packed:
+                plane.weight = plane.spare + self.workers * job.row_bytes
+                self.pack(operands, <char*>plane.weight)
+            plane.bias, plane.weight_row, plane.weight_column = plane.weight + 9 * row, 3 * row, row
+            if job.finish != NULL and not plane.transposed and not job.finish.epilogue.adds_residual:
+                plane.epilogue = &job.finish.epilogue
+        run_tasks(convolve_planes, &job, ceil_div(job.planes, job.planes_per_task) * job.bands, self.workers)
         return True

@@ -6,17 +6,17 @@ from convdrop._native.prefetch cimport Prefetch
 from convdrop._native.window cimport Window
 
 
-cdef struct Stencil:
+cdef struct DepthwiseLayout:
     int group  # input channels in a group, or 0 if these kernels are not used
     int64_t zero_row, ring_rows  # in bytes, and of the source's Ring; all the Rings' sizes are 0 with channels last
     int64_t strips[2]  # of the source's and the gradient's Ring
     int64_t tap  # bytes between the rows of sums
 
 
-cdef struct StencilSums:
+cdef struct DepthwiseSums:
     # One block of channels.
     const Kernels* kernels
-    Stencil* stencil
+    DepthwiseLayout* depthwise
     Window* window
     const int64_t* gradient_strides
     const char* source
@@ -25,5 +25,5 @@ cdef struct StencilSums:
     Planes planes  # with channels last, only its row is used
 
 
-cdef void start_stencil_sums(StencilSums* job, char* scratch, Prefetch* ahead) noexcept nogil
-cdef void add_stencil_sums(StencilSums* job, char* sums, int64_t position, int64_t count) noexcept nogil
+cdef void start_depthwise_sums(DepthwiseSums* job, char* scratch, Prefetch* ahead) noexcept nogil
+cdef void add_depthwise_sums(DepthwiseSums* job, char* sums, int64_t position, int64_t count) noexcept nogil

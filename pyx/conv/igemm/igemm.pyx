@@ -7,12 +7,19 @@ one class at a time: see spans.pyx.
 from libc.stdint cimport int64_t
 from libc.string cimport memcmp, memcpy, memset
 
+from convdrop._native cimport conv_step
+from convdrop._native.conv_step cimport Operands
 from convdrop._native.copy_kernels cimport copy_kernels
-from convdrop._native.igemm_kernels cimport Point, Run, kChannelLanes, kGroupLanes, kMaskedLanes, kPointLanes
-from convdrop._native.kernels cimport Kernels, LaneMask, bias_at
-from convdrop._native.memory cimport Buffer, allocate, whole_lines
+from convdrop._native.epilogue cimport Epilogue
+from convdrop._native.finish cimport Finish, finish_box
+from convdrop._native.igemm_kernels cimport (
+    PackedProduct, Point, Run, Stream, igemm_kernels, kChannelLanes, kGroupLanes, kMaskedLanes, kMaxPackedWidth, kMaxWidePackedPoints,
+    kPointLanes,
+)
+from convdrop._native.kernels cimport Kernels, LaneMask, ceil_div
+from convdrop._native.memory cimport whole_lines
 from convdrop._native.panels cimport Panels, Tables, add_points, add_run, add_vectors, multiply_panels, pack_panels
-from convdrop._native.prefetch cimport kPieceBytes, look_at, start_looking
+from convdrop._native.prefetch cimport kPieceBytes, list_prefetches, clear_prefetches
 from convdrop._native.runtime cimport kernels_for, run_tasks
 from convdrop._native.spans cimport TapSpan, add_masked_row, describe_span, next_class
 from convdrop._native.strided cimport Blocked, kAxes, kChannel, kGroup, pack, unpack
@@ -21,6 +28,9 @@ from convdrop._native.window cimport Axis, Filling, OutputBox, Window, fill_wind
 # For the planner.
 CHANNEL_LANES, POINT_LANES, GROUP_LANES, MASKED_LANES = <int>kChannelLanes, <int>kPointLanes, <int>kGroupLanes, <int>kMaskedLanes
 PREFETCH_PIECE_BYTES, POINT_BYTES, MASK_BYTES = kPieceBytes, sizeof(Point), sizeof(LaneMask)
+MAX_PACKED_WIDTH, MAX_WIDE_PACKED_POINTS = kMaxPackedWidth, kMaxWidePackedPoints
+
+cdef Epilogue bias_alone  # all zeros
 
 
 cdef struct Tiling:
@@ -33,6 +43,9 @@ cdef struct Tiling:
     Blocked results[kAxes]  # of the staging area, or of the output if there is none
     int64_t staging_bytes, max_points, max_runs, max_masks
     int64_t max_pieces, steps  # what a task may prefetch, and over how many steps of a tile
+    int64_t group_block_bytes, out_block_bytes, packed_bytes  # between the blocks' panels, and of them all, if they are shared
+    int64_t slabs  # of a panel, if kernels/conv/packed.h runs it, or else 0
+    int64_t most_streamed_bytes  # of a box's source, for that kernel to prefetch it
     bint shares_panels, skips
     int workers
 
@@ -51,11 +64,7 @@ cdef struct Worker:
 cdef struct Job:
     const Kernels* kernels
     Tiling* tiling
-    const char* source
-    const char* weight
-    const char* bias
-    int64_t bias_stride
-    char* out
+    const Operands* operands
     char* shared_panels
     char* worker_scratch
     int64_t worker_bytes
@@ -64,6 +73,7 @@ cdef struct Job:
 cdef struct Task:
     int64_t box_index, block, group_block
     OutputBox box
+    int64_t start[kAxes]
     int64_t sizes[kAxes]  # of its outputs
     const char* source
     char* out
@@ -112,22 +122,26 @@ cdef inline int64_t locate_block(Tiling* tiling, int64_t block, const int64_t* s
     return group * strides[kGroup] + out * strides[kChannel]
 
 
-cdef void pack_weights(const Job* job, Worker* worker, int64_t block, char* room) noexcept nogil:
+cdef void pack_weights(const Job* job, int64_t block, char* packed, bint clear) noexcept nogil:
     cdef Tiling* tiling = job.tiling
     cdef const Panels* panels = &tiling.panels
     cdef int64_t sizes[kAxes]
     cdef int64_t strides[kAxes]
     cdef int level
-    cdef const char* weight = job.weight + locate_block(tiling, block, panels.source_strides, sizes)
+    cdef const char* weight = job.operands.weight + locate_block(tiling, block, panels.source_strides, sizes)
     for level in range(3):
         sizes[level] = tiling.window.axes[level + 1].taps
     sizes[3] = tiling.in_channels
-    pack_panels(job.kernels, panels, room, weight, sizes, worker.packed_block < 0 or tiling.shares_panels)
+    pack_panels(job.kernels, panels, packed, weight, sizes, clear)
     for level in range(4):
         sizes[level], strides[level] = 1, 0
-    strides[kGroup], strides[kChannel] = tiling.out_channels * job.bias_stride, job.bias_stride
-    pack(job.kernels, room, panels.layout, job.bias + locate_block(tiling, block, strides, sizes), strides, sizes)
-    if tiling.skips and not copy_kernels(job.kernels).all_finite(room, panels.bytes):
+    strides[kGroup], strides[kChannel] = tiling.out_channels * job.operands.bias_stride, job.operands.bias_stride
+    pack(job.kernels, packed, panels.layout, job.operands.bias + locate_block(tiling, block, strides, sizes), strides, sizes)
+
+
+cdef void pack_and_check(const Job* job, Worker* worker, int64_t block, char* packed) noexcept nogil:
+    pack_weights(job, block, packed, worker.packed_block < 0 or job.tiling.shares_panels)
+    if job.tiling.skips and not copy_kernels(job.kernels).all_finite(packed, job.tiling.panels.bytes):
         worker.met_nonfinite = True
 
 
@@ -135,9 +149,18 @@ cdef inline Worker* worker_of(const Job* job, int index) noexcept nogil:
     return <Worker*>(job.worker_scratch + index * job.worker_bytes)
 
 
+cdef inline char* shared_panels_of(const Job* job, int64_t block) noexcept nogil:
+    cdef const Tiling* tiling = job.tiling
+    return job.shared_panels + block // tiling.out_blocks * tiling.group_block_bytes + block % tiling.out_blocks * tiling.out_block_bytes
+
+
+cdef void pack_block_ahead_of_time(void* shared, int64_t block, int index) noexcept nogil:
+    pack_weights(<Job*>shared, block, shared_panels_of(<Job*>shared, block), False)
+
+
 cdef void pack_shared_block(void* shared, int64_t block, int index) noexcept nogil:
     cdef Job* job = <Job*>shared
-    pack_weights(job, worker_of(job, index), block, job.shared_panels + block * job.tiling.panels.bytes)
+    pack_and_check(job, worker_of(job, index), block, shared_panels_of(job, block))
 
 
 cdef void locate_task(const Job* job, int64_t index, Task* task) noexcept nogil:
@@ -146,69 +169,143 @@ cdef void locate_task(const Job* job, int64_t index, Task* task) noexcept nogil:
     cdef int level
     task.box_index, task.block = index // blocks, index % blocks
     task.group_block = task.block // tiling.out_blocks
-    task.source = job.source + task.group_block * tiling.group_block * tiling.window.source_strides[kGroup]
-    task.out = job.out + locate_block(tiling, task.block, tiling.out_strides, task.sizes)
+    task.source = job.operands.source + task.group_block * tiling.group_block * tiling.window.source_strides[kGroup]
+    task.out = job.operands.out + locate_block(tiling, task.block, tiling.out_strides, task.sizes)
     locate_box(&tiling.window, task.box_index, &task.box)
     for level in range(4):
         task.out += task.box.start[level] * tiling.out_strides[level]
-        task.sizes[level] = task.box.size[level]
+        task.start[level], task.sizes[level] = task.box.start[level], task.box.size[level]
+    task.start[kGroup], task.start[kChannel] = task.group_block * tiling.group_block, task.block % tiling.out_blocks * tiling.out_block
 
 
-cdef void look_past(const Job* job, Worker* worker, int64_t index, const Task* task) noexcept nogil:
+cdef void list_next_task(const Job* job, Worker* worker, int64_t index, const Task* task) noexcept nogil:
     """Lists what this worker will probably read and write after the arithmetic of this task."""
     cdef Tiling* tiling = job.tiling
     cdef Task coming
     cdef int64_t sizes[kAxes]
     cdef const char* source
-    start_looking(&worker.tables.ahead)
+    clear_prefetches(&worker.tables.ahead)
     if not tiling.max_pieces or index + 1 == tiling.boxes * tiling.group_blocks * tiling.out_blocks:
         return
     locate_task(job, index + 1, &coming)
     if coming.box_index != task.box_index or coming.group_block != task.group_block:
         source = locate_source(&tiling.window, &coming.box, coming.source, sizes)
         sizes[kGroup], sizes[kChannel] = coming.sizes[kGroup], tiling.in_channels
-        look_at(&worker.tables.ahead, tiling.max_pieces, source, tiling.window.source_strides, sizes, tiling.steps)
+        list_prefetches(&worker.tables.ahead, tiling.max_pieces, source, tiling.window.source_strides, sizes, tiling.steps)
     if not tiling.staging_bytes:
         task = &coming
-    look_at(&worker.tables.ahead, tiling.max_pieces, task.out, tiling.out_strides, task.sizes, tiling.steps)
+    list_prefetches(&worker.tables.ahead, tiling.max_pieces, task.out, tiling.out_strides, task.sizes, tiling.steps)
+
+
+cdef inline void first_class(Tiling* tiling, const Task* task, TapSpan* spans) noexcept nogil:
+    cdef int level
+    for level in range(4):
+        spans[level].phase = spans[level].step = 0
+        describe_span(&tiling.window.axes[level], &tiling.results[level], task.start[level], task.sizes[level], &spans[level])
+
+
+cdef inline void list_class(const Job* job, Worker* worker, const TapSpan* spans) noexcept nogil:
+    # Most boxes are one class, and the same as the last.
+    if memcmp(spans, worker.listed, sizeof(worker.listed)):
+        memcpy(worker.listed, spans, sizeof(worker.listed))
+        list_points(job, spans, &worker.tables)
+        worker.tables.run_count = 0
+        list_runs(job.tiling, spans, &worker.tables, 1, 0, job.tiling.panels.header)
+
+
+cdef void multiply_box(const Job* job, Worker* worker, const Task* task, const char* window, const char* panels) noexcept nogil:
+    cdef Tiling* tiling = job.tiling
+    cdef char* out = worker.staging if tiling.staging_bytes else task.out
+    cdef TapSpan spans[4]
+    first_class(tiling, task, spans)
+    while True:
+        list_class(job, worker, spans)
+        multiply_panels(job.kernels, &tiling.panels, &worker.tables, window, panels, out, task.sizes[kGroup], task.sizes[kChannel], False)
+        if not next_class(tiling.window.axes, tiling.results, &task.box, spans):
+            break
+    if tiling.staging_bytes:
+        unpack(job.kernels, worker.staging, tiling.results, task.out, tiling.out_strides, task.sizes)
+
+
+cdef inline Stream stream_of(const Tiling* tiling, const char* start, int64_t size) noexcept nogil:
+    """Paced to end before the slab does, but at no more than a cache line for each step."""
+    return Stream(start, start + size, min(64, ceil_div(size * tiling.slabs, tiling.steps)))
+
+
+cdef Stream stream_for_next_task(const Job* job, int64_t index, int64_t slab_bytes) noexcept nogil:
+    """Its first slab of weights, or its source if it has the same weights as task `index`."""
+    cdef Tiling* tiling = job.tiling
+    cdef int64_t size = 0, blocks = tiling.group_blocks * tiling.out_blocks
+    cdef int64_t sizes[kAxes]
+    cdef Task coming
+    cdef int level
+    if index + 1 == tiling.boxes * blocks:
+        return Stream(NULL, NULL, 0)
+    if blocks * tiling.slabs > 1:
+        return stream_of(tiling, shared_panels_of(job, (index + 1) % blocks), slab_bytes)
+    locate_task(job, index + 1, &coming)
+    cdef const char* source = locate_source(&tiling.window, &coming.box, coming.source, sizes)
+    sizes[kGroup], sizes[kChannel] = 1, tiling.in_channels
+    for level in range(kAxes):
+        size += (sizes[level] - 1) * tiling.window.source_strides[level]
+    return stream_of(tiling, source, size if 0 < size <= tiling.most_streamed_bytes else 0)
+
+
+cdef void multiply_packed_box(const Job* job, Worker* worker, int64_t index, const Task* task, const char* window) noexcept nogil:
+    """On kernels/conv/packed.h. The block is part of one group, and a single panel if that has several slabs."""
+    cdef Tiling* tiling = job.tiling
+    cdef const Finish* finish = job.operands.finish
+    cdef const Tables* tables = &worker.tables
+    cdef int64_t slab, slab_bytes = ceil_div(tiling.panels.bytes, tiling.slabs)
+    cdef TapSpan spans[4]
+    cdef Stream stream
+    cdef PackedProduct product
+    product.window, product.panel, product.out, product.stream = window, shared_panels_of(job, task.block), task.out, &stream
+    product.panel_step, product.next_panel = tiling.panels.header, tiling.panels.layout[kChannel].outer
+    product.first_channel, product.channels = task.start[kGroup] * tiling.out_channels + task.start[kChannel], task.sizes[kChannel]
+    product.points, product.height = tables.points, tiling.panels.height
+    for slab in range(tiling.slabs):
+        product.resume, product.epilogue = slab > 0, NULL
+        if slab + 1 < tiling.slabs:
+            stream = stream_of(tiling, product.panel + (slab + 1) * slab_bytes, slab_bytes)
+        else:
+            stream, product.epilogue = stream_for_next_task(job, index, slab_bytes), &bias_alone
+            if finish != NULL:
+                product.epilogue = &finish.epilogue
+        first_class(tiling, task, spans)
+        while True:
+            list_class(job, worker, spans)
+            # A run belongs to the slab in which it starts.
+            product.runs, product.run_count, product.point_count = tables.runs, tables.run_count, tables.point_count
+            while product.run_count and product.runs.panel < slab * slab_bytes:
+                product.runs, product.run_count = product.runs + 1, product.run_count - 1
+            while product.run_count and product.runs[product.run_count - 1].panel >= (slab + 1) * slab_bytes:
+                product.run_count -= 1
+            if product.run_count or slab == 0 or product.epilogue != NULL:
+                igemm_kernels(job.kernels).multiply_packed(&product)
+            if not next_class(tiling.window.axes, tiling.results, &task.box, spans):
+                break
 
 
 cdef void convolve_box(void* shared, int64_t index, int worker_index) noexcept nogil:
     cdef Job* job = <Job*>shared
     cdef Tiling* tiling = job.tiling
     cdef Worker* worker = worker_of(job, worker_index)
-    cdef TapSpan spans[4]
     cdef Task task
-    cdef int level
     locate_task(job, index, &task)
     cdef const char* window = fill_window(
         job.kernels, &tiling.window, &worker.filling, worker.window, task.source,
         &task.box, task.box_index, task.group_block, task.sizes[kGroup], tiling.in_channels,
     )
-    cdef char* panels = job.shared_panels + task.block * tiling.panels.bytes if tiling.shares_panels else worker.panels
-    if not tiling.shares_panels and worker.packed_block != task.block:
-        pack_weights(job, worker, task.block, panels)
-        worker.packed_block = task.block
-    look_past(job, worker, index, &task)
-
-    for level in range(4):
-        spans[level].phase = spans[level].step = 0
-        describe_span(&tiling.window.axes[level], &tiling.results[level], task.box.start[level], task.sizes[level], &spans[level])
-    while True:
-        # Most boxes are one class, and the same as the last.
-        if memcmp(spans, worker.listed, sizeof(spans)):
-            memcpy(worker.listed, spans, sizeof(spans))
-            list_points(job, spans, &worker.tables)
-            worker.tables.run_count = 0
-            list_runs(tiling, spans, &worker.tables, 1, 0, tiling.panels.header)
-        multiply_panels(
-            job.kernels, &tiling.panels, &worker.tables, window, panels, worker.staging if tiling.staging_bytes else task.out,
-            task.sizes[kGroup], task.sizes[kChannel], False,
-        )
-        if not next_class(tiling.window.axes, tiling.results, &task.box, spans):
-            break
-    if tiling.staging_bytes:
-        unpack(job.kernels, worker.staging, tiling.results, task.out, tiling.out_strides, task.sizes)
+    if tiling.slabs:
+        multiply_packed_box(job, worker, index, &task, window)
+    else:
+        if not tiling.shares_panels and worker.packed_block != task.block:
+            pack_and_check(job, worker, task.block, worker.panels)
+            worker.packed_block = task.block
+        list_next_task(job, worker, index, &task)
+        multiply_box(job, worker, &task, window, shared_panels_of(job, task.block) if tiling.shares_panels else worker.panels)
+    finish_box(job.operands.finish, task.start, task.sizes, tiling.slabs > 0)
 
 
 def bookkeeping_bytes(int64_t points, int64_t runs, int64_t masks):
@@ -216,43 +313,42 @@ def bookkeeping_bytes(int64_t points, int64_t runs, int64_t masks):
     return whole_lines(sizeof(Worker)) + whole_lines(points * sizeof(Point) + runs * sizeof(Run) + masks * sizeof(LaneMask))
 
 
-cdef class Runner:
+cdef class Runner(conv_step.Runner):
     """Runs a KernelCall of the planner's igemm.py."""
 
     cdef Tiling tiling
     cdef const Kernels* kernels
-    cdef int64_t shared_bytes, worker_bytes, scratch_bytes
+    cdef int64_t shared_bytes, worker_bytes
 
     def __init__(self, call):
         self.tiling, self.kernels = call.tiling, kernels_for(call.problem.itemsize)
         self.shared_bytes, self.worker_bytes, self.scratch_bytes = call.scratch.shared, call.scratch.per_worker, call.scratch.total
+        self.packed_bytes = self.tiling.packed_bytes
 
-    def run(self, size_t out, size_t source, size_t weight, size_t bias=0, int64_t bias_stride=0):
-        """False if padded taps were skipped though a weight is not finite. The output is then wrong."""
+    cdef void pack(self, const Operands* operands, char* packed) noexcept nogil:
+        cdef Job job = Job(self.kernels, &self.tiling, operands, packed, NULL, 0)
+        run_tasks(pack_block_ahead_of_time, &job, self.tiling.group_blocks * self.tiling.out_blocks, self.tiling.workers)
+
+    cdef bint run(self, const Operands* operands, char* scratch) noexcept nogil:
         cdef Tiling* tiling = &self.tiling
-        cdef Buffer scratch = allocate(self.scratch_bytes)
-        cdef Job job = Job(
-            self.kernels, tiling, <const char*>source, <const char*>weight,
-            bias_at(bias), bias_stride * self.kernels.itemsize,
-            <char*>out, scratch.data, scratch.data + self.shared_bytes, self.worker_bytes,
-        )
+        cdef char* panels = <char*>operands.weight if operands.is_packed else scratch
+        cdef Job job = Job(self.kernels, tiling, operands, panels, scratch + self.shared_bytes, self.worker_bytes)
         cdef Worker* worker
         cdef int index
-        cdef bint exact = True
-        with nogil:
-            for index in range(tiling.workers):
-                worker = worker_of(&job, index)
-                worker.filling.box, worker.packed_block, worker.met_nonfinite = -1, -1, False
-                worker.listed[0].count = 0
-                worker.window = <char*>worker + whole_lines(sizeof(Worker))
-                worker.staging = worker.window + whole_lines(tiling.window.bytes)
-                worker.panels = worker.staging + whole_lines(tiling.staging_bytes)
-                worker.tables.points = <Point*>(worker.panels + whole_lines((not tiling.shares_panels) * tiling.panels.bytes))
-                worker.tables.runs = <Run*>(worker.tables.points + tiling.max_points)
-                worker.tables.masks = <LaneMask*>(worker.tables.runs + tiling.max_runs)
-            if tiling.shares_panels:
-                run_tasks(pack_shared_block, &job, tiling.group_blocks * tiling.out_blocks, tiling.workers)
-            run_tasks(convolve_box, &job, tiling.boxes * tiling.group_blocks * tiling.out_blocks, tiling.workers)
-            for index in range(tiling.workers):
-                exact = exact and not worker_of(&job, index).met_nonfinite
-        return exact
+        for index in range(tiling.workers):
+            worker = worker_of(&job, index)
+            worker.filling.box, worker.packed_block, worker.met_nonfinite = -1, -1, False
+            worker.listed[0].count = 0
+            worker.window = <char*>worker + whole_lines(sizeof(Worker))
+            worker.staging = worker.window + whole_lines(tiling.window.bytes)
+            worker.panels = worker.staging + whole_lines(tiling.staging_bytes)
+            worker.tables.points = <Point*>(worker.panels + whole_lines((not tiling.shares_panels) * tiling.panels.bytes))
+            worker.tables.runs = <Run*>(worker.tables.points + tiling.max_points)
+            worker.tables.masks = <LaneMask*>(worker.tables.runs + tiling.max_runs)
+        if tiling.shares_panels and not operands.is_packed:
+            run_tasks(pack_shared_block, &job, tiling.group_blocks * tiling.out_blocks, tiling.workers)
+        run_tasks(convolve_box, &job, tiling.boxes * tiling.group_blocks * tiling.out_blocks, tiling.workers)
+        for index in range(tiling.workers):
+            if worker_of(&job, index).met_nonfinite:
+                return False
+        return True

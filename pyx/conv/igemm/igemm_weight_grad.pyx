@@ -7,14 +7,16 @@ Boxes suit the cache and chunks are fixed by the contract, so a chain may resume
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
+from convdrop._native cimport conv_step
+from convdrop._native.conv_step cimport Operands
 from convdrop._native.copy_kernels cimport copy_kernels
-from convdrop._native.depthwise_weight_grad cimport Stencil, StencilSums, add_stencil_sums, start_stencil_sums
+from convdrop._native.depthwise_weight_grad cimport DepthwiseLayout, DepthwiseSums, add_depthwise_sums, start_depthwise_sums
 from convdrop._native.igemm_kernels cimport Point, Run, kPointLanes
 from convdrop._native.kernels cimport Kernels, kWeightGradChunk
-from convdrop._native.memory cimport Buffer, allocate, whole_lines
+from convdrop._native.memory cimport whole_lines
 from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, plant, push_chunk
 from convdrop._native.panels cimport Panels, Tables, add_points, add_run, add_vectors, multiply_panels, pack_panels
-from convdrop._native.prefetch cimport look_at, start_looking
+from convdrop._native.prefetch cimport list_prefetches, clear_prefetches
 from convdrop._native.runtime cimport kernels_for, run_tasks
 from convdrop._native.strided cimport Blocked, kAxes, kChannel, kGroup, unpack
 from convdrop._native.window cimport (
@@ -36,7 +38,7 @@ cdef struct Tiling:
     int64_t result_bytes, tree_bytes, max_points, max_runs
     int64_t window_bytes  # of the window, or of the rings that take its place
     int64_t max_pieces, steps  # what a box may prefetch, and over how many steps of a tile
-    Stencil stencil
+    DepthwiseLayout depthwise
     bint skips
     int workers
 
@@ -189,14 +191,14 @@ cdef const char* pack_gradient(const Job* job, Worker* worker, const Block* bloc
     return worker.panels
 
 
-cdef void look_at_box(Tiling* tiling, Worker* worker, const Block* block, int64_t index) noexcept nogil:
+cdef void list_next_box(Tiling* tiling, Worker* worker, const Block* block, int64_t index) noexcept nogil:
     cdef int64_t sizes[kAxes]
     cdef OutputBox box
     locate_box(&tiling.window, index, &box)
     cdef const char* start = locate_gradient(&tiling.panels, block, &box, sizes)
-    look_at(&worker.tables.ahead, tiling.max_pieces, start, tiling.panels.source_strides, sizes, tiling.steps)
+    list_prefetches(&worker.tables.ahead, tiling.max_pieces, start, tiling.panels.source_strides, sizes, tiling.steps)
     start, sizes[kChannel] = locate_source(&tiling.window, &box, block.source, sizes), block.sizes[3]
-    look_at(&worker.tables.ahead, tiling.max_pieces, start, tiling.window.source_strides, sizes, tiling.steps)
+    list_prefetches(&worker.tables.ahead, tiling.max_pieces, start, tiling.window.source_strides, sizes, tiling.steps)
 
 
 cdef inline Worker* worker_of(const Job* job, int index) noexcept nogil:
@@ -204,7 +206,10 @@ cdef inline Worker* worker_of(const Job* job, int index) noexcept nogil:
 
 
 cdef bint first_channels_are_finite(const Job* job, const Block* block, const char* sums) noexcept nogil:
-    """If these sums are finite, so is the gradient: a plan only skips padding if each of its elements meets some tap."""
+    """Whether the output's gradient is finite, by the sums of one input channel.
+
+    An Inf or a NaN would have reached them: a plan only skips padding if each element of that gradient meets some tap.
+    """
     cdef const Blocked* results = job.tiling.results
     cdef int64_t group, tap, row = block.sizes[kChannel] * job.kernels.itemsize
     for group in range(block.sizes[kGroup]):
@@ -255,9 +260,9 @@ cdef void multiply_classes(
             return
 
 
-cdef StencilSums stencil_job(const Kernels* kernels, Tiling* tiling) noexcept nogil:
-    cdef StencilSums job
-    job.kernels, job.stencil, job.window, job.gradient_strides = kernels, &tiling.stencil, &tiling.window, tiling.panels.source_strides
+cdef DepthwiseSums depthwise_job(const Kernels* kernels, Tiling* tiling) noexcept nogil:
+    cdef DepthwiseSums job
+    job.kernels, job.depthwise, job.window, job.gradient_strides = kernels, &tiling.depthwise, &tiling.window, tiling.panels.source_strides
     return job
 
 
@@ -269,10 +274,10 @@ cdef void sum_boxes(const Job* job, Worker* worker, const Block* block, Tree* tr
     cdef const char* panels
     cdef bint resume
     cdef OutputBox box
-    cdef StencilSums stencil = stencil_job(job.kernels, tiling)
-    if tiling.stencil.group:
-        stencil.source, stencil.gradient, stencil.planes.row.channels = block.source, block.gradient, block.sizes[kGroup]
-        start_stencil_sums(&stencil, worker.window, &worker.tables.ahead if tiling.max_pieces else NULL)
+    cdef DepthwiseSums depthwise = depthwise_job(job.kernels, tiling)
+    if tiling.depthwise.group:
+        depthwise.source, depthwise.gradient, depthwise.planes.row.channels = block.source, block.gradient, block.sizes[kGroup]
+        start_depthwise_sums(&depthwise, worker.window, &worker.tables.ahead if tiling.max_pieces else NULL)
 
     while position < end:
         box_index = find_box(shape, position, &first)
@@ -283,15 +288,15 @@ cdef void sum_boxes(const Job* job, Worker* worker, const Block* block, Tree* tr
             &box, box_index, block.index // tiling.out_blocks, block.sizes[kGroup], block.sizes[3],
         )
         panels = pack_gradient(job, worker, block, &box)
-        start_looking(&worker.tables.ahead)
+        clear_prefetches(&worker.tables.ahead)
         if tiling.max_pieces and box_end < end:
-            look_at_box(tiling, worker, block, box_index + 1)
+            list_next_box(tiling, worker, block, box_index + 1)
         while position < box_end:
             count, resume = min(box_end - position, kWeightGradChunk - position % kWeightGradChunk), position % kWeightGradChunk != 0
-            if tiling.stencil.group:
+            if tiling.depthwise.group:
                 if not resume:
                     memset(next_slot(tree), 0, tiling.result_bytes)
-                add_stencil_sums(&stencil, next_slot(tree), position, count)
+                add_depthwise_sums(&depthwise, next_slot(tree), position, count)
             else:
                 multiply_classes(job, worker, block, &box, window, panels, next_slot(tree), first, count, resume)
             position, first = position + count, first + count
@@ -320,12 +325,12 @@ def bookkeeping_bytes(int64_t points, int64_t runs):
     return whole_lines(sizeof(Worker)) + whole_lines(points * sizeof(Point) + runs * sizeof(Run))
 
 
-cdef class Runner:
+cdef class Runner(conv_step.Runner):
     """Runs a KernelCall of the planner's igemm_weight_grad.py or depthwise_weight_grad.py."""
 
     cdef Tiling tiling
     cdef const Kernels* kernels
-    cdef int64_t blocks, owners, worker_bytes, scratch_bytes
+    cdef int64_t blocks, owners, worker_bytes
 
     def __init__(self, call):
         self.tiling, self.kernels = call.tiling, kernels_for(call.problem.itemsize)
@@ -333,29 +338,26 @@ cdef class Runner:
         self.owners = self.blocks * self.tiling.parts if self.tiling.parts > 1 else self.tiling.workers
         self.worker_bytes, self.scratch_bytes = call.scratch.per_worker, call.scratch.total
 
-    def run(self, size_t out, size_t source, size_t gradient):
-        """False if padded taps were skipped though the gradient may not be finite. The output may then be wrong."""
+    cdef bint run(self, const Operands* operands, char* scratch) noexcept nogil:
         cdef Tiling* tiling = &self.tiling
-        cdef Buffer scratch = allocate(self.scratch_bytes)
-        cdef char* slots = scratch.data + tiling.workers * self.worker_bytes
+        cdef char* slots = scratch + tiling.workers * self.worker_bytes
         cdef Job job = Job(
-            self.kernels, tiling, <const char*>source, <const char*>gradient, <char*>out,
-            scratch.data, self.worker_bytes, slots, tiling.tree_bytes, <Tree*>(slots + self.owners * tiling.tree_bytes),
+            self.kernels, tiling, operands.source, operands.weight, operands.out,
+            scratch, self.worker_bytes, slots, tiling.tree_bytes, <Tree*>(slots + self.owners * tiling.tree_bytes),
         )
         cdef Worker* worker
         cdef int index
         cdef bint exact = True
-        with nogil:
-            for index in range(tiling.workers):
-                worker = worker_of(&job, index)
-                worker.filling.box, worker.listed_channels, worker.has_packed, worker.met_nonfinite = -1, 0, False, False
-                worker.window = <char*>worker + whole_lines(sizeof(Worker))
-                worker.panels = worker.window + whole_lines(tiling.window_bytes)
-                worker.tables.points = <Point*>(worker.panels + whole_lines(tiling.panels.bytes))
-                worker.tables.runs = <Run*>(worker.tables.points + tiling.max_points)
-            run_tasks(sum_part, &job, self.blocks * tiling.parts, tiling.workers)
-            if tiling.parts > 1:
-                run_tasks(write_block, &job, self.blocks, tiling.workers)
-            for index in range(tiling.workers):
-                exact = exact and not worker_of(&job, index).met_nonfinite
+        for index in range(tiling.workers):
+            worker = worker_of(&job, index)
+            worker.filling.box, worker.listed_channels, worker.has_packed, worker.met_nonfinite = -1, 0, False, False
+            worker.window = <char*>worker + whole_lines(sizeof(Worker))
+            worker.panels = worker.window + whole_lines(tiling.window_bytes)
+            worker.tables.points = <Point*>(worker.panels + whole_lines(tiling.panels.bytes))
+            worker.tables.runs = <Run*>(worker.tables.points + tiling.max_points)
+        run_tasks(sum_part, &job, self.blocks * tiling.parts, tiling.workers)
+        if tiling.parts > 1:
+            run_tasks(write_block, &job, self.blocks, tiling.workers)
+        for index in range(tiling.workers):
+            exact = exact and not worker_of(&job, index).met_nonfinite
         return exact

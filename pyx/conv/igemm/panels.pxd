@@ -12,7 +12,7 @@ cdef struct Panels:
     int64_t group_lanes, out_lanes  # groups in a unit, and output channels in a column
     int64_t source_strides[kAxes]
     Blocked layout[kAxes]
-    int64_t header, bytes  # the header is the bias row; no bytes if the operand is read where it lies
+    int64_t header, bytes  # the header is the bias row; no bytes if the operand is read in place
     int64_t plane_stride  # between its lanes, if it is read as planes
     # A unit is one group, or one vector of groups.
     int64_t window_unit, panel_unit, out_unit, out_column, window_step
@@ -66,9 +66,9 @@ cdef inline void add_points(
 
 cdef void add_vectors(const Kernels* kernels, Tables* tables, int64_t window, int64_t out, int64_t count, bint exact) noexcept nogil
 cdef void pack_panels(
-    const Kernels* kernels, const Panels* panels, char* room, const char* source, const int64_t* sizes, bint clear
+    const Kernels* kernels, const Panels* panels, char* packed, const char* source, const int64_t* sizes, bint clear
 ) noexcept nogil
 cdef void multiply_panels(
     const Kernels* kernels, const Panels* panels, Tables* tables, const char* window, const char* packed, char* out,
-    int64_t groups, int64_t outs, bint resume,
+    int64_t groups, int64_t out_channels, bint resume,
 ) noexcept nogil

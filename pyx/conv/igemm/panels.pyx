@@ -28,12 +28,12 @@ cdef void add_vectors(const Kernels* kernels, Tables* tables, int64_t window, in
 
 
 cdef void pack_panels(
-    const Kernels* kernels, const Panels* panels, char* room, const char* source, const int64_t* sizes, bint clear
+    const Kernels* kernels, const Panels* panels, char* packed, const char* source, const int64_t* sizes, bint clear
 ) noexcept nogil:
     """`clear` zeroes the lanes that a ragged block leaves unused, so that they cost no time and count as finite."""
     if clear and panels.has_gaps:
-        memset(room, 0, panels.bytes)
-    pack(kernels, room + panels.header, panels.layout, source, panels.source_strides, sizes)
+        memset(packed, 0, panels.bytes)
+    pack(kernels, packed + panels.header, panels.layout, source, panels.source_strides, sizes)
 
 
 cdef void sweep(const Kernels* kernels, const Panels* panels, Product job, int64_t count) noexcept nogil:
@@ -71,9 +71,9 @@ cdef void multiply_block(const Kernels* kernels, const Panels* panels, Product j
 
 cdef void multiply_panels(
     const Kernels* kernels, const Panels* panels, Tables* tables, const char* window, const char* packed, char* out,
-    int64_t groups, int64_t outs, bint resume,
+    int64_t groups, int64_t out_channels, bint resume,
 ) noexcept nogil:
-    """Runs the tables' chains for `groups` groups of `outs` output channels, one cache block of the reduction at a time."""
+    """Runs the tables' chains for `groups` groups of `out_channels` output channels, one cache block of the reduction at a time."""
     cdef Product job
     cdef int64_t depth, first = 0, end = 0
     job.lanes, job.window, job.panel, job.out, job.resume = panels.lanes, window, packed, out, resume
@@ -89,7 +89,7 @@ cdef void multiply_panels(
             end += 1
         job.runs, job.run_count = tables.runs + first, end - first
         job.biased = panels.header and end == tables.run_count
-        multiply_block(kernels, panels, job, ceil_div(groups, panels.group_lanes), ceil_div(outs, panels.out_lanes))
+        multiply_block(kernels, panels, job, ceil_div(groups, panels.group_lanes), ceil_div(out_channels, panels.out_lanes))
         if end == tables.run_count:
             return
         first, job.resume = end, True

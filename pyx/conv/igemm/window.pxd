@@ -23,7 +23,7 @@ cdef struct Window:
     Axis axes[4]  # batch, then three spatial axes
     int64_t source_strides[kAxes]
     Blocked layout[kAxes]
-    int64_t bytes  # 0 if the source is read where it lies
+    int64_t bytes  # 0 if the source is read in place
     bint overread  # vectors reach past the packed values
 
 
@@ -66,6 +66,6 @@ cdef inline int64_t first_step_from(const Axis* axis, int64_t tap, int64_t posit
 cdef void locate_box(const Window* window, int64_t index, OutputBox* box) noexcept nogil
 cdef const char* locate_source(const Window* window, const OutputBox* box, const char* source, int64_t* sizes) noexcept nogil
 cdef const char* fill_window(
-    const Kernels* kernels, const Window* window, Filling* filling, char* room, const char* source,
+    const Kernels* kernels, const Window* window, Filling* filling, char* packed, const char* source,
     const OutputBox* box, int64_t index, int64_t block, int64_t groups, int64_t channels,
 ) noexcept nogil

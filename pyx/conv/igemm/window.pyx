@@ -47,9 +47,9 @@ cdef const char* locate_source(const Window* window, const OutputBox* box, const
     return source
 
 
-cdef void pack_strips(Packing* packing, int level, char* room, const char* source) noexcept nogil:
+cdef void pack_strips(Packing* packing, int level, char* packed, const char* source) noexcept nogil:
     if level == 4:
-        pack(packing.kernels, room, packing.window.layout, source, packing.strides, packing.sizes)
+        pack(packing.kernels, packed, packing.window.layout, source, packing.strides, packing.sizes)
         return
     cdef const Axis* axis = &packing.window.axes[level]
     cdef int64_t strip, position, first, end, stride = packing.window.source_strides[level]
@@ -62,7 +62,7 @@ cdef void pack_strips(Packing* packing, int level, char* room, const char* sourc
             packing.sizes[level] = end - first
             pack_strips(
                 packing, level + 1,
-                room + strip * axis.strip_bytes + first * axis.entry_bytes, source + (position + first * axis.spacing) * stride,
+                packed + strip * axis.strip_bytes + first * axis.entry_bytes, source + (position + first * axis.spacing) * stride,
             )
 
 
@@ -85,7 +85,7 @@ cdef bint padding_moved(const Packing* packing, Filling* filling) noexcept nogil
 
 
 cdef const char* fill_window(
-    const Kernels* kernels, const Window* window, Filling* filling, char* room, const char* source,
+    const Kernels* kernels, const Window* window, Filling* filling, char* packed, const char* source,
     const OutputBox* box, int64_t index, int64_t block, int64_t groups, int64_t channels,
 ) noexcept nogil:
     """The window of box `index` for the block of groups and channels at `source`, packed unless it already is."""
@@ -100,9 +100,9 @@ cdef const char* fill_window(
         packing.sizes[kGroup], packing.sizes[kChannel] = groups, channels
         packing.strides[kGroup], packing.strides[kChannel] = window.source_strides[kGroup], window.source_strides[kChannel]
         if padding_moved(&packing, filling):
-            memset(room, 0, window.bytes)
-        pack_strips(&packing, 0, room, source)
-        source = room
+            memset(packed, 0, window.bytes)
+        pack_strips(&packing, 0, packed, source)
+        source = packed
     else:
         for level in range(4):
             source += (packing.base[level] + strip_offset(&window.axes[level], 0)) * window.source_strides[level]

@@ -1,15 +1,17 @@
-// 3x3 depthwise convolution with padding of at most 1, read where it lies.
+// 3x3 depthwise convolution with padding of at most 1, read in place.
 // It has so little arithmetic for each byte that packing a window would double its time.
+//
+// Preconditions: see Plane. The stride is 1 or 2, and the lanes' axis is dense and at least a vector long.
 #pragma once
 #include "conv/depthwise_kernels.h"
-#include "isa/vector.h"
+#include "conv/finish.h"
 
 namespace convdrop {
 namespace {
 
 // The lanes span a row of one plane, or with ChannelsLast the channels of one pixel.
 template <class T, bool ChannelsLast, int Stride, bool Transposed>
-struct Stencil {
+struct Depthwise3x3 {
     using V = Vector<T>;
     static constexpr int kSize = sizeof(T), kCount = kLanes<T>, kRows = 4, kPhases = Transposed ? Stride : 1;
     static constexpr int kFirstRow = kPhases == 2 ? 0 : -1, kAdvance = Transposed ? 1 : Stride;
@@ -40,7 +42,8 @@ struct Stencil {
     }
 
     template <bool AtLeft, bool AtRight>
-    ALWAYS_INLINE void tile(const V (&weights)[10], int64_t from, int64_t to) const {
+    ALWAYS_INLINE void tile(const V (&weights)[10], int64_t from, int64_t to, const Epilogue* epilogue = nullptr,
+                            int64_t channel = 0) const {
         V sum[kRows][kPhases] = {};
         // Each output meets its taps in row-major order; a transposed kernel reads the rows upwards.
         UNROLLED_FOR (int turn = 0; turn < kSourceRows; ++turn) {
@@ -55,14 +58,14 @@ struct Stencil {
                 }
             }
         }
-        const V bias = weights[9] + V{};
-        UNROLLED_FOR (int r = 0; r < kRows; ++r) {
-            if constexpr (kPhases == 1 || ChannelsLast) {
-                UNROLLED_FOR (int phase = 0; phase < kPhases; ++phase) store(out[r] + to + phase * out_pixel, sum[r][phase] + bias);
-            } else {
-                store(out[r] + to, shuffle<Zip<0>>(sum[r][0] + bias, sum[r][1] + bias));
-                store(out[r] + to + sizeof(V), shuffle<Zip<1>>(sum[r][0] + bias, sum[r][1] + bias));
-            }
+        V values[kRows * kPhases];
+        UNROLLED_FOR (int i = 0; i < kRows * kPhases; ++i) values[i] = with_bias(sum[i / kPhases][i % kPhases], weights[9]);
+        auto place = [&](int i) ALWAYS_INLINE { return out[i / kPhases] + to + i % kPhases * (ChannelsLast ? out_pixel : sizeof(V)); };
+        if constexpr (ChannelsLast && !Transposed)
+            if (epilogue) apply_epilogue<T>(values, *epilogue, channel);
+        UNROLLED_FOR (int i = 0; i < kRows * kPhases; ++i) {
+            if constexpr (kPhases == 1 || ChannelsLast) store(place(i), values[i]);
+            else store(place(i), i % 2 ? shuffle<Zip<1>>(values[i - 1], values[i]) : shuffle<Zip<0>>(values[i], values[i + 1]));
         }
     }
 
@@ -78,7 +81,8 @@ struct Stencil {
             for (int64_t next = 0; next < plane.channels; next += kCount) {
                 const int64_t channel = smaller(next, plane.channels - kCount) * kSize;
                 load_weights(weights, plane, channel);
-                tile<AtLeft, AtRight>(weights, x * kAdvance * source_pixel + channel, x * kPhases * out_pixel + channel);
+                tile<AtLeft, AtRight>(weights, x * kAdvance * source_pixel + channel, x * kPhases * out_pixel + channel, plane.epilogue,
+                                      channel);
             }
         } else {
             // The band's rows are too short for the hardware to see streams in them. Usually the next band follows in memory.
@@ -94,7 +98,7 @@ struct Stencil {
     static void run(const Plane& given) {
         const Plane plane = given;
         const int64_t width = ChannelsLast ? 1 : kCount, last = plane.steps - width;
-        Stencil band;
+        Depthwise3x3 band;
         V weights[10];
         band.source_pixel = plane.source_pixel, band.out_pixel = plane.out_pixel;
         load_weights(weights, plane, 0);
@@ -121,15 +125,16 @@ struct Stencil {
 };
 
 template <class T, bool ChannelsLast>
-void stencil(const Plane& plane) {
-    if (plane.transposed) (plane.stride == 1 ? Stencil<T, ChannelsLast, 1, true>::run : Stencil<T, ChannelsLast, 2, true>::run)(plane);
-    else (plane.stride == 1 ? Stencil<T, ChannelsLast, 1, false>::run : Stencil<T, ChannelsLast, 2, false>::run)(plane);
+void depthwise_3x3(const Plane& plane) {
+    if (plane.transposed)
+        (plane.stride == 1 ? Depthwise3x3<T, ChannelsLast, 1, true>::run : Depthwise3x3<T, ChannelsLast, 2, true>::run)(plane);
+    else (plane.stride == 1 ? Depthwise3x3<T, ChannelsLast, 1, false>::run : Depthwise3x3<T, ChannelsLast, 2, false>::run)(plane);
 }
 
 template <class T>
-void stencil(const Plane* plane) {
-    if (plane->channels) stencil<T, true>(*plane);
-    else if constexpr (kLanes<T> > 1) stencil<T, false>(*plane);
+void depthwise_3x3(const Plane* plane) {
+    if (plane->channels) depthwise_3x3<T, true>(*plane);
+    else if constexpr (kLanes<T> > 1) depthwise_3x3<T, false>(*plane);
 }
 
 }  // namespace

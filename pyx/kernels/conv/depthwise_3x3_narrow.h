@@ -1,5 +1,7 @@
 // The convolution of depthwise_3x3.h on planes with a padding of 1, whose whole rows fit in one or two masked vectors.
 // Each row is loaded once, and stays in registers while it is needed.
+//
+// Preconditions: see Plane. There are mask registers, and rows are dense.
 #pragma once
 #include "conv/depthwise_3x3.h"
 
@@ -7,7 +9,7 @@ namespace convdrop {
 namespace {
 
 template <class T, int Stride, bool Transposed, int Vectors>
-struct NarrowStencil {
+struct NarrowDepthwise3x3 {
     using V = Vector<T>;
     static constexpr int kCount = kLanes<T>, kPhases = Transposed ? Stride : 1, kAdvance = Transposed ? 1 : Stride;
 
@@ -63,7 +65,7 @@ struct NarrowStencil {
             if (first) add(sum, *first, 0, v);
             if (second) add(sum, *second, 1, v);
             if (third) add(sum, *third, 2, v);
-            UNROLLED_FOR (int phase = 0; phase < kPhases; ++phase) sum[phase] += bias;
+            UNROLLED_FOR (int phase = 0; phase < kPhases; ++phase) sum[phase] = with_bias(sum[phase], bias);
             UNROLLED_FOR (int half = 0; half < kPhases; ++half) {
                 const V value = kPhases == 1 ? sum[0]
                                 : half       ? shuffle<Zip<1>>(sum[0], sum[kPhases - 1])
@@ -75,13 +77,13 @@ struct NarrowStencil {
     }
 
     static void run(const Plane& plane) {
-        NarrowStencil self{plane};
+        NarrowDepthwise3x3 self{plane};
         set_masks(self.source_mask, plane.source_width);
         set_masks(self.out_mask, plane.steps * kPhases);
         UNROLLED_FOR (int h = 0; h < 3; ++h)
             UNROLLED_FOR (int w = 0; w < 3; ++w)
                 self.weights[h][w] = fetch<T, true>(plane.weight + h * plane.weight_row + w * plane.weight_column);
-        self.bias = fetch<T, true>(plane.bias) + V{};
+        self.bias = fetch<T, true>(plane.bias);
         int64_t y = plane.first_row;
         const int64_t end = plane.end_row, top = plane.top;
         if constexpr (kPhases == 2) {
@@ -103,15 +105,15 @@ struct NarrowStencil {
 };
 
 template <class T, int Vectors>
-void narrow_stencil(const Plane& plane) {
+void depthwise_3x3_narrow(const Plane& plane) {
     if (plane.stride == 1)
-        (plane.transposed ? NarrowStencil<T, 1, true, Vectors>::run : NarrowStencil<T, 1, false, Vectors>::run)(plane);
-    else (plane.transposed ? NarrowStencil<T, 2, true, Vectors>::run : NarrowStencil<T, 2, false, Vectors>::run)(plane);
+        (plane.transposed ? NarrowDepthwise3x3<T, 1, true, Vectors>::run : NarrowDepthwise3x3<T, 1, false, Vectors>::run)(plane);
+    else (plane.transposed ? NarrowDepthwise3x3<T, 2, true, Vectors>::run : NarrowDepthwise3x3<T, 2, false, Vectors>::run)(plane);
 }
 
 template <class T>
-void narrow_stencil(const Plane* plane) {
-    if constexpr (kMaskRegisters > 0) (plane->steps <= kLanes<T> ? narrow_stencil<T, 1> : narrow_stencil<T, 2>)(*plane);
+void depthwise_3x3_narrow(const Plane* plane) {
+    if constexpr (kMaskRegisters > 0) (plane->steps <= kLanes<T> ? depthwise_3x3_narrow<T, 1> : depthwise_3x3_narrow<T, 2>)(*plane);
 }
 
 }  // namespace

@@ -12,9 +12,9 @@ template <class T>
 constexpr DepthwiseKernels table() {
     DepthwiseKernels table = {};
     if constexpr (kIsFloat<T>) {
-        table.stencil = stencil<T>;
-        table.narrow_stencil = narrow_stencil<T>;
-        table.pixels = by_shape<T, PixelTiles, kLanes<T>>;
+        table.depthwise_3x3 = depthwise_3x3<T>;
+        table.depthwise_3x3_narrow = depthwise_3x3_narrow<T>;
+        table.depthwise_nhwc = by_shape<T, NhwcTiles, kLanes<T>>;
     }
     return table;
 }

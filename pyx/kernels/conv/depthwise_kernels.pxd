@@ -1,12 +1,13 @@
 from libc.stdint cimport int64_t
 
+from convdrop._native.epilogue cimport Epilogue
 from convdrop._native.kernels cimport Kernels
 from convdrop._native.prefetch cimport Prefetch
 
 
 cdef extern from "conv/depthwise_kernels.h" namespace "convdrop" nogil:
     enum:
-        kMaxPixelGroup
+        kMaxNhwcGroup
 
     struct Plane:
         const char* source
@@ -15,12 +16,13 @@ cdef extern from "conv/depthwise_kernels.h" namespace "convdrop" nogil:
         char* out
         const char* zeros
         char* spare
+        const Epilogue* epilogue
         int64_t source_row, out_row, weight_row, source_pixel, out_pixel, weight_column
         int64_t channels, source_rows, source_width, first_row, end_row, steps
         int stride, top, left
         bint transposed, pads_right
 
-    struct PixelRow:
+    struct NhwcRow:
         const char* source
         const char* factors
         char* out
@@ -28,11 +30,11 @@ cdef extern from "conv/depthwise_kernels.h" namespace "convdrop" nogil:
         Prefetch* ahead
         int taps, group, stride
 
-    void choose_kernel_rows(PixelRow* row, int64_t top, int64_t step, int64_t height)
+    void choose_kernel_rows(NhwcRow* row, int64_t top, int64_t step, int64_t height)
 
     struct DepthwiseKernels:
-        void (*stencil)(const Plane*) noexcept nogil
-        void (*narrow_stencil)(const Plane*) noexcept nogil
-        void (*pixels)(const PixelRow*, int64_t, int64_t) noexcept nogil
+        void (*depthwise_3x3)(const Plane*) noexcept nogil
+        void (*depthwise_3x3_narrow)(const Plane*) noexcept nogil
+        void (*depthwise_nhwc)(const NhwcRow*, int64_t, int64_t) noexcept nogil
 
     const DepthwiseKernels* depthwise_kernels(const Kernels* kernels)

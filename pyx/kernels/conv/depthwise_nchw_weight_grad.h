@@ -1,5 +1,7 @@
-// The weight gradients of depthwise_nhwc_weight_grad.h, on planes. They are turned channels-last a strip of rows at a time, into rings that
-// stay in the first cache.
+// The weight gradients of depthwise_nhwc_weight_grad.h, on planes. A strip of rows at a time is transposed to channels-last, into
+// rings that stay in L1.
+//
+// Preconditions: see Planes. There is a whole vector of dense planes, and a ring holds all the rows that the kernel meets at once.
 #pragma once
 #include "ops/copy.h"
 #include "conv/depthwise_nhwc_weight_grad.h"
@@ -8,40 +10,41 @@ namespace convdrop {
 namespace {
 
 template <class T>
-__attribute__((noinline)) void turn_strip(char* to, const char* from, int64_t plane_stride, int64_t count) {
-    using Turn = Copier<T, kVectorBytes>;
-    if (count < Turn::kColumns) {
+__attribute__((noinline)) void transpose_strip(char* to, const char* from, int64_t plane_stride, int64_t count) {
+    using Transposer = Copier<T, kVectorBytes>;
+    if (count < Transposer::kColumns) {
         const Loop loops[3] = {{kLanes<T>, {sizeof(T), plane_stride}}, {count, {kVectorBytes, sizeof(T)}}, {1, {}}};
         return copy<T, true>(to, from, nullptr, loops);
     }
-    for (int64_t next = 0; next < count; next += Turn::kColumns) {
-        const int64_t at = smaller(next, count - Turn::kColumns);
-        Turn::transpose_block(to + at * kVectorBytes, kVectorBytes, from + at * sizeof(T), plane_stride);
+    for (int64_t next = 0; next < count; next += Transposer::kColumns) {
+        const int64_t at = smaller(next, count - Transposer::kColumns);
+        Transposer::transpose_block(to + at * kVectorBytes, kVectorBytes, from + at * sizeof(T), plane_stride);
     }
 }
 
 // Where row `y` lies. The rows that a kernel meets are asked for from the top down.
 template <class T>
 CONVDROP_INLINE const char* row_of(Ring& ring, int64_t y) {
-    auto place = [&](int64_t row) ALWAYS_INLINE { return ring.room + (row & (ring.rows - 1)) * ring.width * kVectorBytes; };
+    auto place = [&](int64_t row) ALWAYS_INLINE { return ring.scratch + (row & (ring.rows - 1)) * ring.width * kVectorBytes; };
     if (y >= ring.end) {
         const int64_t first = y & -ring.strip;
         ring.end = smaller(first + ring.strip, ring.height);
-        turn_strip<T>(place(first), ring.planes + first * ring.width * sizeof(T), ring.plane_stride, (ring.end - first) * ring.width);
+        transpose_strip<T>(place(first), ring.planes + first * ring.width * sizeof(T), ring.plane_stride,
+                           (ring.end - first) * ring.width);
     }
     return place(y);
 }
 
 template <class T>
-void sum_turned_rows(Planes& job, int64_t first, int64_t end) {
-    PixelRow& row = job.row;
+void sum_transposed_rows(Planes& job, int64_t first, int64_t end) {
+    NhwcRow& row = job.row;
     const int64_t width = job.gradient.width;
     for (int64_t y = first / width, x = first % width; y * width < end; ++y, x = 0) {
         row.top = y * job.stride - job.padding;
         choose_kernel_rows(&row, row.top, 1, job.source.height);
         for (int64_t h = row.first_row; h < row.end_row; ++h) row_of<T>(job.source, row.top + h);
         row.factors = row_of<T>(job.gradient, y);
-        pixel_sums<T>(&row, x, smaller(width, end - y * width));
+        nhwc_weight_grad<T>(&row, x, smaller(width, end - y * width));
     }
 }
 
@@ -81,7 +84,7 @@ struct NineSums {
             const int64_t stop = smaller(width, end - y * width), inside = smaller(stop, width - pads_right);
             if (x < left) self.add<1>(x++, true, pads_right && width == 1);
             for (; x + 4 <= inside; x += 4) {
-                if (ahead) look_ahead(*ahead, 4 * 9);
+                if (ahead) prefetch_some(*ahead, 4 * 9);
                 self.add<4>(x);
             }
             for (; x < inside; ++x) self.add<1>(x);
@@ -94,9 +97,9 @@ struct NineSums {
 template <class T>
 void planar_weight_grad(Planes* job, int64_t first, int64_t end) {
     if constexpr (kLanes<T> > 1) {
-        const PixelRow& row = job->row;
+        const NhwcRow& row = job->row;
         const bool nine = row.rows == 3 && row.taps * row.group == 3 && row.first_tap >= -1;
-        (!nine ? sum_turned_rows<T> : row.stride == 1 ? NineSums<T, 1>::run : NineSums<T, 2>::run)(*job, first, end);
+        (!nine ? sum_transposed_rows<T> : row.stride == 1 ? NineSums<T, 1>::run : NineSums<T, 2>::run)(*job, first, end);
     }
 }
 

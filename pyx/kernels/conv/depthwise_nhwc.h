@@ -1,9 +1,12 @@
-// Depthwise convolutions and those with small square groups, on channels-last memory, read where it lies.
+// Depthwise convolutions and those with small square groups, on channels-last memory, read in place.
 // The lanes span a pixel's channels. Each source vector is loaded once for all the taps of a kernel row that meet it,
 // and a shuffle hands one input channel to all the lanes of its group.
+//
+// Preconditions: see NhwcRow and by_shape. Channels are dense and fill at least a vector, the stride along a row is 1, and every
+// output meets the source with some tap. Padding is skipped, so the weights are finite.
 #pragma once
 #include "conv/depthwise_kernels.h"
-#include "isa/vector.h"
+#include "conv/finish.h"
 
 namespace convdrop {
 namespace {
@@ -43,7 +46,7 @@ template <int Taps, int Columns>
 struct TileColumns {
     int64_t first, end;
 
-    TileColumns(const PixelRow& row, int64_t column)
+    TileColumns(const NhwcRow& row, int64_t column)
         : first(row.tap_step > 0 ? -column : column + 1 - row.source_width), end(first + row.source_width) {}
 
     ALWAYS_INLINE bool holds(int e) const {
@@ -51,15 +54,15 @@ struct TileColumns {
     }
 };
 
-// Fetches a vector of channels for the tile after the next, which may lie in the next row.
+// Prefetches a vector of channels for the tile after the next, which may lie in the next row.
 template <int Pixels, int Locality>
-CONVDROP_INLINE void fetch_pixels(const char* row, int64_t x, int64_t pixel, int64_t channel) {
+CONVDROP_INLINE void prefetch_pixels(const char* row, int64_t x, int64_t pixel, int64_t channel) {
     int64_t ahead = (x + 2 * Pixels) * pixel + channel;
     UNROLLED_FOR (int p = 0; p < Pixels; ++p, ahead += pixel) keep_as_is(ahead), prefetch_line<Locality>(row, ahead);
 }
 
 template <class T, int Taps, int Group, int Pixels>
-struct PixelTile {
+struct NhwcTile {
     using V = Vector<T>;
     using Channels = Spread<T, Group>;
     static constexpr int kColumns = Pixels + Taps - 1, kWeights = Taps * Group;
@@ -94,8 +97,8 @@ struct PixelTile {
         }
     }
 
-    static void run(const PixelRow& given, int64_t x) {
-        const PixelRow row = given;
+    static void run(const NhwcRow& given, int64_t x) {
+        const NhwcRow row = given;
         const int64_t lead = row.tap_step > 0 ? x : x + Pixels - 1, last = row.channels * sizeof(T) - sizeof(V);
         const int64_t step = row.tap_step * row.source_pixel, out_step = row.tap_step * row.pixel;
         const TileColumns<Taps, kColumns> columns(row, lead + row.first_tap);
@@ -103,52 +106,58 @@ struct PixelTile {
         const char* weights = row.factors;
         for (int64_t next = 0; next < last + kVectorBytes; next += kVectorBytes, weights += (1 + row.rows * kWeights) * sizeof(V)) {
             const int64_t channel = smaller(next, last);
-            fetch_pixels<Pixels, 2>(newest, x, row.source_pixel, channel);
-            fetch_pixels<Pixels, 2>(row.out, x, row.pixel, channel);
-            PixelTile tile;
+            prefetch_pixels<Pixels, 2>(newest, x, row.source_pixel, channel);
+            prefetch_pixels<Pixels, 2>(row.out, x, row.pixel, channel);
+            NhwcTile tile;
             const char* source = row.source + ((lead + row.first_tap) * row.source_pixel + channel);
             for (int64_t h = row.first_row; h < row.end_row; ++h)
                 tile.add_row(source + h * row.source_row, step, weights + (1 + h * kWeights) * sizeof(V), columns);
-            const V bias = load<V>(weights) + V{};
+            const V bias = load<V>(weights);
             char* out = row.out + (lead * row.pixel + channel);
             UNROLLED_FOR (int p = 0; p < Pixels; ++p, out += out_step) {
                 keep_as_is(out);
-                store(out, tile.sum[p] + bias);
+                store(out, with_bias(tile.sum[p], bias));
             }
         }
     }
 };
 
-// Each size takes seconds to compile, so most odd ones are left out.
-constexpr int compiled_size(int most) { return most % 2 && most > 3 && most != 7 ? most - 1 : most; }
+// The largest tile of up to `most` pixels that is compiled. Each takes long to compile, so only the commonest layers have all the
+// even sizes. The others have those that divide the usual widths.
+constexpr int compiled_size(int most, bool all_even) {
+    while (!(most <= 4 || most == 7 || most == 8 || most == 14 || (all_even && most % 2 == 0))) --most;
+    return most;
+}
 
 // Covers the outputs from `x` to `end` with tiles of about one size.
-template <template <int> class Tile, int... Index>
-void in_pixel_tiles(const PixelRow& row, int64_t x, int64_t end, std::integer_sequence<int, Index...>) {
-    static constexpr void (*kByPixels[])(const PixelRow&, int64_t) = {Tile<compiled_size(Index + 1)>::run...};
+template <template <int> class Tile, bool AllEven = false, int... Index>
+void in_row_tiles(const NhwcRow& row, int64_t x, int64_t end, std::integer_sequence<int, Index...>) {
+    static constexpr uint8_t kSizes[] = {compiled_size(Index + 1, AllEven)...};
+    static constexpr void (*kByPixels[])(const NhwcRow&, int64_t) = {Tile<kSizes[Index]>::run...};
     constexpr uint32_t kMost = sizeof...(Index);
     for (uint32_t left = end - x, size; left; left -= size, x += size) {
         const uint32_t tiles = (left + kMost - 1) / kMost;
-        size = compiled_size((left + tiles - 1) / tiles);
+        size = kSizes[(left + tiles - 1) / tiles - 1];
         kByPixels[size - 1](row, x);
     }
 }
 
 template <class T, int Taps, int Group>
-struct PixelTiles {
+struct NhwcTiles {
     template <int Pixels>
-    using Tile = PixelTile<T, Taps, Group, Pixels>;
+    using Tile = NhwcTile<T, Taps, Group, Pixels>;
 
-    static void run(const PixelRow& row, int64_t x, int64_t end) {
-        in_pixel_tiles<Tile>(row, x, end, std::make_integer_sequence<int, kRegisters >= 32 ? 14 : 8>{});
+    static void run(const NhwcRow& row, int64_t x, int64_t end) {
+        in_row_tiles < Tile,
+            (Group == 1 && sizeof(T) == 4) || kRegisters<32>(row, x, end, std::make_integer_sequence<int, kRegisters >= 32 ? 14 : 8>{});
     }
 };
 
-// The shapes of Problem.has_pixel_kernel in layouts.pyx, with groups of up to Group.
+// The shapes of has_nhwc_shape in the planner, with groups of up to Group.
 template <class T, template <class, int, int> class Kernel, int Group>
-void by_shape(const PixelRow* row, int64_t first, int64_t end) {
+void by_shape(const NhwcRow* row, int64_t first, int64_t end) {
     if constexpr (kLanes<T> == 1) return;
-    else if constexpr (Group > kMaxPixelGroup) by_shape<T, Kernel, Group / 2>(row, first, end);
+    else if constexpr (Group > kMaxNhwcGroup) by_shape<T, Kernel, Group / 2>(row, first, end);
     else if (row->taps == 3 && row->group == Group) Kernel<T, 3, Group>::run(*row, first, end);
     else if constexpr (Group > 1) by_shape<T, Kernel, Group / 2>(row, first, end);
     else if (row->taps == 5) Kernel<T, 5, 1>::run(*row, first, end);

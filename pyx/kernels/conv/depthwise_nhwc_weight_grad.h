@@ -1,4 +1,6 @@
 // The weight gradient of the convolutions of depthwise_nhwc.h, at a stride of 1 or 2.
+//
+// Preconditions: see NhwcRow and by_shape. Channels are dense and fill whole vectors, and `out` holds the sums so far.
 #pragma once
 #include "conv/depthwise_nhwc.h"
 #include "conv/depthwise_weight_grad_kernels.h"
@@ -8,7 +10,7 @@ namespace {
 
 // Resumes every sum over Pixels outputs from `x`. Short pieces keep the reads near sequential.
 template <class T, int Taps, int Group, int Stride, int Pixels>
-struct PixelSums {
+struct NhwcWeightGrad {
     using V = Vector<T>;
     using Channels = Spread<T, Group>;
     static constexpr int kColumns = (Pixels - 1) * Stride + Taps, kChains = Taps * Channels::kInPart;
@@ -18,7 +20,7 @@ struct PixelSums {
     V gradient[Pixels];
 
     template <int Rows>
-    ALWAYS_INLINE void add_rows(const PixelRow& row, int64_t h, int64_t start, int64_t channel, int part,
+    ALWAYS_INLINE void add_rows(const NhwcRow& row, int64_t h, int64_t start, int64_t channel, int part,
                                 TileColumns<Taps, kColumns> columns) const {
         static constexpr V kZeros = {};
         const char* source[Rows];
@@ -50,28 +52,28 @@ struct PixelSums {
         each_sum([](V value, char* at) ALWAYS_INLINE { store(at, value + V{}); });
     }
 
-    static void run(const PixelRow& row, int64_t x) {
+    static void run(const NhwcRow& row, int64_t x) {
         const int64_t column = x * Stride + row.first_tap, start = column * row.source_pixel;
         const TileColumns<Taps, kColumns> columns(row, column);
         for (int64_t channel = 0; channel < row.channels * int64_t(sizeof(T)); channel += sizeof(V)) {
             if (row.wrap < 0) {
                 for (int back = 1; back <= Stride; ++back)
-                    fetch_pixels<Pixels * Stride, 3>(row.source + (row.end_row - back) * row.source_row, x * Stride, row.source_pixel,
-                                                     channel);
-                fetch_pixels<Pixels, 3>(row.factors, x, row.pixel, channel);
+                    prefetch_pixels<Pixels * Stride, 3>(row.source + (row.end_row - back) * row.source_row, x * Stride,
+                                                        row.source_pixel, channel);
+                prefetch_pixels<Pixels, 3>(row.factors, x, row.pixel, channel);
             }
-            PixelSums piece;
+            NhwcWeightGrad piece;
             const char* gradient = row.factors + x * row.pixel + channel;
             UNROLLED_FOR (int p = 0; p < Pixels; ++p, gradient += row.pixel)
                 keep_as_is(gradient), piece.gradient[p] = load<V>(gradient);
             int64_t h = 0;
             if constexpr (kRows > 1)
                 for (; h + kRows <= row.rows; h += kRows) {
-                    if (row.ahead) look_ahead(*row.ahead, kRows * Pixels * kChains);
+                    if (row.ahead) prefetch_some(*row.ahead, kRows * Pixels * kChains);
                     piece.add_rows<kRows>(row, h, start, channel, 0, columns);
                 }
             for (; h < row.rows; ++h) {
-                if (row.ahead) look_ahead(*row.ahead, Pixels * Taps * Group);
+                if (row.ahead) prefetch_some(*row.ahead, Pixels * Taps * Group);
                 UNROLLED_FOR (int part = 0; part < Channels::kParts; ++part) piece.add_rows<1>(row, h, start, channel, part, columns);
             }
         }
@@ -79,23 +81,23 @@ struct PixelSums {
 };
 
 template <class T, int Taps, int Group>
-struct PixelPieces {
+struct NhwcWeightGradPieces {
     template <int Pixels>
-    using Next = PixelSums<T, Taps, Group, 1, Pixels>;
+    using Next = NhwcWeightGrad<T, Taps, Group, 1, Pixels>;
     template <int Pixels>
-    using Strided = PixelSums<T, Taps, Group, 2, Pixels>;
+    using Strided = NhwcWeightGrad<T, Taps, Group, 2, Pixels>;
 
-    static void run(const PixelRow& row, int64_t x, int64_t end) {
+    static void run(const NhwcRow& row, int64_t x, int64_t end) {
         // A 3x3 depthwise kernel is bound by memory, which streams best to short pieces.
         constexpr int kMost = Taps * Group == 3 ? 4 : kRegisters >= 32 ? 14 : 7;
-        if (row.stride == 1) in_pixel_tiles<Next>(row, x, end, std::make_integer_sequence<int, kMost>{});
-        else in_pixel_tiles<Strided>(row, x, end, std::make_integer_sequence<int, 4>{});
+        if (row.stride == 1) in_row_tiles<Next>(row, x, end, std::make_integer_sequence<int, kMost>{});
+        else in_row_tiles<Strided>(row, x, end, std::make_integer_sequence<int, 4>{});
     }
 };
 
 // A vector holds at least two groups: one alone is faster in the micro-kernel.
 template <class T>
-constexpr auto pixel_sums = by_shape<T, PixelPieces, kLanes<T> / 2>;
+constexpr auto nhwc_weight_grad = by_shape<T, NhwcWeightGradPieces, kLanes<T> / 2>;
 
 }  // namespace
 }  // namespace convdrop

@@ -10,7 +10,7 @@ template <class T>
 constexpr DepthwiseWeightGradKernels table() {
     DepthwiseWeightGradKernels table = {};
     if constexpr (kIsFloat<T>) {
-        table.pixel_sums = pixel_sums<T>;
+        table.nhwc_weight_grad = nhwc_weight_grad<T>;
         table.planar_weight_grad = planar_weight_grad<T>;
     }
     return table;

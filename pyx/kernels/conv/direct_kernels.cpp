@@ -10,7 +10,7 @@ template <class T>
 constexpr DirectKernels table() {
     DirectKernels table = {};
     if constexpr (kIsFloat<T>) {
-        table.rolling = rolling<T>;
+        table.direct = direct<T>;
     }
     return table;
 }

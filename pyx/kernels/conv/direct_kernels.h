@@ -4,7 +4,7 @@
 
 namespace convdrop {
 
-constexpr int kMaxRollingOuts = 4;
+constexpr int kMaxDirectOutChannels = 4;
 
 // Some rows of one group of one sample, for direct.h. Output (y, x) meets tap (h, w) at the source's
 // row y + h - top and column x + first_tap + w * tap_step. Rows are dense, and so are the taps of each weight.
@@ -15,11 +15,11 @@ struct Band {
     int64_t next_source, next_out;  // how far ahead to prefetch
     int64_t channels, source_rows, source_width, out_width, first_row, end_row;
     int64_t top, first_tap, tap_step;
-    int taps, outs;
+    int taps, out_channels;
 };
 
 struct DirectKernels {
-    void (*rolling)(const Band* band);  // only with mask registers
+    void (*direct)(const Band* band);  // only with mask registers
 };
 
 }  // namespace convdrop

@@ -5,7 +5,7 @@ from convdrop._native.kernels cimport Kernels
 
 cdef extern from "conv/direct_kernels.h" namespace "convdrop" nogil:
     enum:
-        kMaxRollingOuts
+        kMaxDirectOutChannels
 
     struct Band:
         const char* source
@@ -14,9 +14,9 @@ cdef extern from "conv/direct_kernels.h" namespace "convdrop" nogil:
         char* out
         int64_t source_row, source_channel, out_row, out_channel, weight_channel, weight_out, bias_out, next_source, next_out
         int64_t channels, source_rows, source_width, out_width, first_row, end_row, top, first_tap, tap_step
-        int taps, outs
+        int taps, out_channels
 
     struct DirectKernels:
-        void (*rolling)(const Band*) noexcept nogil
+        void (*direct)(const Band*) noexcept nogil
 
     const DirectKernels* direct_kernels(const Kernels* kernels)

@@ -1,17 +1,13 @@
 // The register-tiled micro-kernel behind all three convolution primitives.
+//
+// Preconditions: see Product. There is at least one point, `height` is at most tile_points(width), and every vector that is
+// loaded or stored lies in memory as a whole, unless it is masked. A masked product never resumes.
 #pragma once
-#include "conv/igemm_kernels.h"
-#include "isa/vector.h"
+#include "conv/finish.h"
+#include "conv/tiles.h"
 
 namespace convdrop {
 namespace {
-
-// A tile holds its accumulators, its shorter side, and one vector of its longer side.
-constexpr int tile_points(int width) {
-    int points = kMaxTilePoints;
-    while (points * width + (points < width ? points : width) + 1 > kRegisters) --points;
-    return points;
-}
 
 // With Slide above 1, the points are rows of that many neighbours, which share most of what they load.
 template <class T, int Kind, int Points, int Width, int Slide = 1>
@@ -97,7 +93,7 @@ struct Tile {
             keep_as_is(window[r]);
         }
         for (const Run *run = job.runs, *end = run + job.run_count; run != end; ++run) {
-            if (__builtin_expect(job.ahead != nullptr, 0)) look_ahead(*job.ahead, run->count);
+            if (__builtin_expect(job.ahead != nullptr, 0)) prefetch_some(*job.ahead, run->count);
             set_masks(masks + run->masks);
             int64_t at = run->window;
             const char* row = panel + run->panel;
@@ -119,11 +115,11 @@ struct Tile {
             }
         }
 
-        // sum + (bias + 0) equals (sum + 0) + bias. Turning -0 into +0 in mid-chain changes no final result.
+        // In mid-chain the bias is zero. That turns -0 into +0, which changes no final result.
         const bool biased = job.biased;
         UNROLLED_FOR (int j = 0; j < Width; ++j) {
-            V bias = biased ? from_panel(panel, j) + V{} : V{};
-            UNROLLED_FOR (int p = 0; p < Points; ++p) sum[p][j] += bias;
+            const V bias = biased ? from_panel(panel, j) : V{};
+            UNROLLED_FOR (int p = 0; p < Points; ++p) sum[p][j] = with_bias(sum[p][j], bias);
         }
         set_masks(masks);
         const int64_t first_out = points->out;
@@ -136,8 +132,8 @@ struct Tile {
         }
     }
 
-    // A sliding tile that works where its operands lie fetches what is new to the tile after the next.
-    CONVDROP_INLINE void fetch_along(const Product& job, const Point* points, int64_t repeat) {
+    // A sliding tile that reads its operands in place prefetches what is new to the tile after the next.
+    CONVDROP_INLINE void prefetch_along(const Product& job, const Point* points, int64_t repeat) {
         const int64_t first = job.runs[0].window, last = job.runs[job.run_count - 1].window;
         const int64_t window = (first > last ? first : last) + 2 * Points * (points[1].window - points[0].window);
         const int64_t out = 2 * Points * (points[1].out - points[0].out);
@@ -151,7 +147,7 @@ struct Tile {
         for (; tiles > 0; --tiles, points += Points)
             for (int64_t repeat = 0; repeat < job.repeats; ++repeat) {
                 if constexpr (Slide > 1)
-                    if (job.repeats > 1 && job.run_count) fetch_along(job, points, repeat);
+                    if (job.repeats > 1 && job.run_count) prefetch_along(job, points, repeat);
                 Tile tile;
                 tile.compute(job, points, repeat);
             }
@@ -160,21 +156,13 @@ struct Tile {
 
 using TileLoop = void (*)(const Product&, const Point*, int64_t);
 
-// Shares `count` items of `each` points out evenly: a last tile of one or two would wait on the FMA latency.
-template <class Function>
-CONVDROP_INLINE void in_even_tiles(const Point* points, int64_t count, int64_t most, int64_t each, Function run) {
-    const int64_t tiles = (count + most - 1) / most, size = count / tiles, larger = count % tiles;
-    if (larger) run(size + 1, points, larger);
-    run(size, points + larger * (size + 1) * each, tiles - larger);
-}
-
 template <class T, int Index>
 constexpr TileLoop tile_loop() {
     constexpr int points = Index % kMaxTilePoints + 1, width = Index / kMaxTilePoints % kMaxTileWidth + 1;
     constexpr int kind = Index / (kMaxTilePoints * kMaxTileWidth);
     // With one lane, all kinds of lanes are the same code.
     if constexpr (points <= tile_points(width) && (kind != kMaskedLanes || points <= kMaskRegisters))
-        return Tile<T, kLanes<T> == 1 ? int(kChannelLanes) : kind, points, width>::run;
+        return Tile < T, kLanes<T> == 1 ? int(kChannelLanes) : kind, points, width > ::run;
     else return nullptr;
 }
 
@@ -221,7 +209,8 @@ void multiply_sliding(const Product& job, std::integer_sequence<int, Index...>) 
 template <class T>
 void multiply_in_tiles(const Product& job) {
     if constexpr (kLanes<T> > 1)
-        if (job.sliding_row > 1) return multiply_sliding<T>(job, std::make_integer_sequence<int, kMaxTilePoints * kMaxTilePoints / 2>{});
+        if (job.sliding_row > 1)
+            return multiply_sliding<T>(job, std::make_integer_sequence<int, kMaxTilePoints * kMaxTilePoints / 2>{});
     multiply_apart<T>(job, std::make_integer_sequence<int, 4 * kMaxTileWidth * kMaxTilePoints>{});
 }
 

@@ -10,9 +10,9 @@ namespace {
 template <class T>
 void multiply(const Product* job) {
     if constexpr (kLanes<T> > 1)
-        if (job->plane_stride) return multiply_turning<T>(*job, std::make_integer_sequence<int, kMaxTilePoints>{});
-    if constexpr (kShallowDepth > 0)
-        if (multiply_if_shallow<T>(*job, std::make_integer_sequence<int, kShallowDepth>{})) return;
+        if (job->plane_stride) return multiply_transposing<T>(*job, std::make_integer_sequence<int, kMaxTilePoints>{});
+    if constexpr (kShortDepth > 0)
+        if (multiply_if_short<T>(*job, std::make_integer_sequence<int, kShortDepth>{})) return;
     multiply_in_tiles<T>(*job);
 }
 
@@ -21,8 +21,10 @@ constexpr IgemmKernels table() {
     IgemmKernels table = {};
     if constexpr (kIsFloat<T>) {
         for (int width = 1; width <= kMaxTileWidth; ++width) table.tile_points[width] = tile_points(width);
-        table.short_depth = kShallowDepth;
+        table.short_depth = kShortDepth;
         table.multiply = multiply<T>;
+        table.multiply_packed = CONVDROP_ISA::PackedKernels<T>::multiply;
+        table.finish_pixels = CONVDROP_ISA::PackedKernels<T>::finish_pixels;
     }
     return table;
 }

@@ -1,5 +1,6 @@
 // What the Cython modules may ask of the implicit-GEMM micro-kernels.
 #pragma once
+#include "conv/epilogue.h"
 #include "conv/prefetch.h"
 #include "kernels.h"
 
@@ -34,7 +35,7 @@ struct Product {
     const Point* points;
     const Run* runs;
     const LaneMask* masks;  // rows of one for each point: the first row says what is stored, and a run's what is loaded
-    Prefetch* ahead;  // or null
+    Prefetch* ahead;        // or null
     int64_t point_count, run_count;
     // If above 1: the points come in rows of this many, each |window_step| on from the last.
     int64_t sliding_row;
@@ -46,10 +47,35 @@ struct Product {
     bool biased;               // add the panel's first row at the end
 };
 
+constexpr int kMaxPackedWidth = 4, kMaxWidePackedPoints = 8;  // each point takes a register for its pointer
+
+// A range of memory to prefetch into L2, `rate` bytes for each step of a tile.
+struct Stream {
+    const char *at, *end;
+    int64_t rate;
+};
+
+// A Product with kChannelLanes, for packed.h. The steps of a run are dense in the window, and `panel_step` is a panel's width.
+struct PackedProduct {
+    const char *window, *panel;
+    char* out;
+    const Point* points;
+    const Run* runs;
+    const Epilogue* epilogue;  // null if the chains go on in a later call, which adds the bias then
+    Stream* stream;
+    int64_t point_count, run_count, panel_step, next_panel;
+    int64_t first_channel, channels;  // among all the output's
+    int height;
+    bool resume;
+};
+
 struct IgemmKernels {
     int short_depth;                     // the longest reduction that short_reduction.h takes
     int tile_points[kMaxTileWidth + 1];  // the most points that fit in registers, by tile width
     void (*multiply)(const Product* product);
+    void (*multiply_packed)(const PackedProduct* product);  // only with vectors
+    // Applies an epilogue to biased outputs: `channels` dense ones in each of some pixels.
+    void (*finish_pixels)(const Epilogue* epilogue, char* out, int64_t pixels, int64_t pitch, int64_t first_channel, int64_t channels);
 };
 
 }  // namespace convdrop

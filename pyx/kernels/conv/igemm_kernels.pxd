@@ -1,5 +1,6 @@
 from libc.stdint cimport int64_t
 
+from convdrop._native.epilogue cimport Epilogue
 from convdrop._native.kernels cimport Kernels, LaneMask
 from convdrop._native.prefetch cimport Prefetch
 
@@ -13,6 +14,8 @@ cdef extern from "conv/igemm_kernels.h" namespace "convdrop" nogil:
 
     enum:
         kMaxTileWidth
+        kMaxPackedWidth
+        kMaxWidePackedPoints
 
     struct Point:
         int64_t window, out
@@ -34,9 +37,28 @@ cdef extern from "conv/igemm_kernels.h" namespace "convdrop" nogil:
         int lanes, width, height
         bint resume, biased
 
+    struct Stream:
+        const char* at
+        const char* end
+        int64_t rate
+
+    struct PackedProduct:
+        const char* window
+        const char* panel
+        char* out
+        const Point* points
+        const Run* runs
+        const Epilogue* epilogue
+        Stream* stream
+        int64_t point_count, run_count, panel_step, next_panel, first_channel, channels
+        int height
+        bint resume
+
     struct IgemmKernels:
         int short_depth
         int* tile_points
         void (*multiply)(const Product*) noexcept nogil
+        void (*multiply_packed)(const PackedProduct*) noexcept nogil
+        void (*finish_pixels)(const Epilogue*, char*, int64_t, int64_t, int64_t, int64_t) noexcept nogil
 
     const IgemmKernels* igemm_kernels(const Kernels* kernels)

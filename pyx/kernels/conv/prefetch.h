@@ -4,7 +4,7 @@
 
 namespace convdrop {
 
-// Memory that the next task will touch. The arithmetic fetches it a piece at a time: a burst would stall.
+// Memory that the next task will touch. Tiles prefetch it a piece at a time, since a burst would fill the miss buffers and stall them.
 constexpr int kPieceBytes = 256, kPieceCredit = 1 << 16, kMaxStripes = 32;
 struct Stripe {
     const char* row;
@@ -18,7 +18,7 @@ struct Prefetch {
     Stripe stripes[kMaxStripes];
 };
 
-CONVDROP_INLINE void look_ahead(Prefetch& ahead, int64_t steps) {
+CONVDROP_INLINE void prefetch_some(Prefetch& ahead, int64_t steps) {
     int64_t credit = ahead.credit + steps * ahead.rate;
     for (; credit >= kPieceCredit && ahead.next != ahead.end; credit -= kPieceCredit) {
         Stripe& stripe = *ahead.next;

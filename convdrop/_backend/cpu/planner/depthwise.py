@@ -19,6 +19,7 @@ class Depthwise3x3Tiling(NamedTuple):
 class DepthwiseNhwcTiling(NamedTuple):
     rows_per_task: int
     row_pieces: int
+    packed_bytes: int
 
 
 def _pads_right(problem: Problem) -> bool:
@@ -87,6 +88,7 @@ class Depthwise3x3(Strategy):
             problem=problem,
             tiling=Depthwise3x3Tiling(band_rows, planes_per_task, narrow, channels_last, _pads_right(problem)),
             runner=depthwise_3x3.Runner,
+            packing=self.name if channels_last else None,
         )
         return (call,)
 
@@ -142,10 +144,12 @@ class DepthwiseNhwc(Strategy):
         call = KernelCall(
             kernel="depthwise_nhwc",
             tiles={"task": (rows_per_task, ceil_div(problem.width.size, row_pieces))},
-            traits=("skips padding",),
-            scratch=Scratch(weights_and_bias, 0, workers),
+            traits=(),
+            scratch=Scratch(0 if problem.is_packed else weights_and_bias, 0, workers),
             problem=problem,
-            tiling=DepthwiseNhwcTiling(rows_per_task, row_pieces),
+            tiling=DepthwiseNhwcTiling(rows_per_task, row_pieces, weights_and_bias),
             runner=depthwise_nhwc.Runner,
+            skips_padding=True,
+            packing=self.name,
         )
         return (call,)

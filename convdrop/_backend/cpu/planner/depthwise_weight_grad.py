@@ -5,7 +5,7 @@ time into *rings* that stay in L1. Tasks, chunks and merges are those of the mic
 """
 
 from convdrop._backend.cpu.planner.depthwise import flat_channel_strides, has_nhwc_shape
-from convdrop._backend.cpu.planner.igemm_weight_grad import GroupLanesWeightGrad, Stencil
+from convdrop._backend.cpu.planner.igemm_weight_grad import GroupLanesWeightGrad, DepthwiseLayout
 from convdrop._backend.cpu.planner.layouts import Block
 from convdrop._backend.cpu.planner.micro_kernel import NO_SKIPS, Skips
 from convdrop._backend.cpu.planner.plans import PREFERRED
@@ -87,16 +87,16 @@ class DepthwiseWeightGrad(GroupLanesWeightGrad):
     def wants_prefetch(self) -> bool:
         return self.uses_rings and super().wants_prefetch()  # the channels-last kernel prefetches by itself
 
-    def stencil_layout(self, tap_bytes: int) -> tuple[Stencil, int]:
+    def depthwise_layout(self, tap_bytes: int) -> tuple[DepthwiseLayout, int]:
         problem, width = self.problem, self.problem.width
-        stencil, _ = super().stencil_layout(tap_bytes)
-        stencil["group"] = problem.in_channels
+        depthwise, _ = super().depthwise_layout(tap_bytes)
+        depthwise["group"] = problem.in_channels
         if not self.uses_rings:
-            return stencil, 0
+            return depthwise, 0
         source_strip = _power_of_two_from(ceil_div(self.tuning.ring_strip_positions, width.source_size))
         gradient_strip = _power_of_two_from(ceil_div(self.tuning.ring_strip_positions, width.size))
         # The kernel's rows must fit, wherever they lie in the strips.
         ring_rows = _power_of_two_from(problem.height.taps + source_strip - 1)
         zero_row = whole_lines(problem.row_bytes() * problem.vector)
-        stencil.update({"zero_row": zero_row, "ring_rows": ring_rows, "strips": (source_strip, gradient_strip)})
-        return stencil, zero_row + (ring_rows * width.source_size + gradient_strip * width.size) * problem.vector_bytes
+        depthwise.update({"zero_row": zero_row, "ring_rows": ring_rows, "strips": (source_strip, gradient_strip)})
+        return depthwise, zero_row + (ring_rows * width.source_size + gradient_strip * width.size) * problem.vector_bytes

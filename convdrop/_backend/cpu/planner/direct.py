@@ -8,7 +8,7 @@ from convdrop._backend.cpu.planner.sizes import ceil_div, round_up, spread, whol
 from convdrop._native import direct
 
 
-class RollingTiling(NamedTuple):
+class DirectTiling(NamedTuple):
     band_rows: int  # a task is a band of rows in each of some units; a unit is one group of one sample
     units_per_task: int
     source_plane: int  # the bytes of a plane that is staged, or 0 if that activation is used in place
@@ -21,10 +21,10 @@ def _cached_rows(problem: Problem) -> int:
     return problem.tuning.window_bytes // (problem.in_channels * problem.width.source_size * problem.itemsize)
 
 
-class Rolling(Strategy):
+class Direct(Strategy):
     """kernels/conv/direct.h. It works on planes, so a channels-last activation is staged, one band of rows at a time."""
 
-    name = "rolling"
+    name = "direct"
 
     @classmethod
     def fits(cls, problem: Problem) -> bool:
@@ -39,12 +39,12 @@ class Rolling(Strategy):
             and max(height.padding, width.padding) < width.taps
         ):
             return False
-        worth_staging = problem.groups == 1 and problem.in_channels >= tuning.rolling_staged_channels
+        worth_staging = problem.groups == 1 and problem.in_channels >= tuning.direct_staged_channels
         strip_lanes = min(2 * problem.vector, round_up(width.size, problem.vector))
         return (
             (problem.has_dense_rows() or worth_staging)
-            and width.size >= tuning.rolling_lane_share * strip_lanes
-            and _cached_rows(problem) >= min(height.size, tuning.rolling_rows_per_overlap * (height.taps - 1))
+            and width.size >= tuning.direct_lane_share * strip_lanes
+            and _cached_rows(problem) >= min(height.size, tuning.direct_rows_per_overlap * (height.taps - 1))
         )
 
     def cost(self) -> float:
@@ -68,12 +68,13 @@ class Rolling(Strategy):
         output_plane = staged_plane(band_rows, width.size, width.strides.output)
         stages = problem.in_channels * source_plane + problem.out_channels * output_plane
         call = KernelCall(
-            kernel="rolling",
+            kernel="direct",
             tiles={"task": (units_per_task, band_rows, width.size)},
-            traits=("skips padding", "staged as planes") if stages else ("skips padding",),
+            traits=("staged as planes",) if stages else (),
             scratch=Scratch(whole_lines(problem.groups * unit_weights * problem.itemsize), stages, workers),
             problem=problem,
-            tiling=RollingTiling(band_rows, units_per_task, source_plane, output_plane, tuning.rolling_prefetch_bytes),
+            tiling=DirectTiling(band_rows, units_per_task, source_plane, output_plane, tuning.direct_prefetch_bytes),
             runner=direct.Runner,
+            skips_padding=True,
         )
         return (call,)

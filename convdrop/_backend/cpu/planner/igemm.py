@@ -8,6 +8,7 @@ from typing import TypedDict
 
 from convdrop._backend.cpu.planner.layouts import (
     CHANNEL,
+    GROUP,
     INNERMOST,
     Block,
     Blocked,
@@ -48,6 +49,11 @@ class ConvTiling(TypedDict):
     max_masks: int
     max_pieces: int
     steps: int
+    group_block_bytes: int
+    out_block_bytes: int
+    packed_bytes: int
+    slabs: int
+    most_streamed_bytes: int
     shares_panels: bool
     skips: bool
     workers: int
@@ -55,6 +61,9 @@ class ConvTiling(TypedDict):
 
 class Igemm(MicroKernelStrategy):
     """What the four kinds of lanes share. Each says how it reads the source, and how it writes the output."""
+
+    kernel = "igemm"
+    streams = False  # whether kernels/conv/packed.h runs it
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -72,12 +81,7 @@ class Igemm(MicroKernelStrategy):
             self.skips = self.choose_skips(worth_skipping, to_read_in_place) if problem.may_skip else NO_SKIPS
             self.reads_in_place = readable and not self.reads_padding(self.skips)
         self.unskipped = self.unskipped_share(self.skips)
-        self.shallow = (
-            self.lanes != Lanes.GROUPS
-            and phases == 1
-            and self.depth <= problem.machine.shallow_depth
-            and problem.out_channels >= tuning.shallow_out_channels
-        )
+        self.is_short = phases == 1 and self.suits_short_reduction()
         self.width, self.cycles = self.estimate_arithmetic()
         self.add_copies()
 
@@ -99,6 +103,13 @@ class Igemm(MicroKernelStrategy):
         """Whether tiles can write to the output itself. If not, a box is staged and then unpacked."""
         return self.lanes_are_dense_in(self.problem.output_strides)
 
+    def suits_short_reduction(self) -> bool:
+        return (
+            self.lanes != Lanes.GROUPS
+            and self.depth <= self.problem.machine.short_depth
+            and self.problem.out_channels >= self.tuning.short_out_channels
+        )
+
     def count_points(self) -> int:
         return self.problem.positions
 
@@ -118,11 +129,9 @@ class Igemm(MicroKernelStrategy):
     def estimate_arithmetic(self) -> tuple[int, float]:
         """The tile's width, and the cycles that all the tiles take."""
         problem, tuning, points, columns = self.problem, self.tuning, self.points, self.columns
-        if self.shallow:
-            width = min(
-                columns, 1 if self.over_points else 2
-            )  # the only widths that kernels/conv/short_reduction.h has
-            per_vector = self.depth * tuning.shallow_step_cycles + tuning.shallow_store_cycles
+        if self.is_short:
+            width = min(columns, 1 if self.over_points else 2)  # kernels/conv/short_reduction.h has no others
+            per_vector = self.depth * tuning.short_step_cycles + tuning.short_store_cycles
             cycles = self.units * points * columns * per_vector
         else:
             width, step = self.choose_width(points, self.widest_tile())
@@ -148,7 +157,7 @@ class Igemm(MicroKernelStrategy):
             side = self.transposed_channels(problem.out_channels, problem.planar_output)
             each = self.copy_cycles(over_points, problem.planar_output, side, problem.width.phases)
             self.cycles += problem.positions * problem.groups * problem.out_channels * each
-        weights = problem.groups * problem.out_channels * problem.in_channels * problem.taps
+        weights = 0 if problem.is_packed else problem.groups * problem.out_channels * problem.in_channels * problem.taps
         self.cycles += weights * (tuning.scalar_weight_pack_cycles if over_points else tuning.weight_pack_cycles)
 
     # The blocks.
@@ -167,8 +176,8 @@ class Igemm(MicroKernelStrategy):
 
     def least_positions(self) -> int:
         """A box should fill a few tiles in each class."""
-        if self.shallow and self.over_points:
-            return self.tuning.shallow_box_positions
+        if self.is_short and self.over_points:
+            return self.tuning.short_box_positions
         classes = prod([axis.classes() for axis, skip in zip(self.problem.axes, self.skips, strict=True) if skip])
         return max(self.tuning.least_box_positions, self.tuning.points_per_class * classes)
 
@@ -296,8 +305,8 @@ class Igemm(MicroKernelStrategy):
 
     def choose_sweep(self, block: Block, order: WindowOrder) -> int:
         """The panels that a tile of points visits before the next tile starts."""
-        if self.over_points and self.shallow:
-            return self.tuning.shallow_sweep
+        if self.over_points and self.is_short:
+            return self.tuning.short_sweep
         # A short reduction is bound by its stores, which stream best one panel at a time.
         if self.over_points and (block.out_channels <= self.width or self.depth < self.tuning.store_bound_depth):
             return 1
@@ -312,7 +321,7 @@ class Igemm(MicroKernelStrategy):
 
     def wants_prefetch(self, tile_height: int, slides: bool) -> bool:
         problem, tuning = self.problem, self.tuning
-        if self.shallow or (slides and self.reads_in_place):
+        if self.is_short or (slides and self.reads_in_place):
             return False  # those kernels prefetch by themselves
         # Short runs have no time to spare. With many output channels, most of the traffic is the output's rows,
         # which the hardware prefetches.
@@ -333,7 +342,7 @@ class Igemm(MicroKernelStrategy):
             packing = packing._replace(has_gaps=True)  # the search for a weight that is not finite reads every byte
 
         window_step, row = window["layout"][CHANNEL]["outer"], window["axes"][INNERMOST]
-        if problem.in_channels == 1 and row["strips"] == 1 and self.lanes != Lanes.MASKED:
+        if problem.in_channels == 1 and row["strips"] == 1 and self.lanes != Lanes.MASKED and not self.streams:
             # With one channel, a run goes along the taps of a row.
             entries = (problem.width.offset(row["tap_period"]) - problem.width.offset(0)) // row["spacing"]
             window_step = entries * row["entry_bytes"]
@@ -362,6 +371,14 @@ class Igemm(MicroKernelStrategy):
             ceil_div(side, each.phases) for each, side in zip(problem.axes, block.box, strict=True)
         ]
         max_points = prod(outer_steps) * ceil_div(row_steps, problem.vector if self.over_points else 1)
+        out_block_bytes, group_block_bytes = packing.bytes, out_blocks * packing.bytes
+        packed_bytes = group_blocks * group_block_bytes
+        if problem.is_packed:
+            # The panels lie as in one block of everything, so plans with other blocks can read the same bytes.
+            panel_channels, pitch = tile.width * tile.out_lanes, packing.layout[CHANNEL]["outer"]
+            unit = ceil_div(problem.out_channels, panel_channels) * pitch
+            out_block_bytes = block.out_channels // panel_channels * pitch
+            group_block_bytes, packed_bytes = block.groups // tile.group_lanes * unit, self.units * unit
         tiling: ConvTiling = {
             "window": window,
             "panels": panels,
@@ -381,31 +398,37 @@ class Igemm(MicroKernelStrategy):
             "max_masks": (1 + problem.taps) * max_points if self.lanes == Lanes.MASKED else 0,
             "max_pieces": prefetch.pieces,
             "steps": prefetch.steps,
-            "shares_panels": boxes > 1 and blocks > 1,
+            "group_block_bytes": group_block_bytes,
+            "out_block_bytes": out_block_bytes,
+            "packed_bytes": packed_bytes,
+            "slabs": ceil_div(problem.taps * problem.in_channels, panels["depth"]) if self.streams else 0,
+            "most_streamed_bytes": self.tuning.window_bytes,
+            "shares_panels": problem.is_packed or (boxes > 1 and blocks > 1),
             "skips": skips,
             "workers": min(workers, boxes * blocks),
         }
         call = KernelCall(
-            kernel="igemm_shallow" if self.shallow else "igemm",
+            kernel="igemm_short_reduction" if self.is_short else self.kernel,
             tiles=tiles_of(tile, block),
             traits=self.traits(
-                self.skips, prefetch, ("packs source", window["bytes"]), ("stages output", staging_bytes)
+                prefetch, ("packs source", window["bytes"]), ("stages output", staging_bytes)
             ),
-            scratch=_scratch(tiling),
+            scratch=_scratch(tiling, problem.is_packed),
             problem=problem,
             tiling=tiling,
             runner=igemm.Runner,
+            skips_padding=skips,
+            packing=(tile.width, tile.out_lanes, tile.group_lanes, *[each["outer"] for each in packing.layout[:GROUP]]),
         )
         return (call,)
 
 
-def _scratch(tiling: ConvTiling) -> Scratch:
+def _scratch(tiling: ConvTiling, is_packed: bool) -> Scratch:
     own = igemm.bookkeeping_bytes(tiling["max_points"], tiling["max_runs"], tiling["max_masks"])
     own += whole_lines(tiling["window"]["bytes"]) + whole_lines(tiling["staging_bytes"])
-    panels = tiling["panels"]["bytes"]
     if tiling["shares_panels"]:
-        return Scratch(whole_lines(tiling["group_blocks"] * tiling["out_blocks"] * panels), own, tiling["workers"])
-    return Scratch(0, own + whole_lines(panels), tiling["workers"])
+        return Scratch(0 if is_packed else whole_lines(tiling["packed_bytes"]), own, tiling["workers"])
+    return Scratch(0, own + whole_lines(tiling["panels"]["bytes"]), tiling["workers"])
 
 
 class ChannelLanes(Igemm):

@@ -28,7 +28,7 @@ from convdrop._native import igemm_weight_grad
 from convdrop._native.pairwise import slots_needed
 
 
-class Stencil(TypedDict):
+class DepthwiseLayout(TypedDict):
     """The struct of pyx/conv/depthwise/depthwise_weight_grad.pxd."""
 
     group: int
@@ -63,7 +63,7 @@ class WeightGradTiling(TypedDict):
     max_runs: int
     max_pieces: int
     steps: int
-    stencil: Stencil
+    depthwise: DepthwiseLayout
     skips: bool
     workers: int
 
@@ -227,7 +227,7 @@ class IgemmWeightGrad(MicroKernelStrategy):
         is_hurried = self.lanes == Lanes.CHANNELS and self.tile.width == 1  # the narrowest tile has no load to spare
         return not (is_hurried or self.is_cached(self.problem.taps * self.problem.in_channels))
 
-    def stencil_layout(self, tap_bytes: int) -> tuple[Stencil, int]:
+    def depthwise_layout(self, tap_bytes: int) -> tuple[DepthwiseLayout, int]:
         """What the depthwise kernels need, and the bytes that they take in place of a window."""
         return {"group": 0, "zero_row": 0, "ring_rows": 0, "strips": (0, 0), "tap": tap_bytes}, 0
 
@@ -238,7 +238,7 @@ class IgemmWeightGrad(MicroKernelStrategy):
         window = window_layout(problem, block, order, self.skips, self.lanes, deinterleave=False)
         sums_strides, sums_bytes = self.sums_layout(block)
         results = [blocked(stride) for stride in sums_strides]
-        stencil, ring_bytes = self.stencil_layout(sums_strides.column)
+        depthwise, ring_bytes = self.depthwise_layout(sums_strides.column)
         if self.gradient_in_place:
             packing = gradient_in_place(problem, tile, as_planes=self.transposes)
         else:
@@ -288,7 +288,7 @@ class IgemmWeightGrad(MicroKernelStrategy):
             "max_runs": min(runs, igemm_weight_grad.CHUNK),
             "max_pieces": prefetch.pieces,
             "steps": prefetch.steps,
-            "stencil": stencil,
+            "depthwise": depthwise,
             "skips": any(self.skips),
             "workers": min(workers, blocks * parts),
         }
@@ -296,12 +296,13 @@ class IgemmWeightGrad(MicroKernelStrategy):
             kernel=self.kernel_name(),
             tiles={**tiles_of(tile, block), "parts": (parts,)},
             traits=self.traits(
-                self.skips, prefetch, ("packs source", window["bytes"]), ("packs gradient", packing.bytes)
+                prefetch, ("packs source", window["bytes"]), ("packs gradient", packing.bytes)
             ),
             scratch=_scratch(tiling, blocks),
             problem=problem,
             tiling=tiling,
             runner=igemm_weight_grad.Runner,
+            skips_padding=any(self.skips),
         )
         return (call,)
 

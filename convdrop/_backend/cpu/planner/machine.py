@@ -11,7 +11,7 @@ class Machine(NamedTuple):
     vector_bytes: int  # in a vector of float32
     tile_heights: tuple[int, ...]  # the most points that fit in registers, in a tile of width 1, 2, ...
     mask_registers: int
-    shallow_depth: int  # the longest reduction that kernels/conv/short_reduction.h takes
+    short_depth: int  # the longest reduction that kernels/conv/short_reduction.h takes
     tuning: Tuning
     threads: int
 

@@ -166,9 +166,9 @@ class MicroKernelStrategy(Strategy):
         longest_run = max(tuning.shortest_prefetch_run_bytes // problem.vector_bytes, 2 * steps // pieces)
         return Prefetch(2 * pieces + tuning.spare_prefetch_pieces, steps, longest_run)
 
-    def traits(self, skips: Skips, prefetch: Prefetch, *others: tuple[str, object]) -> tuple[str, ...]:
+    def traits(self, prefetch: Prefetch, *others: tuple[str, object]) -> tuple[str, ...]:
         """`others` pairs each further trait with whether it holds."""
-        pairs = *others, ("skips padding", any(skips)), ("prefetches", prefetch.pieces)
+        pairs = *others, ("prefetches", prefetch.pieces)
         return LANE_TRAITS[self.lanes], *[trait for trait, holds in pairs if holds]
 
 

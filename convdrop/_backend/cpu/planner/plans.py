@@ -1,21 +1,14 @@
 """What the planner returns, and what a strategy must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 from convdrop._backend.cpu.planner.problem import Problem
+from convdrop._native.conv_step import Runner
 
 # The cost of a strategy that was measured to beat the micro-kernel wherever it fits.
 PREFERRED = 0.0
-
-
-class Runner(Protocol):
-    """The native object that runs one KernelCall, any number of times and from any thread."""
-
-    @property
-    def run(self) -> Callable[..., bool]:
-        """A ConvRun."""
 
 
 class Scratch(NamedTuple):
@@ -40,15 +33,17 @@ class KernelCall(NamedTuple):
     problem: Problem
     tiling: Any  # a struct's TypedDict, or a NamedTuple: each runner has its own
     runner: Callable[["KernelCall"], Runner]
+    skips_padding: bool = False
+    packing: Hashable = None  # names the layout of the weights, if they can be packed ahead of time
     out_offset: int = 0  # in bytes, of the part of the result that it writes
     swaps_operands: bool = False
     broadcasts_bias: bool = False  # all its output channels take the first element
 
     def __str__(self) -> str:
         tiles = ", ".join(f"{name} {'x'.join(map(str, sizes))}" for name, sizes in self.tiles.items())
-        workers = self.scratch.workers
+        workers, traits = self.scratch.workers, self.traits + ("skips padding",) * self.skips_padding
         return (
-            f"kernel   {', '.join([self.kernel, *self.traits])}\n"
+            f"kernel   {', '.join([self.kernel, *traits])}\n"
             f"tiles    {tiles}\n"
             f"scratch  {self.scratch.total:,} bytes for {workers} thread{'s' * (workers > 1)}"
         )

@@ -159,7 +159,8 @@ class Problem:
     """What to compute, and on what machine. `in_channels` and `out_channels` are those of one group.
 
     With `may_skip`, a plan may leave out the taps that read padding. Its runner must then give up if it meets an
-    Inf or a NaN, whose product with those zeros would have been NaN.
+    Inf or a NaN, whose product with those zeros would have been NaN. With `is_packed`, the weights are packed
+    ahead of time, for nothing, wherever a strategy names a `packing`.
     """
 
     def __init__(
@@ -172,12 +173,13 @@ class Problem:
         itemsize: int,
         machine: Machine,
         may_skip: bool,
+        is_packed: bool = False,
     ) -> None:
         self.axes = volumes, planes, height, width = _collapsed(axes)
         self.height, self.width = height, width
         self.groups, self.in_channels, self.out_channels = groups, in_channels, out_channels
         self.channel_strides, self.itemsize, self.may_skip = strides, itemsize, may_skip
-        self.machine, self.tuning = machine, machine.tuning
+        self.machine, self.tuning, self.is_packed = machine, machine.tuning, is_packed
 
         source, output, weight = zip(volumes.strides, planes.strides, height.strides, width.strides, strict=True)
         self.source_strides = ActivationStrides._make((*source, strides.source_group, strides.source_channel))
@@ -204,6 +206,11 @@ class Problem:
     def batch(self) -> Axis:
         """Of a problem that `is_batch_of_planes`."""
         return self.axes[1]
+
+    def packed_strides(self) -> tuple[int, ...]:
+        """The weights' strides, but 0 along axes of one tap, which come and go with the shape of the activations."""
+        along_taps = [axis.strides.weight if axis.taps > 1 else 0 for axis in self.axes]
+        return *along_taps, self.weight_strides.in_channel, self.weight_strides.group, self.weight_strides.out_channel
 
     def is_batch_of_planes(self) -> bool:
         """Whether only the last two axes have taps, and only one other is left."""
@@ -266,6 +273,7 @@ def describe(
     itemsize: int,
     machine: Machine,
     may_skip: bool,
+    is_packed: bool,
 ) -> Problem:
     """`strides` are in elements, of the arrays that are shaped like the forward pass's input, weight and output."""
     source, weight, output = ([stride * itemsize for stride in each] for each in strides)
@@ -289,4 +297,4 @@ def describe(
     channels = ChannelStrides(
         in_channels * source[1], source[1], out_channels * output[1], output[1], weight_group, weight_out, weight_in
     )
-    return Problem(axes, geometry.groups, in_channels, out_channels, channels, itemsize, machine, may_skip)
+    return Problem(axes, geometry.groups, in_channels, out_channels, channels, itemsize, machine, may_skip, is_packed)

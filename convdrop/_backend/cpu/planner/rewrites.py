@@ -82,4 +82,4 @@ class PhasesAsChannels(Strategy):
         )
         part = problem.rewritten([*problem.axes[:-1], width], 1, problem.in_channels, out_channels, strides)
         (call,) = cheapest(igemm.STRATEGIES, part).plan()
-        return call._replace(out_offset=first_column * along_row.output, broadcasts_bias=True)
+        return call._replace(out_offset=first_column * along_row.output, broadcasts_bias=True, packing=None)

@@ -3,8 +3,9 @@
 from convdrop._backend.cpu.planner import igemm, igemm_weight_grad
 from convdrop._backend.cpu.planner.depthwise import Depthwise3x3, DepthwiseNhwc
 from convdrop._backend.cpu.planner.depthwise_weight_grad import DepthwiseWeightGrad
-from convdrop._backend.cpu.planner.direct import Rolling
+from convdrop._backend.cpu.planner.direct import Direct
 from convdrop._backend.cpu.planner.machine import Machine
+from convdrop._backend.cpu.planner.packed import PackedChannelLanes
 from convdrop._backend.cpu.planner.plans import Plan, Strategy, cheapest
 from convdrop._backend.cpu.planner.problem import describe
 from convdrop._backend.cpu.planner.rewrites import PhasesAsChannels, SwappedActivations
@@ -13,7 +14,7 @@ from convdrop._core.geometry import Geometry
 from convdrop._core.layout import Strides
 
 # The input gradient is a forward pass over transposed axes, so one list serves both.
-FORWARD: tuple[type[Strategy], ...] = (Depthwise3x3, DepthwiseNhwc, Rolling, PhasesAsChannels, *igemm.STRATEGIES)
+FORWARD: tuple[type[Strategy], ...] = (Depthwise3x3, DepthwiseNhwc, Direct, PhasesAsChannels, PackedChannelLanes, *igemm.STRATEGIES)
 WEIGHT_GRAD: tuple[type[Strategy], ...] = (SwappedActivations, DepthwiseWeightGrad, *igemm_weight_grad.STRATEGIES)
 
 
@@ -24,8 +25,9 @@ def plan_convolution(
     itemsize: int,
     machine: Machine,
     may_skip: bool = True,
+    is_packed: bool = False,
 ) -> Plan:
     """`strides` are in elements, of the arrays that are shaped like the forward pass's input, weight and output."""
-    problem = describe(geometry, primitive == "input_grad", strides, itemsize, machine, may_skip)
+    problem = describe(geometry, primitive == "input_grad", strides, itemsize, machine, may_skip, is_packed)
     strategy = cheapest(WEIGHT_GRAD if primitive == "weight_grad" else FORWARD, problem)
     return Plan(strategy.name, machine.isa, strategy.plan())

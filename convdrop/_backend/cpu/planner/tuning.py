@@ -102,17 +102,21 @@ class Tuning:
     least_box_positions: int = 96
     least_box_vectors: int = 8  # of points, in a box that is cut down to leave space for prefetches
     group_box_growth: int = 4  # with lanes over groups nothing is read twice, so a box may outgrow the window
-    shallow_out_channels: int = 16  # the least that pay for kernels/conv/short_reduction.h
-    shallow_step_cycles: float = 0.55
-    shallow_store_cycles: int = 1
-    shallow_box_positions: int = 4096  # the output streams best in long rows
-    shallow_sweep: int = 32  # panels that one tile of points visits
+    short_out_channels: int = 16  # the least that pay for kernels/conv/short_reduction.h
+    short_step_cycles: float = 0.55
+    short_store_cycles: int = 1
+    short_box_positions: int = 4096  # the output streams best in long rows
+    short_sweep: int = 32  # panels that one tile of points visits
     masked_crowded_channels: int = 256  # more unpacked rows than this evict each other between two panels
     masked_crowded_penalty: float = 1.15
     masked_reread_penalty: float = 1.02
     mask_load_steps: int = 2  # what loading a tap's masks costs, in steps of a tile of width 1
     straddle_penalty: float = 1.0  # for wide vectors of points whose taps straddle cache lines,
     straddle_depth: int = 400  # from the depth at which a tile's share of the window outgrows L1
+
+    # Weights that are packed ahead of time.
+    packed_discount: float = 0.85  # kernels/conv/packed.h prefetches the weights and finishes each tile in L1
+    packed_task_cycles: int = 40_000
 
     # The weight gradient on the micro-kernel.
     sums_store_cycles: int = 6  # for each vector of sums
@@ -146,11 +150,11 @@ class Tuning:
     ring_strip_positions: int = 64  # transposed at a time
     ring_large_kernel_width: int = 32  # on wider rows of a kernel beyond 3 taps, the micro-kernel is faster
 
-    # The rolling kernel.
-    rolling_lane_share: float = 0.8  # that a narrow plane must fill
-    rolling_staged_channels: int = 8  # the least that pay for staging channels-last memory as planes
-    rolling_rows_per_overlap: int = 8  # the least in a band, for each row that the next band reads again
-    rolling_prefetch_bytes: int = 4 * KIB  # the least distance
+    # The direct kernel.
+    direct_lane_share: float = 0.8  # that a narrow plane must fill
+    direct_staged_channels: int = 8  # the least that pay for staging channels-last memory as planes
+    direct_rows_per_overlap: int = 8  # the least in a band, for each row that the next band reads again
+    direct_prefetch_bytes: int = 4 * KIB  # the least distance
 
 
 def _with_large_l2(tuning: Tuning) -> Tuning:
