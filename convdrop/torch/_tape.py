@@ -3,9 +3,11 @@
 PyTorch keeps those values. Only then does it check them for changes, free them, and let checkpointing drop them.
 """
 
+import gc
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from operator import mul
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from convdrop import _engine
@@ -55,7 +57,7 @@ class Tape:
         nodes = _history(outputs)
         sources = {id(each): at for at, each in enumerate([*inputs, *nodes])}
         # The steps that a first derivative goes through. The others only give saved values their history.
-        walked = _engine._nodes_below([Edge.to(output, "") for output in outputs])
+        walked = _engine.nodes_below([Edge.to(output, "") for output in outputs])
         self._walked = {sources[id(node)] - len(inputs) for node in walked}
         self.used: list[int] = []
         # Whether a saved value was computed from the inputs, so that higher derivatives lead back to them.
@@ -162,7 +164,7 @@ class ShortTape:
     saves_history = False
 
     def __init__(self, node: _Primitive, sources: dict[int, int], carriers: list[Array]) -> None:
-        self._name, self._rule = node.name, node.rule
+        self._operation, self._rule = node.name, node.rule
         self.outputs: list[Source | None] = []
         self._edges = [edge and (sources[id(edge.target)], edge[1:]) for edge in node.edges]
         self._saved = list(node.saved or ())
@@ -180,6 +182,19 @@ class ShortTape:
                 self.used.append(at)
             self._saved[place] = _Carried(at, self.used.index(at), strides)
 
+    def is_reusable(self) -> bool:
+        """Whether it serves other values too. A rule may hold on to some of this call's, such as indices."""
+        pending, seen = [self._rule, *self._saved], set()
+        while pending:
+            value = pending.pop()
+            if isinstance(value, Array):
+                return False
+            if id(value) not in seen and not isinstance(value, type):
+                seen.add(id(value))
+                is_function = isinstance(value, FunctionType)
+                pending += [value.__closure__, value.__defaults__] if is_function else gc.get_referents(value)  # type: ignore[attr-defined]
+        return True
+
     def gradients(
         self, carriers: Sequence[Array], inputs: dict[int, Any], cotangents: dict[int, Any], wanted: Sequence[int]
     ) -> list[Any]:
@@ -196,7 +211,7 @@ class ShortTape:
                 expected = Edge(cotangent, *edge[1])
                 if gradient is ZERO:
                     gradient = Variable._of(Array.empty(backend, expected.dtype, expected.shape).fill(0))
-                _engine._check(f"backward of {self._name}: the", expected, gradient)
+                _engine.check_gradient(f"backward of {self._operation}: the", expected, gradient)
                 found[edge[0]] = gradient
         return [found.get(at) for at in wanted]
 
