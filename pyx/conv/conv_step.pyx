@@ -69,7 +69,8 @@ cdef class ConvStep(Step):
         cdef Finish finish
         cdef const Call* call
         cdef int index
-        given.bias, given.is_packed, given.finish = bias_at(<size_t>operands[3] if self.first_array == 4 else 0), self.is_packed, NULL
+        given.bias, given.is_packed = bias_at(<size_t>operands[3] if self.first_array == 4 else 0), self.is_packed
+        given.finish = NULL
         if self.finishes:
             self.finisher.bind(&finish, operands[0], operands + self.first_array)
             given.finish = &finish

@@ -8,9 +8,9 @@ import pytest
 import convdrop as cd
 import convdrop.nn.functional as F
 from cases import DTYPES, LAYOUTS, Layer, assert_same_bits, laid_out, pick, random_layer
+from convdrop._backend.cpu import planner
 from convdrop._core import geometry as _geometry
 from convdrop._core import layout
-from convdrop._native import planner
 from devices import on, to_numpy
 
 
@@ -101,23 +101,23 @@ def test_offsets_past_four_gigabytes(tmp_path):
 @pytest.mark.parametrize("order", [range, lambda rank: (0, *range(2, rank), 1)], ids=["default", "channels_last"])
 def test_large_weights_do_not_put_a_large_batch_in_one_box(isa, order):
     for layer in Layer.of(20_000, 512, 512, (7, 7), 3, padding=1), Layer.of(1, 1, 64, (700_000,), 50_000):
-        assert workspace(layer, "forward", order, 2) <= 2 * 16e6 + 2 * 4 * np.prod(layer.weight_shape)
+        assert scratch(layer, "forward", order, 2) <= 2 * 16e6 + 2 * 4 * np.prod(layer.weight_shape)
 
 
-def workspace(layer, primitive, order, threads):
+def scratch(layer, primitive, order, threads):
     """The most that any maker's processor takes."""
     arguments = layer.stride, layer.padding, layer.dilation, layer.groups
     geometry = _geometry.forward("test", len(layer.size), layer.input_shape, layer.weight_shape, *arguments)
     strides = [
         layout.dense_strides(s, order(len(s))) for s in (layer.input_shape, layer.weight_shape, layer.output_shape)
     ]
-    budgets = [planner.Budget(slow_second_cache=slow) for slow in (False, True)]
-    return max(planner.plan(primitive, geometry, *strides, 4, threads, budget, True).workspace for budget in budgets)
+    machines = [planner.running_machine(tuning, threads) for tuning in planner.FAMILIES.values()]
+    return max(planner.plan_convolution(primitive, geometry, strides, 4, each).scratch_bytes for each in machines)
 
 
 @pytest.mark.parametrize("order", [range, lambda rank: (0, *range(2, rank), 1)], ids=["default", "channels_last"])
 @pytest.mark.parametrize("primitive", ["forward", "input_grad", "weight_grad"])
-def test_workspace_is_bounded_at_any_batch_and_area(isa, threads, primitive, order, seeds):
+def test_scratch_is_bounded_at_any_batch_and_area(isa, threads, primitive, order, seeds):
     for seed in seeds(40):
         rng = np.random.default_rng(seed)
         layer, wider = random_layer(rng), pick(rng, [1, 1, 8, 30])
@@ -125,4 +125,4 @@ def test_workspace_is_bounded_at_any_batch_and_area(isa, threads, primitive, ord
         limit = threads * 16e6 + 2 * 4 * np.prod(layer.weight_shape)
         for batch, side in ((1, 1), (10, 1), (1, 10), (1000, 1), (100, 100)):
             grown = replace(layer, batch=layer.batch * batch, size=tuple(size * side for size in layer.size))
-            assert workspace(grown, primitive, order, threads) <= limit, grown
+            assert scratch(grown, primitive, order, threads) <= limit, grown

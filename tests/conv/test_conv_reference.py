@@ -1,10 +1,10 @@
 """Every convolution kernel equals the plain reference bit for bit."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from convdrop._native.planner import Budget
 
 import convdrop as cd
 import reference
@@ -21,15 +21,10 @@ from cases import (
     special_operands,
 )
 from convdrop._backend import HOST
-from convdrop._native import layouts
+from convdrop._backend.cpu.planner import Lanes, running_family
 from devices import on
 
-LANES = {
-    "channels": layouts.CHANNEL_LANES,
-    "points": layouts.POINT_LANES,
-    "groups": layouts.GROUP_LANES,
-    "masked": layouts.MASKED_LANES,
-}
+LANES = {lanes.name.lower(): lanes for lanes in Lanes}
 
 
 def random_operands(layer, rng):
@@ -37,27 +32,26 @@ def random_operands(layer, rng):
     return [laid_out(array, shared or pick(rng, LAYOUTS), rng) for array in layer.operands(rng, pick(rng, DTYPES))]
 
 
-def small_budget(rng, lanes):
+def small_tuning(rng, lanes):
     """Caches so small that a quick case has many boxes, blocks and tasks."""
-    sizes = {
-        name: pick(rng, [64, 1 << 10, 8 << 10, 128 << 10])
-        for name in ("panels", "sums", "window", "largest_window", "large_weights")
-    }
-    share = pick(rng, [0, 0, 2])
-    return Budget(
-        lanes=(lanes,),
+    names = "weight_block", "sums_block", "window", "largest_window", "large_weights"
+    sizes = {f"{name}_bytes": pick(rng, [64, 1 << 10, 8 << 10, 128 << 10]) for name in names}
+    return replace(
+        running_family(),
+        forced_lanes=lanes,
         cycles_per_worker=1,
         cycles_per_task=100,
-        skip_share=share,
+        packed_task_cycles=100,
+        skip_share=pick(rng, [0, 0, 2]),
         skip_work=0,
-        rolling_share=0,
-        cached=0,
-        slow_second_cache=pick(rng, [False, True]),
+        direct_lane_share=0,
+        cached_bytes=0,
+        slow_l2=pick(rng, [False, True]),
         **sizes,
     )
 
 
-def stencil_layer(rng):
+def depthwise_3x3_layer(rng):
     size = (
         pick(rng, [1, 2, 3, 4, 7, 14, 61]),
         pick(rng, [1, 2, 3, 4, 7, 8, 9, 10, 16, 17, 18, 31, 32, 33, 34, 56, 63, 64, 65, 70]),
@@ -67,7 +61,7 @@ def stencil_layer(rng):
     return Layer.of(batch, 1, 1, size, 3, pick(rng, [1, 2]), padding, groups=groups)
 
 
-def shallow_layer(rng):
+def short_reduction_layer(rng):
     """Many outputs from each of up to 13 products, forward or in the input gradient."""
     kernel = pick(rng, [(1, 1), (1, 1), (1, 2), (3, 1), (2, 2), (1, 5), (2, 3), (3, 3), (1, 11)])
     few, many = int(rng.integers(1, 13 // (kernel[0] * kernel[1]) + 1)), pick(rng, [16, 17, 32, 33, 48, 80, 330])
@@ -76,7 +70,7 @@ def shallow_layer(rng):
     return Layer.of(pick(rng, [1, 3]), *channels, size, kernel, pick(rng, [1, 1, 2]), padding, groups=pick(rng, [1, 2]))
 
 
-def rolling_layer(rng):
+def direct_layer(rng):
     """A square kernel at stride 1, with few outputs in each group: forward, in the input gradient, or in both."""
     kernel, few, many = pick(rng, [3, 3, 5, 7]), int(rng.integers(1, 5)), pick(rng, [1, 2, 4, 9, 17])
     padding = [pick(rng, [kernel // 2, int(rng.integers(kernel))]) for _ in range(2)]
@@ -86,7 +80,7 @@ def rolling_layer(rng):
     return Layer.of(pick(rng, [1, 2]), *channels, size, kernel, 1, tuple(padding), groups=pick(rng, [1, 1, 3]))
 
 
-def pixel_layer(rng):
+def depthwise_nhwc_layer(rng):
     """Depthwise, or small square groups, with at least a vector of channels."""
     group, taps = pick(rng, [(1, 3), (1, 5), (1, 7), (2, 3), (4, 3), (8, 3)])
     kernel, dilation = (pick(rng, [taps, taps, 1, 2]), taps), (pick(rng, [1, 1, 2]), 1)
@@ -99,7 +93,7 @@ def pixel_layer(rng):
     return Layer.of(pick(rng, [1, 3]), group, group, *axes, groups=groups)
 
 
-def turning_layer(rng):
+def transposing_layer(rng):
     """Whole vectors of outputs, each with up to 16 weights."""
     kernel = pick(rng, [(1, 1), (1, 1), (1, 2), (3, 1), (2, 2), (1, 5), (3, 3), (1, 11), (4, 4)])
     channels, outs = int(rng.integers(1, 16 // (kernel[0] * kernel[1]) + 1)), pick(rng, [16, 16, 32, 80])
@@ -128,7 +122,7 @@ def test_no_tiling_changes_a_bit(isa, lanes, seeds):
         rng = np.random.default_rng([seed, 100, LANES[lanes]])
         layer = random_layer(rng)
         cd.set_num_threads(pick(rng, [1, 2, 3, 7]))
-        HOST.budget = small_budget(rng, LANES[lanes])
+        HOST.tuning = small_tuning(rng, LANES[lanes])
         assert_primitives_match_reference(layer, *random_operands(layer, rng), rng, f"seed {seed}")
 
 
@@ -137,16 +131,16 @@ def test_special_values_match_the_reference(isa, lanes, seeds):
     for seed in seeds(80):
         rng = np.random.default_rng([seed, 200, LANES[lanes]])
         layer, dtype = random_layer(rng, 100_000), pick(rng, DTYPES)
-        HOST.budget = small_budget(rng, LANES[lanes])
+        HOST.tuning = small_tuning(rng, LANES[lanes])
         operands = special_operands(layer, rng, dtype)
         layout = pick(rng, ["default", "channels_last"])
         assert_primitives_match_reference(layer, *(laid_out(a, layout, rng) for a in operands), rng, f"seed {seed}")
 
 
-def test_depthwise_stencils_match_the_reference(device, threads, seeds):
+def test_depthwise_3x3_matches_the_reference(device, threads, seeds):
     for seed in seeds(120):
         rng = np.random.default_rng([seed, 300, threads])
-        layer, HOST.budget = stencil_layer(rng), pick(rng, [Budget(), small_budget(rng, layouts.GROUP_LANES)])
+        layer, HOST.tuning = depthwise_3x3_layer(rng), pick(rng, [running_family(), small_tuning(rng, Lanes.GROUPS)])
         x, w, g = layer.operands(rng, pick(rng, DTYPES))
         if rng.random() < 0.2:
             w.flat[rng.integers(9)] = np.inf
@@ -160,17 +154,19 @@ def test_depthwise_stencils_match_the_reference(device, threads, seeds):
 def test_short_reductions_match_the_reference(isa, seeds):
     for seed in seeds(150):
         rng = np.random.default_rng([seed, 800])
-        layer = shallow_layer(rng)
-        HOST.budget = pick(rng, [Budget(), Budget(), small_budget(rng, pick(rng, list(LANES.values())))])
+        layer = short_reduction_layer(rng)
+        HOST.tuning = pick(
+            rng, [running_family(), running_family(), small_tuning(rng, pick(rng, list(LANES.values())))]
+        )
         assert_primitives_match_reference(layer, *random_operands(layer, rng), rng, f"seed {seed}")
 
 
 SPECIAL = {
-    "rolling": (rolling_layer, "default"),
-    "staged": (rolling_layer, "channels_last"),
-    "pixels": (pixel_layer, "channels_last"),
-    "rings": (pixel_layer, "default"),
-    "turning": (turning_layer, "default"),
+    "direct": (direct_layer, "default"),
+    "staged": (direct_layer, "channels_last"),
+    "depthwise_nhwc": (depthwise_nhwc_layer, "channels_last"),
+    "rings": (depthwise_nhwc_layer, "default"),
+    "transposing": (transposing_layer, "default"),
     "sparse": (sparse_layer, "default"),
 }
 
@@ -182,8 +178,13 @@ def test_kernels_for_special_shapes_match_the_reference(isa, kind, seeds):
         rng = np.random.default_rng([seed, 1000])
         layer, layout = make_layer(rng), pick(rng, [usual, usual, usual, pick(rng, LAYOUTS)])
         cd.set_num_threads(pick(rng, [1, 2, 7]))
-        HOST.budget = pick(
-            rng, [Budget(), Budget(window=16 << 10, rolling_share=0), small_budget(rng, layouts.CHANNEL_LANES)]
+        HOST.tuning = pick(
+            rng,
+            [
+                running_family(),
+                replace(running_family(), window_bytes=16 << 10, direct_lane_share=0),
+                small_tuning(rng, Lanes.CHANNELS),
+            ],
         )
         x, w, g = layer.operands(rng, pick(rng, DTYPES))
         if rng.random() < 0.2:
@@ -263,5 +264,5 @@ def test_extreme_arguments_match_the_reference(isa, seeds):
     for seed in seeds(150):
         rng = np.random.default_rng([seed, 500])
         layer = extreme_layer(rng, 1_000_000)
-        HOST.budget = pick(rng, [Budget(), small_budget(rng, pick(rng, list(LANES.values())))])
+        HOST.tuning = pick(rng, [running_family(), small_tuning(rng, pick(rng, list(LANES.values())))])
         assert_primitives_match_reference(layer, *random_operands(layer, rng), rng, f"seed {seed}")

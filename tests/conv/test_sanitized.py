@@ -7,15 +7,17 @@ import convdrop.nn.functional as F
 import reference
 from cases import DTYPES, LAYOUTS, assert_primitives_match_reference, assert_same_bits, laid_out, pick, random_layer
 from convdrop._backend import HOST
+from convdrop._backend.cpu.planner import running_family
 from convdrop._native import runtime
 from operations import OPERATIONS, evaluate
+from test_conv_finish import assert_finishes_match, random_case
 from test_conv_reference import (
     LANES,
     SPECIAL,
+    depthwise_3x3_layer,
     random_operands,
-    shallow_layer,
-    small_budget,
-    stencil_layer,
+    short_reduction_layer,
+    small_tuning,
 )
 
 
@@ -24,7 +26,7 @@ def test_random_geometries_match_the_reference(isa, seeds):
         rng = np.random.default_rng([seed, len(isa), 600])
         layer = random_layer(rng, 30_000)
         cd.set_num_threads(pick(rng, [1, 1, 2, 3]))
-        HOST.budget = pick(rng, [type(HOST.budget)(), *[small_budget(rng, lanes) for lanes in LANES.values()]])
+        HOST.tuning = pick(rng, [running_family(), *[small_tuning(rng, lanes) for lanes in LANES.values()]])
         x, w, g = random_operands(layer, rng)
         assert_primitives_match_reference(layer, x, w, g, rng, f"seed {seed}")
         assert_same_bits(F.dropout(x, 0.3, generator=cd.Generator(seed)), reference.dropout(x, 0.3, seed), seed)
@@ -35,10 +37,18 @@ def test_kernels_for_special_shapes_match_the_reference(isa, seeds):
     for seed in seeds(160):
         rng = np.random.default_rng([seed, len(isa), 900])
         either = pick(rng, ["default", "default", "channels_last"])
-        make_layer, layout = pick(rng, [(stencil_layer, either), (shallow_layer, either), *SPECIAL.values()])
+        make_layer, layout = pick(
+            rng, [(depthwise_3x3_layer, either), (short_reduction_layer, either), *SPECIAL.values()]
+        )
         layer = make_layer(rng)
         operands = [laid_out(array, layout, rng) for array in layer.operands(rng, pick(rng, DTYPES))]
         assert_primitives_match_reference(layer, *operands, rng, f"seed {seed}")
+
+
+def test_packed_and_finished_layers_match_the_reference(isa, seeds):
+    for seed in seeds(120):
+        rng = np.random.default_rng([seed, len(isa), 1200])
+        assert_finishes_match(random_case(rng), rng, f"seed {seed}")
 
 
 def test_operations_on_random_sizes_match_the_scalar_kernels(isa, seeds):

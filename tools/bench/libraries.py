@@ -72,6 +72,14 @@ class Convdrop(Autograd):
 
     def workspace(self, layer: Layer, which: str) -> int:
         """The bytes that the call's plan allocates beside its operands and result."""
+        if not hasattr(self.library.diagnostics, "explain"):
+            return self.workspace_in_first_release(layer, which)
+        with self.library._backend.cpu.requests.watching() as seen:
+            self.convolution(layer, which, "default", "float32")()
+        return int(max(request.plan.scratch_bytes for request in seen))
+
+    def workspace_in_first_release(self, layer: Layer, which: str) -> int:
+        """For `--against` a checkout whose planner is native."""
         planner, plans = self.library._native.planner, []
         make = planner.plan
 

@@ -33,7 +33,9 @@ class Epilogue(NamedTuple):
 class FinishPlan(NamedTuple):
     epilogue: Epilogue
     rest: Chain  # in which Value(0) is the epilogue's result
-    strides: list[int]  # in bytes, along four axes of positions and the channels: the output's, then each array's of `rest`
+    strides: list[
+        int
+    ]  # in bytes, along four axes of positions and the channels: the output's, then each array's of `rest`
     order: list[int]  # of those five axes, from the output's innermost
 
 

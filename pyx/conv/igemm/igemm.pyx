@@ -265,8 +265,9 @@ cdef void multiply_packed_box(const Job* job, Worker* worker, int64_t index, con
     product.first_channel, product.channels = task.start[kGroup] * tiling.out_channels + task.start[kChannel], task.sizes[kChannel]
     product.points, product.height = tables.points, tiling.panels.height
     for slab in range(tiling.slabs):
-        product.resume, product.epilogue = slab > 0, NULL
+        product.resume = slab > 0
         if slab + 1 < tiling.slabs:
+            product.epilogue = NULL
             stream = stream_of(tiling, product.panel + (slab + 1) * slab_bytes, slab_bytes)
         else:
             stream, product.epilogue = stream_for_next_task(job, index, slab_bytes), &bias_alone

@@ -5,7 +5,7 @@ time into *rings* that stay in L1. Tasks, chunks and merges are those of the mic
 """
 
 from convdrop._backend.cpu.planner.depthwise import flat_channel_strides, has_nhwc_shape
-from convdrop._backend.cpu.planner.igemm_weight_grad import GroupLanesWeightGrad, DepthwiseLayout
+from convdrop._backend.cpu.planner.igemm_weight_grad import DepthwiseLayout, GroupLanesWeightGrad
 from convdrop._backend.cpu.planner.layouts import Block
 from convdrop._backend.cpu.planner.micro_kernel import NO_SKIPS, Skips
 from convdrop._backend.cpu.planner.plans import PREFERRED
@@ -99,4 +99,6 @@ class DepthwiseWeightGrad(GroupLanesWeightGrad):
         ring_rows = _power_of_two_from(problem.height.taps + source_strip - 1)
         zero_row = whole_lines(problem.row_bytes() * problem.vector)
         depthwise.update({"zero_row": zero_row, "ring_rows": ring_rows, "strips": (source_strip, gradient_strip)})
-        return depthwise, zero_row + (ring_rows * width.source_size + gradient_strip * width.size) * problem.vector_bytes
+        return depthwise, zero_row + (
+            ring_rows * width.source_size + gradient_strip * width.size
+        ) * problem.vector_bytes

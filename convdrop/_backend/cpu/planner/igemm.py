@@ -410,9 +410,7 @@ class Igemm(MicroKernelStrategy):
         call = KernelCall(
             kernel="igemm_short_reduction" if self.is_short else self.kernel,
             tiles=tiles_of(tile, block),
-            traits=self.traits(
-                prefetch, ("packs source", window["bytes"]), ("stages output", staging_bytes)
-            ),
+            traits=self.traits(prefetch, ("packs source", window["bytes"]), ("stages output", staging_bytes)),
             scratch=_scratch(tiling, problem.is_packed),
             problem=problem,
             tiling=tiling,

@@ -295,9 +295,7 @@ class IgemmWeightGrad(MicroKernelStrategy):
         call = KernelCall(
             kernel=self.kernel_name(),
             tiles={**tiles_of(tile, block), "parts": (parts,)},
-            traits=self.traits(
-                prefetch, ("packs source", window["bytes"]), ("packs gradient", packing.bytes)
-            ),
+            traits=self.traits(prefetch, ("packs source", window["bytes"]), ("packs gradient", packing.bytes)),
             scratch=_scratch(tiling, blocks),
             problem=problem,
             tiling=tiling,

@@ -14,7 +14,14 @@ from convdrop._core.geometry import Geometry
 from convdrop._core.layout import Strides
 
 # The input gradient is a forward pass over transposed axes, so one list serves both.
-FORWARD: tuple[type[Strategy], ...] = (Depthwise3x3, DepthwiseNhwc, Direct, PhasesAsChannels, PackedChannelLanes, *igemm.STRATEGIES)
+FORWARD: tuple[type[Strategy], ...] = (
+    Depthwise3x3,
+    DepthwiseNhwc,
+    Direct,
+    PhasesAsChannels,
+    PackedChannelLanes,
+    *igemm.STRATEGIES,
+)
 WEIGHT_GRAD: tuple[type[Strategy], ...] = (SwappedActivations, DepthwiseWeightGrad, *igemm_weight_grad.STRATEGIES)
 
 
