@@ -28,6 +28,7 @@ from convdrop._creation import (
     zeros,
     zeros_like,
 )
+from convdrop._freeze.native import freeze
 from convdrop._functions.arithmetic import (
     add,
     addcdiv,
@@ -151,6 +152,7 @@ __all__ = [
     "float64",
     "floor",
     "floor_divide",
+    "freeze",
     "from_dlpack",
     "from_numpy",
     "full",

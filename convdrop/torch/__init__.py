@@ -4,6 +4,8 @@ from convdrop.torch import _compat  # noqa: F401  (first, since it says what is 
 from convdrop.torch._audit import Uncovered, UncoveredError
 from convdrop.torch._convert import convert
 from convdrop.torch._coverage import coverage
+from convdrop.torch._freeze import compiled as _compiled  # noqa: F401  (it registers the backend)
+from convdrop.torch._freeze.frozen import freeze
 from convdrop.torch._scope import enabled
 
-__all__ = ["Uncovered", "UncoveredError", "convert", "coverage", "enabled"]
+__all__ = ["Uncovered", "UncoveredError", "convert", "coverage", "enabled", "freeze"]

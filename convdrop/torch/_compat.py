@@ -62,6 +62,7 @@ with _assuming("its private names exist"):
     import torch.fx
     import torch.nn.functional as F
     import torch.utils.checkpoint
+    from torch._dynamo.backends import registry as _backends
     from torch.autograd import forward_ad
     from torch.fx.experimental.proxy_tensor import PythonKeyTracer, get_proxy_mode
     from torch.nn.utils.spectral_norm import SpectralNorm
@@ -86,6 +87,8 @@ with _assuming("its private names exist"):
     _set_creation_meta, _ORDINARY_VIEW = _C._autograd._set_creation_meta, _C._autograd.CreationMeta.DEFAULT
     _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
     TorchDispatchMode = _python_dispatch.TorchDispatchMode
+    without_autocast, negated_view = _C._DisableAutocast, torch._neg_view
+    HigherOrderOperator = torch._ops.HigherOrderOperator
     ATEN_TYPES = torch._ops.OpOverload, torch._ops.OpOverloadPacket
 
 aten: Any = torch.ops.aten
@@ -291,6 +294,54 @@ with _checking("ATen describes its operators' parameters"):
     _expected = [Parameter("self", True, False, True, None), Parameter("approximate", False, True, False, "none")]
     _expect(signatures("gelu"), [_expected])
     _expect([name_of(aten.add), name_of(aten.add_.Tensor)], ["aten::add", "aten::add_"])
+
+
+def named_arguments(operation: Any, arguments: Sequence[Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Those of one overload, with its defaults."""
+    parameters = operation._schema.arguments
+    defaults = {each.name: each.default_value for each in parameters if each.has_default_value()}
+    return {**defaults, **dict(zip([each.name for each in parameters], arguments, strict=False)), **options}
+
+
+@cache
+def _written_names(operation: Any) -> list[str]:
+    return [each.name for each in operation._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+def written_arguments(operation: Any, arguments: Sequence[Any], options: dict[str, Any]) -> list[Any]:
+    names = _written_names(operation)
+    return [named_arguments(operation, arguments, options).get(name) for name in names]
+
+
+@cache
+def works_in_place(operation: Any) -> bool:
+    """Whether it writes to operands, none of which is an `out`, and returns nothing new."""
+    schema = operation._schema
+    has_out = any(each.is_out for each in schema.arguments)
+    return bool(_written_names(operation)) and not has_out and all(each.alias_info for each in schema.returns)
+
+
+with _checking("ATen says which operands an operator writes to"):
+    _expect(named_arguments(aten.add.Tensor, [1, 2], {}), {"self": 1, "other": 2, "alpha": 1})
+    _expect([written_arguments(each, [1, 2], {"out": 3}) for each in (aten.add_.Tensor, aten.add.out)], [[1], [3]])
+    _expect(list(map(works_in_place, [aten.add_.Tensor, aten.add.out, aten.add.Tensor])), [True, False, False])
+    with torch.autocast("cpu"), without_autocast():
+        _expect((_leaf(1, 1) @ negated_view(_leaf(1, 1))).dtype, torch.float32)
+
+
+# torch.compile.
+
+
+def register_backend(name: str, backend: Callable[..., Any]) -> None:
+    """Where Dynamo knows the name from its entry point, it registers the backend itself, and refuses a second."""
+    with _assuming("Dynamo lists its backends"):
+        if name not in _backends._BACKENDS:
+            _backends.register_backend(backend, name)
+
+
+def is_checkpoint(target: object) -> bool:
+    """Whether it is what Dynamo turns `torch.utils.checkpoint` into."""
+    return isinstance(target, HigherOrderOperator) and target.name() == "tag_activation_checkpoint"
 
 
 # Autograd.

@@ -1,0 +1,144 @@
+"""Makes the program for one key, by running the model for real on copies of the inputs."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from convdrop._backend import StandardFloatMode, Tracing
+from convdrop._freeze import nested
+from convdrop._freeze.library import Library
+from convdrop._freeze.memory import Overlap, bytes_at, operand_at, overlaps, values_at
+from convdrop._freeze.prepared import Prepared, Returned
+from convdrop._freeze.replicas import replicas
+from convdrop._freeze.state import State, global_generators
+from convdrop._freeze.watch import UNSEEN, Refusal, Watch
+from convdrop._program.constants import Constants
+from convdrop._program.passes import optimize
+
+
+class _Run(NamedTuple):
+    """What a call did, without its tensors."""
+
+    watch: Watch
+    groups: Sequence[Overlap]
+    structure: nested.Structure
+    returned: list[Returned]
+    results: list[bytes]
+    written: dict[int, bytes]
+
+
+def values_of(library: Library, tensor: Any) -> bytes:
+    return values_at(library.address(tensor), library.layout(tensor))
+
+
+class Capture:
+    """`parts` are the model's own objects, which nothing else changes. One thread may use it at a time."""
+
+    def __init__(self, library: Library, model: Callable[..., Any], parts: Sequence[Any]) -> None:
+        self.library, self.model, self._state, self.constants = library, model, State(library, parts), Constants()
+        for part in parts:
+            if isinstance(part, library.tensor) and (memory := library.memory(part)):
+                self.constants.adopt(*memory)
+
+    def watch(self) -> Watch:
+        return Watch(self.constants, self.library.call, self.library.folders, self.library.way_out)
+
+    def eagerly(self, structure: nested.Structure, tensors: Sequence[Any]) -> Any:
+        arguments, options = nested.rebuilt(structure, tensors)
+        try:
+            return self.library.run(lambda: self.model(*arguments, **options), None)
+        finally:
+            self._state.restore()
+
+    def prepare(
+        self, structure: nested.Structure, tensors: Sequence[Any], without: frozenset[str]
+    ) -> tuple[Prepared, list[Any]]:
+        """The program, and the tensors that it gives for these inputs."""
+        library = self.library
+        try:
+            with StandardFloatMode():
+                run = self._settled_run(structure, tensors)
+        finally:
+            self._state.restore()
+        graph = optimize(run.watch.graph, self.constants, without)
+        layouts, inexact = list(map(library.layout, tensors)), list(dict.fromkeys(run.watch.inexact))
+        prepared = Prepared(library, graph, layouts, run.groups, run.structure, run.returned, inexact)
+
+        # A refusal must leave the caller's tensors as they were.
+        trial = replicas(library, tensors) if prepared.written else tensors
+        results = prepared.run(trial, list(map(library.address, trial)))
+        found = [values_of(library, each) for each in results], {at: values_of(library, trial[at]) for at in run.written}
+        # An inexact operation need not even repeat itself.
+        if not inexact and found != (run.results, run.written):
+            run.watch.reject_whole(
+                f"the program's results are not the model's. Either {UNSEEN} changes a tensor, or a result is partly "
+                "uninitialised"
+            )
+        return prepared, results if trial is tensors else prepared.run(tensors, list(map(library.address, tensors)))
+
+    def _settled_run(self, structure: nested.Structure, tensors: Sequence[Any]) -> _Run:
+        """A model may fill a cache, or compute a weight into an attribute. A second call must then change nothing."""
+        generators = global_generators()
+        first = self._checked_run(structure, tensors)
+        changes, drawn = self._state.changes(), global_generators()
+        if not changes and drawn == generators:
+            return first
+        second = self._checked_run(structure, tensors)
+        later, differ = self._state.changes(), first[2:] != second[2:]
+        # Another thread may be the one that draws.
+        if generators != drawn != global_generators() and (differ or threading.active_count() == 1):
+            first.watch.reject_whole("the model draws random numbers from Python or NumPy")
+        if later != changes or (differ and not first.watch.inexact):
+            unsettled = [pair for place, pair in {**changes, **later}.items() if changes.get(place) != later.get(place)]
+            names = ", ".join([name for name, _ in unsettled or changes.values()])
+            first.watch.reject_whole(f"each call changes the model's state ({names})")
+        return first
+
+    def _checked_run(self, structure: nested.Structure, tensors: Sequence[Any]) -> _Run:
+        watch = self.watch()
+        try:
+            run = self._run(watch, structure, tensors)
+        except Exception as error:
+            if watch.refusal is None or isinstance(error, Refusal):
+                raise
+        if watch.refusal is not None:
+            raise Refusal(watch.refusal)
+        if name := self._state.broken():
+            watch.reject_whole(f"the call changes the model's state ({name})")
+        if watch.keeps_variables():
+            names = ", ".join([name for name, _ in self._state.changes().values()]) or "a hook, a global or a cache"
+            watch.reject_whole(f"the call keeps a tensor that depends on the input, in the model's state ({names})")
+        return run
+
+    def _run(self, watch: Watch, structure: nested.Structure, tensors: Sequence[Any]) -> _Run:
+        library = self.library
+        inputs = replicas(library, tensors)
+        addresses, layouts = list(map(library.address, inputs)), list(map(library.layout, inputs))
+        groups = overlaps(addresses, layouts)
+        for (first, *others), offsets, size in groups:
+            whole = bytes_at(addresses[first] - offsets[0], size)
+            watch.add_input(whole if others else operand_at(addresses[first], layouts[first]))
+            watch.lent((library.memory(inputs[first]) or ())[0], whole.address, size)
+
+        arguments, options = given = nested.rebuilt(structure, inputs)
+        with Tracing(watch):
+            returned = library.run(lambda: self.model(*arguments, **options), watch)
+            try:
+                after, kept = nested.flattened(given, lambda each: isinstance(each, library.tensor))
+                result_structure, results = nested.flattened(returned, lambda each: isinstance(each, library.tensor))
+            except nested.Opaque as error:
+                watch.reject_whole(f"the model returns {error}")
+            results = [library.result(each, watch) for each in results]
+        is_same = list(map(id, kept)) == list(map(id, inputs)) and list(map(library.layout, inputs)) == layouts
+        if not is_same or after != structure or list(map(library.address, inputs)) != addresses:
+            watch.reject_whole("the model changes one of its arguments, other than by writing to a tensor's elements")
+
+        places = {id(each): at for at, each in enumerate(inputs)}
+        described = [Returned(library.layout(each), places.get(id(each))) for each in results]
+        for tensor, (layout, same) in zip(results, described, strict=True):
+            if same is None and 0 not in layout[0]:
+                watch.add_output(operand_at(library.address(tensor), layout))
+        changed = {view.slot for node in watch.graph.nodes for view in node.writes}
+        written = [at for group, view in zip(groups, watch.graph.inputs, strict=True) if view.slot in changed for at in group.members]
+        values = [values_of(library, each) for each in results]
+        return _Run(watch, groups, result_structure, described, values, {at: values_of(library, inputs[at]) for at in written})

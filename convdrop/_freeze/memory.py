@@ -1,0 +1,95 @@
+"""Tensors of either library as plain memory."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convdrop._backend.cpu.in_python import Placed
+from convdrop._core import dtypes
+from convdrop._core.dtypes import DType, uint8
+from convdrop._core.layout import Shape, Strides, extent
+
+# A shape, strides, and the library's own dtype.
+Layout = tuple[Shape, Strides, Any]
+
+
+def byte_extent(layout: Layout) -> tuple[int, int]:
+    """From the first element to the lowest byte, and to one past the highest."""
+    low, high = extent(layout[0], layout[1])
+    return low * layout[2].itemsize, high * layout[2].itemsize
+
+
+def _name_of(dtype: Any) -> str:
+    return str(dtype).rpartition(".")[2]
+
+
+_NATIVE = {dtype.name: dtype for dtype in dtypes.DTYPES}
+
+
+def native_dtype(dtype: Any) -> DType | None:
+    return _NATIVE.get(_name_of(dtype))
+
+
+def operand_at(address: int, layout: Layout) -> Placed:
+    """An element of a dtype that convdrop lacks becomes a last axis of bytes."""
+    (shape, strides, dtype), native = layout, native_dtype(layout[2])
+    if native is not None:
+        return Placed(address, tuple(shape), strides, native)
+    return Placed(address, (*shape, dtype.itemsize), (*[each * dtype.itemsize for each in strides], 1), uint8)
+
+
+def bytes_at(address: int, size: int) -> Placed:
+    return Placed(address, (size,), (1,), uint8)
+
+
+def raw(address: int, size: int) -> Any:
+    """A buffer that does not keep the memory alive."""
+    return (ctypes.c_char * size).from_address(address)
+
+
+def bits_at(address: int, layout: Layout) -> NDArray[Any]:
+    """The elements where they lie, as unsigned integers if there are any that wide."""
+    (shape, strides, dtype), (low, high) = layout, byte_extent(layout)
+    kind = f"{'u' if dtype.itemsize <= 8 else 'V'}{dtype.itemsize}"
+    if low == high:
+        return np.empty(shape, kind)
+    return np.ndarray(shape, kind, raw(address + low, high - low), -low, [each * dtype.itemsize for each in strides])
+
+
+# Above these bits, without the sign, lie the NaNs.
+_INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80, "float32": 0x7F80_0000, "float64": 0x7FF0 << 48}
+
+
+def values_at(address: int, layout: Layout) -> bytes:
+    """Equal for equal results. A NaN's sign and payload are outside the contract."""
+    bits, name = bits_at(address, layout), _name_of(layout[2])
+    if name in _INFINITY:
+        magnitude = bits.dtype.type(np.iinfo(bits.dtype).max >> 1)
+        bits = np.where(bits & magnitude > bits.dtype.type(_INFINITY[name]), magnitude, bits)
+    return bits.tobytes()
+
+
+class Overlap(NamedTuple):
+    """Tensors whose bytes may be among each other's. Offsets lead from the lowest byte to each first element."""
+
+    members: tuple[int, ...]
+    offsets: tuple[int, ...]
+    size: int
+
+
+def overlaps(addresses: Sequence[int], layouts: Sequence[Layout], least: int = 1) -> tuple[Overlap, ...]:
+    """Those of at least `least` members, in the order of their first. Empty tensors are in none."""
+    spans = [(address + low, address + high, at) for at, address in enumerate(addresses) for low, high in [byte_extent(layouts[at])] if low < high]
+    spans.sort()
+    found, first, end = [], 0, 0
+    for after, (_, high, _) in enumerate(spans, 1):
+        end = max(end, high)
+        if after == len(spans) or spans[after][0] >= end:
+            if after - first >= least:
+                members, start = tuple(sorted([at for _, _, at in spans[first:after]])), spans[first][0]
+                found.append(Overlap(members, tuple([addresses[at] - start for at in members]), end - start))
+            first = after
+    return tuple(sorted(found))

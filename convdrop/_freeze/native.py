@@ -1,0 +1,162 @@
+"""Freezing of convdrop's own modules and functions."""
+
+import copy
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from convdrop import _host
+from convdrop._array import Array, Storage
+from convdrop._backend import HOST
+from convdrop._core.dtypes import bool_
+from convdrop._freeze import nested
+from convdrop._freeze.capture import values_of
+from convdrop._freeze.frozen import Call, Frozen
+from convdrop._freeze.memory import Layout
+from convdrop._freeze.prepared import Prepared
+from convdrop._freeze.replicas import replicas
+from convdrop._freeze.watch import Refusal, Watch
+from convdrop._graph.mode import is_grad_enabled, no_grad
+from convdrop._tensor import Tensor
+from convdrop.nn import Module
+
+
+class _Native:
+    call = "freeze"
+    tensor: type = Tensor
+    module: type = Module
+    folders: tuple[str, ...] = ()
+    way_out = "Freeze the parts before and after it, or call the model as it is."
+
+    def is_input(self, value: object) -> bool:
+        return isinstance(value, Tensor | np.ndarray)
+
+    def _check_device(self, name: str, tensor: Tensor) -> None:
+        if tensor._array.storage.backend is not HOST:
+            raise NotImplementedError(
+                f"freeze: {name} is on {tensor.device}, and frozen models run on the CPU alone. "
+                "Call .cpu() on it, or use the model as it is."
+            )
+
+    def accepted(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Hashable]:
+        kinds = tuple([isinstance(each, Tensor) for each in inputs])
+        tensors = [each if isinstance(each, Tensor) else Tensor._of(_host.share("freeze", "an input", each)) for each in inputs]
+        for tensor in tensors:
+            self._check_device("an input", tensor)
+            if tensor._requires_grad and is_grad_enabled():
+                raise RuntimeError(
+                    f"freeze: the input of shape {tensor.shape} requires a gradient, which a frozen model cannot give. "
+                    "Pass its .detach(), or make the call under no_grad()."
+                )
+        return tensors, kinds
+
+    def layout(self, tensor: Tensor) -> Layout:
+        array = tensor._array
+        return array.shape, array.strides, array.dtype
+
+    def address(self, tensor: Tensor) -> int:
+        return tensor._array.address
+
+    def memory(self, tensor: Tensor) -> tuple[object, int, int] | None:
+        array = tensor._array
+        low, high = array.byte_range()
+        return (array.storage.owner, low, high - low) if array.storage.backend is HOST else None
+
+    def empty(self, layout: Layout) -> Tensor:
+        shape, strides, dtype = layout
+        array = Array.empty(HOST, dtype, shape, strides)
+        # It may be given another library's bytes, whose True need not be 1.
+        array.storage.exposed = dtype is bool_
+        return Tensor._of(array)
+
+    def view(self, base: Tensor, offset: int, layout: Layout) -> Tensor:
+        storage: Storage = base._array.storage
+        storage.exposed = storage.exposed or layout[2] is bool_
+        return Tensor._of(Array(storage, base._array.address + offset, *layout))._become_view(base, False)
+
+    def note_write(self, tensor: Tensor) -> None:
+        if not tensor._array.storage.writable:
+            raise ValueError(f"freeze: the model writes to the input of shape {tensor.shape}, which is read-only. Pass a copy.")
+        tensor._array.overwritten()
+
+    def copy_weights(self, tensors: Sequence[Tensor], memo: dict[int, Any]) -> None:
+        for tensor in tensors:
+            self._check_device("a weight", tensor)
+        for tensor, values in zip(tensors, replicas(self, tensors), strict=True):
+            memo[id(tensor)] = object.__new__(type(tensor))._start(values._array)
+        for tensor in tensors:
+            getattr(memo[id(tensor)], "__dict__", {}).update(copy.deepcopy(getattr(tensor, "__dict__", {}), memo))
+
+    def run(self, function: Callable[[], Any], watch: Watch | None) -> Any:
+        with no_grad():
+            return function()
+
+    def result(self, tensor: Tensor, watch: Watch) -> Tensor:
+        if self.memory(tensor) is None:
+            watch.reject_whole(f"the model returns a tensor on {tensor.device}")
+        return tensor
+
+
+class _FrozenNative(Frozen):
+    """What NumPy computes cannot be traced, so the model is traced with tensors in place of its arrays.
+
+    It then runs once with the arrays. That must give the same values, and shows which results are arrays.
+    """
+
+    def __init__(self, library: _Native, model: Callable[..., Any]) -> None:
+        super().__init__(library, model)
+        self._arrays: WeakKeyDictionary[Prepared, list[bool]] = WeakKeyDictionary()
+
+    def _prepare(self, call: Call) -> tuple[Prepared, list[Any]]:
+        if all(isinstance(each, Tensor) for each in call.inputs):
+            return super()._prepare(call)
+        copies = replicas(self._library, call.tensors)
+        given = [new if isinstance(old, Tensor) else new.numpy() for old, new in zip(call.inputs, copies, strict=True)]
+        refusal = Refusal(
+            "freeze: the model treats an input as a NumPy array, and what NumPy computes cannot be frozen. "
+            "Begin the model with convdrop.as_tensor(x), and compute on that."
+        )
+        try:
+            prepared, results = super()._prepare(call._replace(tensors=replicas(self._library, call.tensors)))
+        except Refusal:
+            raise
+        except Exception as error:
+            # The mistake may be the caller's, and this is then the eager call's error.
+            self._capture.eagerly(call.structure, given)
+            raise refusal from error
+        eager = self._capture.eagerly(call.structure, given)
+        pairs = [nested.flattened(each, self._library.is_input) for each in (eager, prepared.nested(results))]
+        summaries = [
+            (structure, [(each.shape, each.dtype, values_of(self._library, each)) for each in self._tensors(leaves)])
+            for structure, leaves in pairs
+        ]
+        if summaries[0] != summaries[1]:
+            raise refusal
+        are_arrays = {id(ours): isinstance(theirs, np.ndarray) for theirs, ours in zip(pairs[0][1], pairs[1][1], strict=True)}
+        self._arrays[prepared] = [are_arrays[id(each)] for each in results]
+        return prepared, prepared.run(call.tensors, call.addresses)
+
+    def _tensors(self, leaves: Sequence[Any]) -> Sequence[Any]:
+        with no_grad():
+            return self._library.accepted(leaves)[0]
+
+    def _returned(self, call: Call, prepared: Prepared, results: list[Any]) -> list[Any]:
+        are_arrays = self._arrays.get(prepared)
+        if are_arrays is None:
+            return results
+        given = dict(zip(map(id, call.tensors), call.inputs, strict=True))
+        return [
+            each if not is_array else given[id(each)] if id(each) in given else each.numpy()
+            for each, is_array in zip(results, are_arrays, strict=True)
+        ]
+
+
+def freeze(model: Callable[..., Any]) -> Frozen:
+    """A copy of a module or function, for inference, that gives the same bits sooner.
+
+    At its first call with each shape, it runs the model once and turns what happened into one program. It takes the
+    model's arguments and returns its results. Later changes to the model are not seen.
+    """
+    return _FrozenNative(_Native(), model)

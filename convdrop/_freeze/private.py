@@ -1,0 +1,157 @@
+"""The frozen model's own copy of a module or function.
+
+`deepcopy` shares functions, and so whatever they refer to. Here one that leads to a module or a tensor is copied too.
+"""
+
+import copy
+import io
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import CellType, CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from convdrop._freeze.library import Library
+
+_LIBRARIES = frozenset(["convdrop", "numpy", "torch", *sys.stdlib_module_names]) - {"__main__", "test"}
+_SHARED = (type, ModuleType, io.IOBase, type(threading.Lock()), type(threading.RLock()))
+
+
+class Shared:
+    """An object that never changes, so that a copy of a model may share it."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self
+
+
+class Private(NamedTuple):
+    model: Callable[..., Any]
+    # Everything that was made for the copy.
+    parts: list[Any]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _globals_of(function: FunctionType) -> dict[str, Any]:
+    """Those that it names. A wrapper's `__module__` is that of what it wraps, so that says nothing."""
+    known = function.__globals__
+    if str(known.get("__name__")).partition(".")[0] in _LIBRARIES:
+        return {}
+    return {name: known[name] for name in _names_in(function.__code__) if name in known}
+
+
+def contents(cell: CellType) -> list[Any]:
+    with suppress(ValueError):
+        return [cell.cell_contents]
+    return []
+
+
+def slots_of(value: object) -> dict[str, Any]:
+    kinds = [kind for kind in type(value).__mro__ if "__slots__" in vars(kind)]
+    names = [name for kind in kinds for name, each in vars(kind).items() if type(each) is MemberDescriptorType]
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
+def attributes_of(value: object) -> dict[str, Any] | None:
+    has_any = any(type(vars(kind).get("__dict__")) in (GetSetDescriptorType, MemberDescriptorType) for kind in type(value).__mro__)
+    return vars(value) if has_any else None
+
+
+def _referents(value: Any) -> Iterable[Any]:
+    if isinstance(value, FunctionType):
+        defaults = value.__defaults__, value.__kwdefaults__
+        return [*(value.__closure__ or ()), *defaults, *_globals_of(value).values()]
+    if isinstance(value, CellType):
+        return contents(value)
+    if isinstance(value, MethodType):
+        return value.__self__, value.__func__
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, dict):
+        return list(value.values())
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return list(value)
+    if isinstance(value, _SHARED) or isinstance(value, Shared):
+        return ()
+    if type(value).__module__.partition(".")[0] in sys.stdlib_module_names and not isinstance(value, SimpleNamespace):
+        return ()
+    return [*(attributes_of(value) or {}).values(), *slots_of(value).values()]
+
+
+def _survey(root: object, library: Library) -> tuple[dict[int, Any], set[int]]:
+    """All that `root` reaches, and which of those lead to a module or to weights."""
+    reached, pending = {id(root): root}, [root]
+    referrers: dict[int, list[int]] = {}
+    while pending:
+        value = pending.pop()
+        for each in () if isinstance(value, library.tensor) else _referents(value):
+            if each is not None and type(each) not in (bool, int, float, str):
+                referrers.setdefault(id(each), []).append(id(value))
+                if id(each) not in reached:
+                    reached[id(each)] = each
+                    pending.append(each)
+    ends = [key for key, value in reached.items() if library.is_input(value) or isinstance(value, library.module)]
+    holders = set(ends)
+    while ends:
+        fresh = set(referrers.get(ends.pop(), ())) - holders
+        holders |= fresh
+        ends += fresh
+    return reached, holders
+
+
+def _check_mode(library: Library, model: object, modules: Iterable[Any]) -> None:
+    training = [each for each in modules if each.training]
+    if training:
+        owner = getattr(model, "__self__", model)
+        paths = {id(each): path for path, each in owner.named_modules()} if isinstance(owner, library.module) else {}  # type: ignore[attr-defined]
+        first = min(training, key=lambda each: len(paths.get(id(each), "")))
+        name = f"{paths[id(first)]} ({type(first).__name__})" if paths.get(id(first)) else type(first).__name__
+        raise ValueError(f"{library.call}: {name} is in training mode, and freezing is for inference. Call .eval() first.")
+
+
+def private_copy(library: Library, model: Callable[..., Any]) -> Private:
+    reached, holders = _survey(model, library)
+    _check_mode(library, model, [each for each in reached.values() if isinstance(each, library.module)])
+    memo: dict[int, Any] = {key: value for key, value in reached.items() if isinstance(value, _SHARED)}
+    shared = set(memo)
+    functions = [each for key, each in reached.items() if type(each) is FunctionType and (key in holders or each is model)]
+    cells = {id(cell): cell for function in functions for cell in function.__closure__ or ()}
+    memo.update({key: CellType() for key in cells})
+    scopes = {id(each.__globals__): dict(each.__globals__) for each in functions if _globals_of(each)}
+    for function in functions:
+        scope = scopes.get(id(function.__globals__), function.__globals__)
+        closure = tuple([memo[id(cell)] for cell in function.__closure__ or ()])
+        memo[id(function)] = FunctionType(function.__code__, scope, function.__name__, None, closure)
+        vars(memo[id(function)]).update(vars(function))
+
+    def held(value: Any) -> Any:
+        return copy.deepcopy(value, memo) if id(value) in holders else value
+
+    try:
+        library.copy_weights([each for each in reached.values() if isinstance(each, library.tensor)], memo)
+        for key, value in reached.items():
+            if isinstance(value, MethodType) and id(value.__func__) in holders:
+                memo[key] = MethodType(held(value.__func__), held(value.__self__))
+        for key, cell in cells.items():
+            for value in contents(cell):
+                memo[key].cell_contents = held(value)
+        for function in functions:
+            twin = memo[id(function)]
+            twin.__defaults__, twin.__kwdefaults__ = held(function.__defaults__), held(function.__kwdefaults__)
+            twin.__globals__.update({name: held(value) for name, value in _globals_of(function).items()})
+        duplicate = copy.deepcopy(model, memo)
+    except (TypeError, RuntimeError, copy.Error) as error:
+        raise TypeError(
+            f"{library.call}: the model cannot be copied ({error}). Remove that part, or give its class a __deepcopy__."
+        ) from error
+    # Under its own id, the memo keeps the originals alive.
+    parts = [value for key, value in memo.items() if key != id(memo) and key not in shared]
+    return Private(duplicate, [*parts, *scopes.values()])

@@ -1,0 +1,21 @@
+"""Copies of tensors that keep their strides, and share memory where the originals do."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from convdrop._freeze.library import Library
+from convdrop._freeze.memory import bits_at, overlaps
+
+
+def replicas(library: Library, tensors: Sequence[Any]) -> list[Any]:
+    addresses, layouts = list(map(library.address, tensors)), list(map(library.layout, tensors))
+    copies = [library.empty(layout) if 0 in layout[0] else None for layout in layouts]
+    for members, offsets, size in overlaps(addresses, layouts):
+        widest = max(members, key=lambda at: layouts[at][2].itemsize)
+        dtype = layouts[widest][2]
+        lead = -offsets[members.index(widest)] % dtype.itemsize
+        block = library.empty(((-(-(lead + size) // dtype.itemsize),), (1,), dtype))
+        for at, offset in zip(members, offsets, strict=True):
+            copies[at] = library.view(block, lead + offset, layouts[at])
+            bits_at(library.address(copies[at]), layouts[at])[...] = bits_at(addresses[at], layouts[at])
+    return copies

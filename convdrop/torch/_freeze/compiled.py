@@ -1,0 +1,110 @@
+"""The backend that `torch.compile(model, backend="convdrop")` finds.
+
+Dynamo splits the model wherever it reads a value, and hands over graphs whose inputs include the weights.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.utils.checkpoint
+
+from convdrop._backend import active_trace
+from convdrop._freeze.frozen import Call, Frozen
+from convdrop._freeze.nested import Opaque
+from convdrop._freeze.prepared import Prepared
+from convdrop._freeze.private import Private
+from convdrop._freeze.store import MOST_PROGRAMS
+from convdrop._freeze.watch import Refusal
+from convdrop.torch import _compat
+from convdrop.torch._convert import convert
+from convdrop.torch._freeze.library import Torch
+from convdrop.torch._scope import run_in_scope
+
+
+class _Transparent(Torch):
+    call = "torch.compile"
+    is_transparent = True
+
+
+class _FrozenGraph(Frozen):
+    """A graph has no state of its own, so it needs no copy."""
+
+    def __init__(self, graph: Callable[..., Any], strict: bool) -> None:
+        super().__init__(_Transparent(strict), graph)
+        self._refused: dict[Hashable, None] = {}
+
+    def _private(self, model: Callable[..., Any]) -> Private:
+        return Private(model, [])
+
+    def _prepare(self, call: Call) -> tuple[Prepared, list[Any]]:
+        if call.key in self._refused:
+            raise Refusal
+        try:
+            return super()._prepare(call)
+        except Refusal:
+            self._refused = dict.fromkeys([*self._refused, call.key][-MOST_PROGRAMS:])
+            raise
+
+
+def _is_number(node: torch.fx.Node) -> bool:
+    """A float that may change comes as a 0-D tensor, from which the graph only takes the item."""
+    return bool(node.users) and all((user.op, user.target) == ("call_method", "item") for user in node.users)
+
+
+def _route_subgraphs(module: torch.fx.GraphModule) -> None:
+    """PyTorch hides the routing mode from the graphs that an operator such as `cond` is given."""
+    for graph_module in [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]:
+        checkpoints = [node for node in graph_module.graph.nodes if _compat.is_checkpoint(node.target)]
+        for node in checkpoints:
+            # That operator would interpret the graph, and never call its `forward`.
+            node.target, node.kwargs = _checkpoint, {"preserve_rng_state": node.kwargs.get("preserve_rng_state", True)}
+        if checkpoints:
+            graph_module.recompile()
+    for child in module.children():
+        if isinstance(child, torch.fx.GraphModule):
+            convert(child)
+
+
+def _checkpoint(function: Callable[..., Any], *arguments: Any, preserve_rng_state: bool) -> Any:
+    return torch.utils.checkpoint.checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+
+
+class _Compiled:
+    def __init__(self, module: torch.fx.GraphModule, strict: bool) -> None:
+        _route_subgraphs(module)
+        self._routed = partial(run_in_scope, strict, None, module)
+        self._numbers = [at for at, node in enumerate(module.graph.find_nodes(op="placeholder")) if _is_number(node)]
+        # Weights that are not among the inputs could change unseen.
+        self.frozen = None if module.state_dict() else _FrozenGraph(module, strict)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self.frozen is not None and active_trace() is None:
+            values = list(arguments)
+            for at in self._numbers:
+                if type(values[at]) is torch.Tensor and values[at].dtype is torch.float64 and not values[at].dim():
+                    values[at] = np.float64(values[at].item())
+            try:
+                return self.frozen(*values)
+            except (Refusal, Opaque):
+                pass
+        return self._routed(*arguments)
+
+
+def backend(
+    module: torch.fx.GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None, options: Any = None
+) -> Callable[..., Any]:
+    """A call that needs gradients runs routed, as does a graph that cannot be frozen."""
+    settings = dict(options or {})
+    strict = settings.pop("strict", False)
+    if settings or mode not in (None, "default") or type(strict) is not bool:
+        raise ValueError(
+            f'torch.compile: backend="convdrop" has no mode={mode!r} or options={options}. '
+            'Its one option is {"strict": True}.'
+        )
+    return _Compiled(module, strict)
+
+
+_compat.register_backend("convdrop", backend)

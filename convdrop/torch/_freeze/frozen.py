@@ -1,0 +1,41 @@
+"""`convdrop.torch.freeze`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from convdrop._core.arguments import flag
+from convdrop._freeze.frozen import Frozen
+from convdrop._freeze.private import Private
+from convdrop.torch import _compat
+from convdrop.torch._freeze.library import Torch
+
+
+class FrozenTorch(Frozen):
+    def _private(self, model: Callable[..., Any]) -> Private:
+        with torch.inference_mode(False), _compat.without_function_modes():
+            private = super()._private(model)
+        for part in [model, *private.parts]:
+            if isinstance(part, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+                raise TypeError(
+                    "freeze: the model holds TorchScript, whose calls cannot be routed. "
+                    "Pass the Python module that it was made from."
+                )
+        return private
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, /, *arguments: Any, **options: Any) -> Any:
+        return super().__call__(*arguments, **options)
+
+
+def freeze(model: Callable[..., Any], *, strict: bool = False) -> Frozen:
+    """A copy of a module or function, for inference, that gives the converted model's bits sooner.
+
+    At its first call with each shape, it runs the model once and turns what happened into one program. It takes the
+    model's arguments and returns its results. `model` is not changed, and later changes to it are not seen. With
+    `strict`, an operation that stays in PyTorch and may change bits raises `UncoveredError`.
+    """
+    if isinstance(model, torch.export.ExportedProgram):
+        raise TypeError("freeze: model is an ExportedProgram. Pass its .module().")
+    return FrozenTorch(Torch(flag("freeze", "strict", strict)), model)

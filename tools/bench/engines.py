@@ -1,0 +1,150 @@
+"""Each engine's way to run a whole network of models.py. `model` returns the call to time."""
+
+import hashlib
+import os
+import re
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+Call = Callable[[], Any]
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "convdrop", "bench")
+
+
+def exported(name: str, batch: int | None) -> Path:
+    """Where the ONNX file is kept, with its input beside it. Other definitions or libraries give another name."""
+    versions = [version(each) for each in ("torch", "transformers", "diffusers", "monai")]
+    digest = hashlib.sha256(Path(__file__).with_name("models.py").read_bytes() + str(versions).encode()).hexdigest()
+    return CACHE / "onnx" / f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{batch or 'default'}-{digest[:12]}.onnx"
+
+
+def resident_mb(field: str = "VmRSS") -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+
+def seconds(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+class Engine:
+    package: str
+
+    def version(self) -> str:
+        return version(self.package)
+
+    def model(self, name: str, batch: int | None = None) -> Call:
+        raise NotImplementedError
+
+
+class Eager(Engine):
+    package = "torch"
+
+    def __init__(self, threads: int) -> None:
+        import models
+        import torch
+
+        self.torch, self.models = torch, models
+        torch.set_num_threads(threads)
+        torch.set_grad_enabled(False)
+
+    def prepared(self, module: Any) -> Any:
+        return module
+
+    def build(self, name: str, batch: int | None = None) -> tuple[Any, Any]:
+        module, x = self.models.build(name)
+        return module, x if batch is None else self.models.example((batch, *x.shape[1:]))
+
+    def model(self, name: str, batch: int | None = None) -> Call:
+        module, x = self.build(name, batch)
+        run = self.prepared(module)
+        return lambda: run(x)
+
+    def first_call(self, name: str) -> float:
+        module, x = self.build(name)
+        return seconds(lambda: self.prepared(module)(x))
+
+    def weights_mb(self, name: str) -> float:
+        return sum(each.nbytes for each in self.build(name)[0].state_dict().values()) / 1e6
+
+    def export(self, name: str, batch: int | None = None) -> None:
+        path = exported(name, batch)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        module, x = self.build(name, batch)
+        np.save(path.with_suffix(".npy"), x.numpy())
+        with warnings.catch_warnings(action="ignore"):
+            self.torch.onnx.export(module, (x,), path.with_suffix(".part"), input_names=["x"], dynamo=False)
+        path.with_suffix(".part").rename(path)
+
+
+class Inductor(Eager):
+    """It needs TORCHINDUCTOR_FREEZING=1."""
+
+    def prepared(self, module: Any) -> Any:
+        # The networks share a wrapper, whose code would reach the limit on recompilations.
+        self.torch.compiler.reset()
+        return self.torch.compile(module, dynamic=False)
+
+
+class Frozen(Eager):
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        import convdrop.torch
+
+        self.convdrop = convdrop
+        convdrop.set_num_threads(threads)
+
+    def version(self) -> str:
+        return f"{self.convdrop.__version__}, {self.convdrop._backend.get_isa()}"
+
+    def prepared(self, module: Any) -> Any:
+        return self.convdrop.torch.freeze(module)
+
+
+class OnnxRuntimeSession(Engine):
+    package = "onnxruntime"
+
+    def __init__(self, threads: int) -> None:
+        import onnxruntime
+
+        onnxruntime.disable_telemetry_events()
+        self.library, self.options = onnxruntime, onnxruntime.SessionOptions()
+        self.options.intra_op_num_threads = threads
+
+    def model(self, name: str, batch: int | None = None) -> Call:
+        path = exported(name, batch)
+        session = self.library.InferenceSession(path, self.options, ["CPUExecutionProvider"])
+        inputs = {"x": np.load(path.with_suffix(".npy"))}
+        return lambda: session.run(None, inputs)[0]
+
+
+class OpenVino(Engine):
+    package = "openvino"
+
+    def __init__(self, threads: int) -> None:
+        # Importing it would otherwise send usage statistics.
+        sys.modules["openvino_telemetry"] = None
+        import openvino
+
+        self.core = openvino.Core()
+        self.config = {
+            "INFERENCE_PRECISION_HINT": "f32",
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": threads,
+            # Where the threads asked for share a core, it would start fewer.
+            "ENABLE_HYPER_THREADING": threads * 2 > len(os.sched_getaffinity(0)),
+        }
+
+    def model(self, name: str, batch: int | None = None) -> Call:
+        path = exported(name, batch)
+        request = self.core.compile_model(path, "CPU", self.config).create_infer_request()
+        x = np.load(path.with_suffix(".npy"))
+        return lambda: request.infer([x], share_inputs=True)[0]
