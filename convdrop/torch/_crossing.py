@@ -139,6 +139,8 @@ def pooled_tensor(values: NDArray[Any]) -> torch.Tensor:
 def make_resizable(tensor: torch.Tensor) -> None:
     """Moves a tensor that lies in convdrop's pool to PyTorch's allocator."""
     if type(tensor) is torch.Tensor and tensor.layout is torch.strided and hasattr(tensor.untyped_storage(), _POOLED):
+        if trace := active_trace():
+            trace.note_escape(to_array(tensor, False), "resizing a tensor")
         with torch.no_grad(), _compat.without_dispatch_modes():
             tensor.set_(tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[no-untyped-call]
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from convdrop._backend import active_trace
 from convdrop._tensor import Tensor
 from convdrop.torch import _compat, _flops
 from convdrop.torch._autograd import Gate, is_recorded, run
@@ -77,8 +78,8 @@ def _follow_in_place(name: str, route: Route, arguments: Arguments, options: Opt
 
 
 def _copied(target: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    # Selective checkpointing would skip a copy that it saw.
-    with nullcontext() if _compat.are_writes_watched() else _compat.without_dispatch_modes():
+    # Selective checkpointing would skip a copy that it saw. A trace must see it.
+    with nullcontext() if _compat.are_writes_watched() or active_trace() else _compat.without_dispatch_modes():
         return target.copy_(result)
 
 
