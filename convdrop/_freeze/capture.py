@@ -67,7 +67,10 @@ class Capture:
         # A refusal must leave the caller's tensors as they were.
         trial = replicas(library, tensors) if prepared.written else tensors
         results = prepared.run(trial, list(map(library.address, trial)))
-        found = [values_of(library, each) for each in results], {at: values_of(library, trial[at]) for at in run.written}
+        found = (
+            [values_of(library, each) for each in results],
+            {at: values_of(library, trial[at]) for at in run.written},
+        )
         # An inexact operation need not even repeat itself.
         if not inexact and found != (run.results, run.written):
             run.watch.reject_whole(
@@ -139,6 +142,13 @@ class Capture:
             if same is None and 0 not in layout[0]:
                 watch.add_output(operand_at(library.address(tensor), layout))
         changed = {view.slot for node in watch.graph.nodes for view in node.writes}
-        written = [at for group, view in zip(groups, watch.graph.inputs, strict=True) if view.slot in changed for at in group.members]
+        written = [
+            at
+            for group, view in zip(groups, watch.graph.inputs, strict=True)
+            if view.slot in changed
+            for at in group.members
+        ]
         values = [values_of(library, each) for each in results]
-        return _Run(watch, groups, result_structure, described, values, {at: values_of(library, inputs[at]) for at in written})
+        return _Run(
+            watch, groups, result_structure, described, values, {at: values_of(library, inputs[at]) for at in written}
+        )

@@ -82,7 +82,12 @@ class Overlap(NamedTuple):
 
 def overlaps(addresses: Sequence[int], layouts: Sequence[Layout], least: int = 1) -> tuple[Overlap, ...]:
     """Those of at least `least` members, in the order of their first. Empty tensors are in none."""
-    spans = [(address + low, address + high, at) for at, address in enumerate(addresses) for low, high in [byte_extent(layouts[at])] if low < high]
+    spans = [
+        (address + low, address + high, at)
+        for at, address in enumerate(addresses)
+        for low, high in [byte_extent(layouts[at])]
+        if low < high
+    ]
     spans.sort()
     found, first, end = [], 0, 0
     for after, (_, high, _) in enumerate(spans, 1):

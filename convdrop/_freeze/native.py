@@ -42,7 +42,9 @@ class _Native:
 
     def accepted(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Hashable]:
         kinds = tuple([isinstance(each, Tensor) for each in inputs])
-        tensors = [each if isinstance(each, Tensor) else Tensor._of(_host.share("freeze", "an input", each)) for each in inputs]
+        tensors = [
+            each if isinstance(each, Tensor) else Tensor._of(_host.share("freeze", "an input", each)) for each in inputs
+        ]
         for tensor in tensors:
             self._check_device("an input", tensor)
             if tensor._requires_grad and is_grad_enabled():
@@ -78,7 +80,9 @@ class _Native:
 
     def note_write(self, tensor: Tensor) -> None:
         if not tensor._array.storage.writable:
-            raise ValueError(f"freeze: the model writes to the input of shape {tensor.shape}, which is read-only. Pass a copy.")
+            raise ValueError(
+                f"freeze: the model writes to the input of shape {tensor.shape}, which is read-only. Pass a copy."
+            )
         tensor._array.overwritten()
 
     def copy_weights(self, tensors: Sequence[Tensor], memo: dict[int, Any]) -> None:
@@ -134,7 +138,9 @@ class _FrozenNative(Frozen):
         ]
         if summaries[0] != summaries[1]:
             raise refusal
-        are_arrays = {id(ours): isinstance(theirs, np.ndarray) for theirs, ours in zip(pairs[0][1], pairs[1][1], strict=True)}
+        are_arrays = {
+            id(ours): isinstance(theirs, np.ndarray) for theirs, ours in zip(pairs[0][1], pairs[1][1], strict=True)
+        }
         self._arrays[prepared] = [are_arrays[id(each)] for each in results]
         return prepared, prepared.run(call.tensors, call.addresses)
 

@@ -107,7 +107,9 @@ class Prepared:
 
     def results(self, bases: Sequence[Any]) -> list[Any]:
         view = self._library.view
-        return [bases[at] if layout is None else view(bases[at], offset, layout) for at, offset, layout in self._results]
+        return [
+            bases[at] if layout is None else view(bases[at], offset, layout) for at, offset, layout in self._results
+        ]
 
     def run(self, tensors: Sequence[Any], addresses: Sequence[int]) -> list[Any]:
         bases, operands = self.operands(tensors, addresses)

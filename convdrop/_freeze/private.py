@@ -11,7 +11,16 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from types import CellType, CodeType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 from convdrop._freeze.library import Library
@@ -61,7 +70,9 @@ def slots_of(value: object) -> dict[str, Any]:
 
 
 def attributes_of(value: object) -> dict[str, Any] | None:
-    has_any = any(type(vars(kind).get("__dict__")) in (GetSetDescriptorType, MemberDescriptorType) for kind in type(value).__mro__)
+    has_any = any(
+        type(vars(kind).get("__dict__")) in (GetSetDescriptorType, MemberDescriptorType) for kind in type(value).__mro__
+    )
     return vars(value) if has_any else None
 
 
@@ -114,7 +125,9 @@ def _check_mode(library: Library, model: object, modules: Iterable[Any]) -> None
         paths = {id(each): path for path, each in owner.named_modules()} if isinstance(owner, library.module) else {}  # type: ignore[attr-defined]
         first = min(training, key=lambda each: len(paths.get(id(each), "")))
         name = f"{paths[id(first)]} ({type(first).__name__})" if paths.get(id(first)) else type(first).__name__
-        raise ValueError(f"{library.call}: {name} is in training mode, and freezing is for inference. Call .eval() first.")
+        raise ValueError(
+            f"{library.call}: {name} is in training mode, and freezing is for inference. Call .eval() first."
+        )
 
 
 def private_copy(library: Library, model: Callable[..., Any]) -> Private:
@@ -122,7 +135,9 @@ def private_copy(library: Library, model: Callable[..., Any]) -> Private:
     _check_mode(library, model, [each for each in reached.values() if isinstance(each, library.module)])
     memo: dict[int, Any] = {key: value for key, value in reached.items() if isinstance(value, _SHARED)}
     shared = set(memo)
-    functions = [each for key, each in reached.items() if type(each) is FunctionType and (key in holders or each is model)]
+    functions = [
+        each for key, each in reached.items() if type(each) is FunctionType and (key in holders or each is model)
+    ]
     cells = {id(cell): cell for function in functions for cell in function.__closure__ or ()}
     memo.update({key: CellType() for key in cells})
     scopes = {id(each.__globals__): dict(each.__globals__) for each in functions if _globals_of(each)}

@@ -29,7 +29,11 @@ def _sizes(sizes: Sequence[int]) -> str:
 
 def _convolution(geometry: Geometry) -> str:
     words = [f"{_sizes(geometry.kernel)} {geometry.in_channels}>{geometry.out_channels}"]
-    words += [f"{name} {_sizes(sizes)}" for name, sizes in (("stride", geometry.stride), ("dilation", geometry.dilation)) if max(sizes) > 1]
+    words += [
+        f"{name} {_sizes(sizes)}"
+        for name, sizes in (("stride", geometry.stride), ("dilation", geometry.dilation))
+        if max(sizes) > 1
+    ]
     return " ".join([*words, f"groups {geometry.groups}"] if geometry.groups > 1 else words)
 
 
@@ -47,7 +51,9 @@ def _result(node: Node) -> str:
 
 
 def _flops(node: Node) -> int:
-    return sum([2 * each.batch * prod(each.output_size) * prod(each.weight_shape) for each in _found(Geometry, node.arguments)])
+    return sum(
+        [2 * each.batch * prod(each.output_size) * prod(each.weight_shape) for each in _found(Geometry, node.arguments)]
+    )
 
 
 def _bytes(node: Node) -> int:
@@ -58,7 +64,10 @@ def _bytes(node: Node) -> int:
 
 def _table(rows: Sequence[Sequence[str]], alignments: str) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([f"{text:{side}{width}}" for text, side, width in zip(row, alignments, widths, strict=True)]) for row in rows]
+    lines = [
+        "  ".join([f"{text:{side}{width}}" for text, side, width in zip(row, alignments, widths, strict=True)])
+        for row in rows
+    ]
     return "\n".join(map(str.rstrip, lines))
 
 
@@ -112,4 +121,6 @@ def profile(prepared: Prepared, tensors: Sequence[Any], addresses: Sequence[int]
     parts = [f"{name} {taken / 1e6:.2f}" for name, taken in sorted(kinds.items(), key=lambda pair: -pair[1])]
     products = {node.writes[0].dtype for node in nodes if _flops(node)}
     ceilings = [f"The FMA peak in {dtype} is {peaks.flops(dtype):.0f} GFLOP/s." for dtype in products]
-    return "\n".join([_heading(prepared), _table(rows, "><<>>>>><"), f"{total / 1e6:.2f} ms: {', '.join(parts)}.", *ceilings])
+    return "\n".join(
+        [_heading(prepared), _table(rows, "><<>>>>><"), f"{total / 1e6:.2f} ms: {', '.join(parts)}.", *ceilings]
+    )

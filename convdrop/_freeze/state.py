@@ -32,7 +32,9 @@ class State:
         self._mappings: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
         self._others: list[tuple[Any, list[Any]]] = []
         # These cannot be put back, so a change is found again on each later call.
-        self._sealed = [(each, self._seal(each)) for each in parts if isinstance(each, (library.tensor, np.ndarray, *_GENERATORS))]
+        self._sealed = [
+            (each, self._seal(each)) for each in parts if isinstance(each, (library.tensor, np.ndarray, *_GENERATORS))
+        ]
         for part in parts:
             if isinstance(part, dict):
                 self._mappings.append(("", part, dict(part)))
@@ -59,7 +61,9 @@ class State:
         """The name of something that has changed for good."""
         for value, seal in self._sealed:
             if self._seal(value) != seal:
-                return f"a {type(value).__name__}" + (f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else "")
+                return f"a {type(value).__name__}" + (
+                    f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+                )
         return None
 
     def _changed(self) -> Iterator[tuple[Hashable, str, Any]]:
@@ -83,7 +87,9 @@ class State:
         except nested.Opaque:
             return id(value)
         return structure, *[
-            (library.layout(each), values_at(library.address(each), library.layout(each))) if library.memory(each) else id(each)
+            (library.layout(each), values_at(library.address(each), library.layout(each)))
+            if library.memory(each)
+            else id(each)
             for each in tensors
         ]
 

@@ -4,11 +4,14 @@ import argparse
 import platform
 from pathlib import Path
 
+from inference import PEERS, Inference
 from report import draw_chart
 from suites import Bench
 
 DEFAULT = ["layers", "dropout"]
+FROZEN = ["models", "first_call", "model_memory"]
 SUITES = [
+    *FROZEN,
     *DEFAULT,
     "unseen",
     "onnx",
@@ -40,26 +43,36 @@ def main() -> None:
     parser.add_argument(
         "--layers", default="", metavar="REGEX", help="only the layers, or the workloads of `shared`, that match"
     )
+    parser.add_argument("--networks", default="", metavar="REGEX", help="only the networks of `models` that match")
+    parser.add_argument(
+        "--peers", default=",".join(PEERS), help="those of the frozen networks' suites (default: %(default)s)"
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7, help="turns that each library gets at each cell")
-    parser.add_argument("--chart", metavar="FILE", help="draw the layers suite")
+    parser.add_argument("--chart", metavar="FILE", help="draw the models suite or, without that, the layers suite")
     parser.add_argument("--against", metavar="DIR", type=Path, help="race another checkout, which is built in place")
     options = parser.parse_args()
     suites = SUITES if options.suites == ["all"] else options.suites or ([] if options.against else DEFAULT)
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no suite is called {', '.join(sorted(unknown))}")
-    if min(options.threads, options.rounds) < 1 or (options.chart and "layers" not in suites):
-        parser.error("--threads and --rounds start at 1, and --chart needs the layers suite")
+    if min(options.threads, options.rounds) < 1 or (options.chart and not {"models", "layers"} & set(suites)):
+        parser.error("--threads and --rounds start at 1, and --chart needs the models or the layers suite")
+    peers = options.peers.split(",")
+    if unknown := set(peers) - set(PEERS):
+        parser.error(f"no peer is called {', '.join(map(repr, sorted(unknown)))}. Pass some of {','.join(PEERS)}")
+    inference = Inference(options.threads, options.rounds, options.networks, list(dict.fromkeys(peers)))
 
     other = options.against and options.against.resolve()
     with Bench(options.threads, options.rounds, options.layers, other) as bench:
         print(f"{processor()}, {bench.ours.ask('isa')}, {options.threads} threads, best of {options.rounds} turns.")
         print(f"convdrop {bench.ours.ask('version')}, PyTorch {bench.torch.ask('version')}.")
         for suite in suites:
-            getattr(bench, suite)()
+            getattr(inference if suite in FROZEN else bench, suite)()
         if other:
             bench.against()
-        if options.chart:
+        if options.chart and "models" in suites:
+            inference.draw_chart(options.chart)
+        elif options.chart:
             draw_chart(bench.cells, options.chart)
 
 

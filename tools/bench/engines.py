@@ -1,12 +1,16 @@
 """Each engine's way to run a whole network of models.py. `model` returns the call to time."""
 
+import ctypes
+import gc
 import hashlib
 import os
+import random
 import re
 import sys
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
@@ -29,6 +33,18 @@ def resident_mb(field: str = "VmRSS") -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
+def peak_mb(call: Call) -> float:
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again.
+    call()
+    return resident_mb("VmHWM")
+
+
+def settled_mb() -> float:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return resident_mb()
+
+
 def seconds(call: Call) -> float:
     start = time.perf_counter()
     call()
@@ -43,6 +59,24 @@ class Engine:
 
     def model(self, name: str, batch: int | None = None) -> Call:
         raise NotImplementedError
+
+    def import_for(self, name: str) -> None:
+        """Whatever building the network imports."""
+
+    def memory_use(self, name: str, batch: int | None, counts: list[int]) -> list[float]:
+        """The peak up to the end of the second call, and then that over each count of further calls."""
+        self.import_for(name)
+        start, calls = settled_mb(), []
+
+        def load() -> None:
+            calls.append(self.model(name, batch))
+            settled_mb()
+            calls[0](), calls[0]()
+
+        peaks = [peak_mb(load)]
+        settled_mb()
+        peaks += [peak_mb(lambda count=count: [calls[0]() is None for _ in range(count)]) for count in counts]
+        return [peak - start for peak in peaks]
 
 
 class Eager(Engine):
@@ -67,6 +101,10 @@ class Eager(Engine):
         module, x = self.build(name, batch)
         run = self.prepared(module)
         return lambda: run(x)
+
+    def import_for(self, name: str) -> None:
+        with self.torch.device("meta"):
+            self.models.NETWORKS[name].make()
 
     def first_call(self, name: str) -> float:
         module, x = self.build(name)
@@ -103,10 +141,33 @@ class Frozen(Eager):
         convdrop.set_num_threads(threads)
 
     def version(self) -> str:
-        return f"{self.convdrop.__version__}, {self.convdrop._backend.get_isa()}"
+        return f"{self.convdrop.__version__} ({self.convdrop._backend.get_isa()})"
 
     def prepared(self, module: Any) -> Any:
         return self.convdrop.torch.freeze(module)
+
+    def first_calls(self, name: str) -> tuple[float, dict[tuple[int, ...], tuple[float, float]]]:
+        """Seconds for the very first, and at each of some new shapes for the first call and for a later one."""
+        (module, x), frozen, later = self.build(name), [], {}
+        first = seconds(lambda: (frozen.append(self.prepared(module)), frozen[0](x)))
+        for shape in ((1, 3, 256, 192), (1, 3, 199, 251), (4, 3, 224, 224)):
+            call = partial(frozen[0], self.models.example(shape))
+            later[shape] = seconds(call), median([seconds(call) for _ in range(5)])
+        return first, later
+
+    def memory_over_shapes(self, name: str, count: int) -> list[float]:
+        """The peak over each quarter of the shapes."""
+        self.import_for(name)
+        start, frozen = settled_mb(), self.prepared(self.build(name)[0])
+        settled_mb()
+        sizes = [(height, width) for height in range(96, 225, 8) for width in range(96, 225, 8)]
+        shapes = [(1, 3, *size) for size in random.Random(0).sample(sizes, count)]
+
+        def call_each(some: list[tuple[int, ...]]) -> None:
+            for shape in some:
+                frozen(self.models.example(shape))
+
+        return [peak_mb(partial(call_each, shapes[at::4])) - start for at in range(4)]
 
 
 class OnnxRuntimeSession(Engine):

@@ -1,9 +1,11 @@
-"""Markdown tables and the chart."""
+"""Markdown tables, the check of what they time, and the chart of the layers."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 
+import numpy as np
 from workloads import LAYOUTS, PASSES
 
 
@@ -13,6 +15,13 @@ class Cell:
     which: str
     layout: str
     ratio: float  # the peer's time over convdrop's
+
+
+def check(what: str, found: np.ndarray, expected: np.ndarray, tolerance: float | None = None) -> None:
+    tolerance = tolerance or (1e-4 if found.dtype == np.float32 else 1e-12)
+    error = np.linalg.norm((found - expected).ravel()) / np.linalg.norm(expected.ravel())
+    if found.shape != expected.shape or not error < tolerance:
+        sys.exit(f"bench: {what} differs from its peer by {error:.2g}")
 
 
 def heading(title: str, columns: Sequence[str]) -> None:

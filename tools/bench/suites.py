@@ -12,7 +12,7 @@ from statistics import median
 import numpy as np
 from neighbours import beside_a_busy_process, only_cpus, together
 from networks import NETWORKS
-from report import Cell, heading, row, summarise
+from report import Cell, check, heading, row, summarise
 from workers import KEEP_MEMORY, LIMIT_TO_AVX2, Worker, race
 from workloads import LAYOUTS, PASSES, Layer, load_layers, operand
 
@@ -31,13 +31,6 @@ SHARED = {
     "Small CNN in PyTorch, converted": ("Torch", "converted_small_cnn"),
     "Small CNN in PyTorch, as it is": ("Torch", "small_cnn"),
 }
-
-
-def check(what: str, found: np.ndarray, expected: np.ndarray, tolerance: float | None = None) -> None:
-    tolerance = tolerance or (1e-4 if found.dtype == np.float32 else 1e-12)
-    error = np.linalg.norm((found - expected).ravel()) / np.linalg.norm(expected.ravel())
-    if found.shape != expected.shape or not error < tolerance:
-        sys.exit(f"bench: {what} differs from its peer by {error:.2g}")
 
 
 class Bench(ExitStack):

@@ -8,6 +8,7 @@ import sys
 import time
 from typing import Any
 
+import engines
 import libraries
 
 # Without these, the page faults of fresh outputs move PyTorch's times by a factor of two or more.
@@ -86,7 +87,7 @@ def mean_time(call: libraries.Call, seconds: float) -> float:
 def serve(name: str, threads: int) -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    library, calls = getattr(libraries, name)(threads), {}
+    library, calls = getattr(engines if hasattr(engines, name) else libraries, name)(threads), {}
     while True:
         verb, *arguments = pickle.load(sys.stdin.buffer)
         answer = None

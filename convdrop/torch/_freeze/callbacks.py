@@ -42,7 +42,12 @@ class _Callback(NamedTuple):
     results: list[tuple[torch.Size, _Operand | None]]
 
     def __call__(self, *addresses: int) -> None:
-        with _compat.without_function_modes(), _compat.without_dispatch_modes(), _compat.without_autocast(), torch.no_grad():
+        with (
+            _compat.without_function_modes(),
+            _compat.without_dispatch_modes(),
+            _compat.without_autocast(),
+            torch.no_grad(),
+        ):
             options = {name: _filled(value, addresses) for name, value in self.options.items()}
             returned = self.operation(*_filled(self.arguments, addresses), **options)
             for tensor, (shape, target) in zip(tensors_in([returned]), self.results, strict=False):
@@ -82,7 +87,9 @@ def record(
         return _Operand(place, layout_of(value), value.is_neg(), value.is_conj())
 
     targets = [(each.shape, stand_in(each) if any(each is other for other in new) else None) for each in results]
-    callback = _Callback(operation, stand_in(arguments), {name: stand_in(each) for name, each in options.items()}, targets)
+    callback = _Callback(
+        operation, stand_in(arguments), {name: stand_in(each) for name, each in options.items()}, targets
+    )
     count = len(tensors)
 
     def prepare(*operands: Any) -> Step:
@@ -90,7 +97,10 @@ def record(
 
     primitive = Primitive(str(operation.overloadpacket), prepare, writes=_new, updates=_updated)
     operands = tuple(map(operand_of, tensors))
-    watch.record(primitive, (operands[: len(new)], operands[len(new) : len(new) + len(updated)], operands[len(new) + len(updated) :]))
+    watch.record(
+        primitive,
+        (operands[: len(new)], operands[len(new) : len(new) + len(updated)], operands[len(new) + len(updated) :]),
+    )
 
 
 def _new(new: Sequence[Any], updated: Sequence[Any], read: Sequence[Any]) -> Sequence[Any]:

@@ -69,7 +69,9 @@ def _route_subgraphs(module: torch.fx.GraphModule) -> None:
 
 
 def _checkpoint(function: Callable[..., Any], *arguments: Any, preserve_rng_state: bool) -> Any:
-    return torch.utils.checkpoint.checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+    return torch.utils.checkpoint.checkpoint(
+        function, *arguments, use_reentrant=False, preserve_rng_state=preserve_rng_state
+    )
 
 
 class _Compiled:

@@ -105,8 +105,12 @@ class Torch:
                 return run_in_scope(False, None, function)
             autocast = torch.is_autocast_enabled("cpu")
             # In a list, so that a generator is refused as it is.
-            (result,) = run_in_scope(False, None, lambda: [watched(function, watch, self.strict, not self.is_transparent)])
-            if autocast != torch.is_autocast_enabled("cpu") or (self.is_transparent and is_recording != torch.is_grad_enabled()):
+            (result,) = run_in_scope(
+                False, None, lambda: [watched(function, watch, self.strict, not self.is_transparent)]
+            )
+            if autocast != torch.is_autocast_enabled("cpu") or (
+                self.is_transparent and is_recording != torch.is_grad_enabled()
+            ):
                 torch.set_autocast_enabled("cpu", autocast)
                 watch.reject_whole("the call leaves autocast or the grad mode changed")
             return result

@@ -45,7 +45,13 @@ def _rule(names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
 
 
 def _array(tensor: torch.Tensor) -> Array:
-    return Array(Storage(HOST, tensor, exposed=False), tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), DTYPES[tensor.dtype])
+    return Array(
+        Storage(HOST, tensor, exposed=False),
+        tensor.data_ptr(),
+        tuple(tensor.shape),
+        tensor.stride(),
+        DTYPES[tensor.dtype],
+    )
 
 
 def _has_native_form(tensor: torch.Tensor) -> bool:
@@ -149,7 +155,9 @@ def _isnan(out: Array, a: torch.Tensor) -> None:
 @_rule("clamp clamp_min")
 def _clamp(out: Array, a: torch.Tensor, min: Any = None, max: Any = None) -> None:
     bounds = [each for each in (min, max) if each is not None]
-    _require(bounds and DTYPES[a.dtype] is out.dtype and out.dtype in _NUMBERS and not any(map(torch.is_tensor, bounds)))
+    _require(
+        bounds and DTYPES[a.dtype] is out.dtype and out.dtype in _NUMBERS and not any(map(torch.is_tensor, bounds))
+    )
     _apply("maximum" if max is None else "minimum" if min is None else "clamp", out, out.dtype, (a, *bounds))
 
 
@@ -239,7 +247,11 @@ def _margins(reflects: bool) -> Callable[..., None]:
             first = range(before, 0, -1) if reflects else range(1)
             last = range(size - 2, size - 2 - after, -1) if reflects else range(size - 1, size)
             end = before + size
-            pieces[input.dim() - 1 - at] = [(range(before, end), range(size)), (range(before), first), (range(end, end + after), last)]
+            pieces[input.dim() - 1 - at] = [
+                (range(before, end), range(size)),
+                (range(before), first),
+                (range(end, end + after), last),
+            ]
         _in_pieces(out, _array(input), pieces)
 
     return rule
@@ -259,13 +271,20 @@ def _roll(out: Array, input: torch.Tensor, shifts: Sequence[int], dims: Sequence
     for dim, shift in zip(dims, shifts, strict=True):
         size = input.shape[dim]
         moved = shift % size
-        pieces[dim % input.dim()] = [(range(moved, size), range(size - moved)), (range(moved), range(size - moved, size))]
+        pieces[dim % input.dim()] = [
+            (range(moved, size), range(size - moved)),
+            (range(moved), range(size - moved, size)),
+        ]
     _in_pieces(out, _array(input), pieces)
 
 
 def _split(array: Array, factors: Sequence[Sequence[int]]) -> Array:
     """Each axis as several, from the outermost."""
-    strides = [stride * prod(sizes[at + 1 :]) for stride, sizes in zip(array.strides, factors, strict=True) for at in range(len(sizes))]
+    strides = [
+        stride * prod(sizes[at + 1 :])
+        for stride, sizes in zip(array.strides, factors, strict=True)
+        for at in range(len(sizes))
+    ]
     return array.view(tuple([size for sizes in factors for size in sizes]), tuple(strides))
 
 
@@ -338,8 +357,15 @@ _FILLS = {"zeros": 0, "zero": 0, "ones": 1, "full": "fill_value", "fill": "value
 
 def fill_value(operation: Any, arguments: Sequence[Any], options: dict[str, Any], result: torch.Tensor) -> float | None:
     """The number that the operation puts in every element of its result, if that is all it does."""
-    name = str(operation.overloadpacket).removeprefix("aten.").removeprefix("new_").removesuffix("_like").removesuffix("_")
-    if name not in _FILLS or "out" in options or not _has_native_form(result) or may_overlap(tuple(result.shape), result.stride()):
+    name = (
+        str(operation.overloadpacket).removeprefix("aten.").removeprefix("new_").removesuffix("_like").removesuffix("_")
+    )
+    if (
+        name not in _FILLS
+        or "out" in options
+        or not _has_native_form(result)
+        or may_overlap(tuple(result.shape), result.stride())
+    ):
         return None
     source = _FILLS[name]
     try:

@@ -106,7 +106,9 @@ class _Operations(_compat.TorchDispatchMode):
             if func.namespace in ("profiler", "prim"):
                 return func(*args, **options)
             if func is _compat.aten.lift_fresh.default:
-                self._note_new(args[0], [], is_sealed=args[0].untyped_storage().resizable() if is_plain(args[0]) else False)
+                self._note_new(
+                    args[0], [], is_sealed=args[0].untyped_storage().resizable() if is_plain(args[0]) else False
+                )
             if func.is_view or torch.Tag.inplace_view in func.tags:
                 return self._view(func, args, options)
             return self._operation(func, args, options)
