@@ -1,16 +1,11 @@
 """What the passes over a frozen graph may ask of the CPU's primitives."""
 
-from typing import Any
-
 from convdrop._backend.cpu import conv, ops
+from convdrop._backend.cpu.conv import Packed, can_finish, packed
 from convdrop._backend.cpu.ops import CHAIN
 from convdrop._native.primitive import Primitive
 
 __all__ = ["CHAIN", "Packed", "can_finish", "packed", "takes_any_strides"]
-
-Packed = Any
-can_finish = getattr(conv, "can_finish", lambda *arguments: False)
-packed = getattr(conv, "packed", lambda *arguments: None)
 
 
 def takes_any_strides(primitive: Primitive[...], is_written: bool) -> bool:
