@@ -14,8 +14,11 @@ prepare() {
     fi
     for extra in "${@/#/has-}" built; do
         if [ ! -e "$venv/$extra" ]; then
-            echo "Building convdrop in $venv. This takes a few minutes." >&2
-            python -m pip install --quiet --editable "$root${1:+[$(IFS=,; echo "$*")]}" >&2
+            echo "Installing convdrop in $venv. The first time takes a few minutes." >&2
+            # pip's isolated build would get a fresh Cython each time, and translate and compile every module again.
+            python -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"])' \
+                <"$root/pyproject.toml" | xargs python -m pip install --quiet >&2
+            python -m pip install --quiet --no-build-isolation --editable "$root${1:+[$(IFS=,; echo "$*")]}" >&2
             echo "$sources" > "$venv/built"
             (cd "$venv" && touch built "${@/#/has-}")
         fi

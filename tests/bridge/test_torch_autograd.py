@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from convdrop.torch._script import Script
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
@@ -17,6 +16,7 @@ import convdrop.torch as bridge
 from cases import assert_same_bits
 from convdrop._backend import HOST
 from convdrop.torch import _crossing
+from convdrop.torch._cached import RoutedProgram
 from convdrop.torch._crossing import TorchAllocated
 from torch_cases import assert_identical, converted_copy, leaf, normal, small_network, uncovered
 
@@ -175,14 +175,14 @@ def live_bytes(monkeypatch):
         blocks.append((StorageWeakRef(block.storage), size))
         return block
 
-    def played(script, tensors, lasting):
-        results = play(script, tensors, True)
+    def played(program, tensors, lasting):
+        results = play(program, tensors, True)
         fresh = [each for each in results or () if each is not None and each is not tensors[0]]
         blocks.extend((StorageWeakRef(each.untyped_storage()), each.nbytes) for each in fresh)
         return results
 
-    allocate, play, blocks = TorchAllocated.allocate, Script.play, []
-    monkeypatch.setattr(Script, "play", played)
+    allocate, play, blocks = TorchAllocated.allocate, RoutedProgram.run, []
+    monkeypatch.setattr(RoutedProgram, "run", played)
     monkeypatch.setattr(TorchAllocated, "allocate", watched)
     monkeypatch.setattr(_crossing, "backend_of", lambda tensor, lasting, of=_crossing.backend_of: of(tensor, True))
     gc.disable()

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from test_torch_routes import CASES, as_tuple
 from torch import nn
 
 import convdrop.torch as bridge
 from convdrop._program.calls import TRACED_AT
 from convdrop.torch import _cached
 from convdrop.torch._cached import RoutedProgram
-from test_torch_routes import CASES, as_tuple
 from torch_cases import assert_identical, converted_copy, leaf, normal
 
 

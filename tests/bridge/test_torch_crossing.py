@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import convdrop.torch as bridge
 from convdrop._backend import HOST
-from convdrop.torch import _crossing, _route
+from convdrop.torch import _cached, _crossing
 from torch_cases import assert_identical, converted_copy, leaf, normal, small_network
 
 
@@ -48,7 +48,7 @@ def test_all_results_can_live_in_pytorchs_allocator_as_on_a_gpu(monkeypatch):
 
     expected, backend = step(), _crossing.TorchAllocated(HOST, torch.device("cpu"))
     monkeypatch.setattr(_crossing, "backend_of", lambda tensor, lasting: backend)
-    monkeypatch.setattr(_route, "_key", lambda *arguments: None)  # a GPU has no scripts
+    monkeypatch.setattr(_cached, "key_of", lambda *arguments: None)  # only the CPU caches its calls
     monkeypatch.setattr(HOST, "allocate", None)
     found = step()
     assert_identical(found, expected)

@@ -12,6 +12,7 @@ import reference
 from cases import DTYPES, LAYOUTS, Layer, assert_same_bits, extreme_layer, laid_out, pick, random_layer
 from convdrop._core.windows import adaptive, sliding
 from convdrop._ops import long_chains, pool
+from convdrop._program.calls import TRACED_AT
 from devices import on, tensor_on, to_numpy
 
 LONGEST = 65536
@@ -60,8 +61,8 @@ NATIVE_SUMS = {
 
 @pytest.mark.parametrize("name", [*SUMS, *NATIVE_SUMS])
 def test_a_long_sum_is_accurate(name):
-    # The second call of a convolution may follow a recipe, or a script.
-    for _ in range(2):
+    # The last call runs as a cached Program.
+    for _ in range(TRACED_AT + 1):
         np.testing.assert_allclose(to_numpy((SUMS | NATIVE_SUMS)[name](cd, F)), N * TENTH, rtol=1e-5)
         if name in SUMS:
             with bridge.enabled():
