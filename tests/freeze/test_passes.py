@@ -88,12 +88,12 @@ def network():
 
     def forward(x):
         x.exp()
-        x = x.clone()
+        shortcut = x.clone()
         x = F.batch_norm(F.conv2d(F.pad(x, [1, 1, 1, 1]), first), mean, variance).relu_()
         y = F.conv2d(x, second, padding=1)
         y += x
         y = F.max_pool2d(cd.cat([x, y], 1), 3, 1, 1)
-        return F.conv2d((y * 2).tanh(), third)
+        return F.conv2d((y * 2).tanh(), third) + shortcut
 
     return forward
 
