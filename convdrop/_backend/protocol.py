@@ -106,6 +106,12 @@ class Backend(Protocol):
         give the scale, and the first two replace that sum wherever the scale is not 1.
         """
 
+    def extreme(self, largest: bool, out: Operand, x: Operand) -> bool:
+        """`amax` or `amin` over the axes on which `out` has size 1, or False to leave it to `pool` and `gather`."""
+
+    def softmax(self, out: Operand, x: Operand, axis: int, logarithm: bool) -> bool:
+        """The operators of `softmax` or `log_softmax` at once, on floats, or False if that would be no faster here."""
+
     def batch_norm(
         self,
         out: Operand,

@@ -70,13 +70,23 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
     return _index("argmin", order.argmin, input, dim, keepdim)
 
 
+def _best(finder: Finder, array: Array, reduced: Shape) -> Array:
+    if not reduced:
+        return array.copy()
+    backend, kept = array.storage.backend, tuple([1 if at in reduced else size for at, size in enumerate(array.shape)])
+    out = Array.empty(backend, array.dtype, kept)
+    if out.size and backend.extreme(finder is order.argmax, out, array):
+        return out
+    for along in reversed(reduced):
+        array = gathered(array, along_axis(array.shape, along, finder(array, along)))
+    return array
+
+
 def _value(call: str, finder: Finder, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     x = as_tensor(call, "input", input)
     reduced, array = axes(call, dim, x.ndim), x._array
     _check_not_empty(call, x, reduced)
-    for along in reversed(reduced):
-        array = gathered(array, along_axis(array.shape, along, finder(array, along)))
-    best = x._of(array if reduced else array.copy())
+    best = x._of(_best(finder, array, reduced))
     if not (state.recording and x.requires_grad):
         return without_axes(call, best, reduced, keepdim)
     ties = (x == best) | (x != x)

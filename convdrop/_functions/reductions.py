@@ -13,6 +13,7 @@ from convdrop._core.layout import Shape
 from convdrop._functions.extremes import amax, amin
 from convdrop._functions.operands import as_floats, as_tensor
 from convdrop._functions.shapes import without_axes
+from convdrop._graph.mode import state
 from convdrop._ops import arithmetic as ops
 from convdrop._ops import moments
 from convdrop._ops.views import cast, sum_axes
@@ -131,20 +132,25 @@ def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return sum(x == 0, axes("all", dim, x.ndim), keepdim) == 0
 
 
-def _below_the_largest(call: str, input: Tensor, dim: int, dtype: Any) -> tuple[Tensor, int]:
+def _softmax(call: str, input: Tensor, dim: int, dtype: Any, logarithm: bool) -> Tensor:
     x = as_floats(call, "input", _converted(call, input, dtype))
-    along = axis(call, dim, x.ndim)
-    return x - amax(x.detach(), along, True) if x.numel() else x, along
+    along, array = axis(call, dim, x.ndim), x._array
+    if array.shape and array.size and not (state.recording and x.requires_grad):
+        out = array.empty_like()
+        if array.storage.backend.softmax(out, array, along, logarithm):
+            return x._of(out)
+        del out
+    shifted = x - amax(x.detach(), along, True) if array.size else x
+    powers = shifted.exp()
+    total = sum(powers, along, True)
+    return shifted - total.log() if logarithm else powers / total
 
 
 def softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
     """`exp(input)`, scaled to sum to 1 along `dim`."""
-    shifted, along = _below_the_largest("softmax", input, dim, dtype)
-    powers = shifted.exp()
-    return powers / sum(powers, along, True)
+    return _softmax("softmax", input, dim, dtype, False)
 
 
 def log_softmax(input: Tensor, dim: int, dtype: Any = None) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
-    shifted, along = _below_the_largest("log_softmax", input, dim, dtype)
-    return shifted - sum(shifted.exp(), along, True).log()
+    return _softmax("log_softmax", input, dim, dtype, True)

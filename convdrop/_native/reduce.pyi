@@ -3,5 +3,4 @@ from collections.abc import Sequence
 from convdrop._backend.protocol import Operand
 from convdrop._native.step import Step
 
-class SumStep(Step):
-    def __init__(self, term: str, out: Operand, shape: tuple[int, ...], operands: Sequence[Operand]) -> None: ...
+def prepare(term: str, out: Operand, shape: tuple[int, ...], operands: Sequence[Operand]) -> Step: ...

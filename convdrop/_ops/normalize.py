@@ -13,6 +13,9 @@ from convdrop._ops.moments import centered_product, count_of, inverse_deviation,
 from convdrop._ops.operator import Operator
 from convdrop._ops.views import reshape, sum_axes, sum_to
 
+# With smaller planes, a copy of the moments for each channel would cost more than it saves.
+_LEAST_SPREAD_PLANE = 8
+
 # (x - mean) * scale + shift
 _normalize: Operator = Operator(
     "normalize",
@@ -50,6 +53,11 @@ def _apply(x: V, mean: V, scale: V, bias: V | None, affine: Shape) -> V:
     return _normalize(x, mean, scale, 0 if bias is None else reshape(bias, affine))
 
 
+def _spread(x: V, shape: Shape) -> V:
+    array = x._array
+    return x if array.shape == shape else x._of(array.broadcast_to(shape).row_major_copy())
+
+
 def channel_shape(x: V) -> Shape:
     return (1, x._array.shape[1]) + (1,) * (len(x._array.shape) - 2)
 
@@ -83,8 +91,22 @@ class _Standardization(NamedTuple):
         with Recording(False):
             mean, squares, rescale = moments(x, self.axes, self.eps)
             inverse = inverse_deviation(squares, count_of(x, self.axes), self.eps, rescale)
-            result = _apply(x, mean, mul(_weighted(inverse, weight, self.affine), rescale), bias, self.affine)
-        return result._array, [each._array.reshaped((each._array.size,)) for each in (mean, squares, rescale)]
+            result = self._normalized(x, mean, inverse, rescale, weight, bias)
+        return result, [each._array.reshaped((each._array.size,)) for each in (mean, squares, rescale)]
+
+    def _normalized(self, x: V, mean: V, inverse: V, rescale: V, weight: V | None, bias: V | None) -> Array:
+        array, affine = x._array, self.affine
+        if weight is not None and affine[-1] > 1 and len(affine) - 1 in self.axes:
+            # In layer norm, the scales would be an array as large as `x`.
+            shift = 0 if bias is None else reshape(bias, affine)._array
+            factors = inverse._array, reshape(weight, affine)._array, rescale._array
+            return elementwise("normalize_weighted", array, mean._array, *factors, shift)
+        scale = mul(_weighted(inverse, weight, affine), rescale)
+        if self.axes == (2, 3) and len(affine) == 4 and array.shape[2] > 1 and array.shape[3] >= _LEAST_SPREAD_PLANE:
+            # With a value for each channel of a group, a channels-last row is all the channels rather than one group's.
+            channels = (*array.shape[:3], 1)
+            mean, scale = (_spread(each, channels) for each in (mean, scale))
+        return _apply(x, mean, scale, bias, affine)._array
 
     def backward(self, c: V, wanted: Sequence[bool], x: V, weight: V | None, *measured: Array) -> list[V | None]:
         array, backend = x._array, x._array.storage.backend

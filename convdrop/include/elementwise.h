@@ -72,6 +72,7 @@
     X(kFloats, T, unscaled_mean, (T squares, T count, T rescale), squares / count / rescale / rescale) \
     X(kFloats, T, inverse_deviation, (T squares, T count, T eps, T rescale), 1 / square_root(squares / count + eps * rescale * rescale)) \
     X(kFloats, T, normalize, (T x, T mean, T scale, T shift), fused(x - mean, scale, shift)) \
+    X(kFloats, T, normalize_weighted, (T x, T mean, T inverse, T weight, T rescale, T shift), fused(x - mean, inverse * weight * rescale, shift)) \
     X(kFloats, T, normalize_backward, (T c, T scale, T x, T mean, T slope, T shift, T rescale), fused(c, scale, fused((x - mean) * rescale, slope, shift))) \
     X(kFloats, T, blend, (T a, T keep, T b, T take), fused(a, keep, b * take)) \
     X(kFloats, T, blend_unscaled, (T a, T keep, T b, T take, T rescale), fused(a, keep, b * take / rescale / rescale)) \

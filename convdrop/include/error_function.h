@@ -1,13 +1,15 @@
-// erf and erfc. tools/fit_error_function.py made the coefficients.
+// erf and erfc. tools/fit_error_function.py made the coefficients. A Single is a float, or vectors of them.
 #pragma once
 #include "transcendental.h"
 
 namespace convdrop {
 
 // erf(x) / x - 1, from the square of an x within 1 of zero.
-CONVDROP_INLINE float erf_near_zero(float square) {
+template <class Single>
+CONVDROP_INLINE Single single_erf_near_zero(Single square) {
     return polynomial(square, 0.128379166, -0.376126267, 0.112835947, -0.026854212, 0.00518908742, -0.000801686429, 7.87587506e-05);
 }
+CONVDROP_INLINE float erf_near_zero(float square) { return single_erf_near_zero(square); }
 CONVDROP_INLINE double erf_near_zero(double square) {
     return polynomial(square, 0.12837916709551259, -0.37612638903183748, 0.11283791670954879, -0.026866170645076792,
                       0.0052239776248180145, -0.000854832698083379, 0.0001205533111164271, -1.4925595266831182e-05,
@@ -16,10 +18,12 @@ CONVDROP_INLINE double erf_near_zero(double square) {
 }
 
 // (1 + 2 x) exp(x^2) erfc(x) - 1, which is nearly flat in t = (x - 3) / (x + 3).
-CONVDROP_INLINE float erfc_tail(float t) {
+template <class Single>
+CONVDROP_INLINE Single single_erfc_tail(Single t) {
     return polynomial(t, 0.253008059, -0.135621156, -0.047562373, 0.129646858, -0.119270944, 0.0682927481, -0.023800059, 0.00257290446,
                       0.00200978233, -0.000775897423, -0.000269006802);
 }
+CONVDROP_INLINE float erfc_tail(float t) { return single_erfc_tail(t); }
 CONVDROP_INLINE double erfc_tail(double t) {
     return polynomial(t, 0.25300805826972966, -0.13562110612458109, -0.047562294353453063, 0.12964515870275026, -0.11927366341516857,
                       0.068308027344406039, -0.023770514921937647, 0.002529391807900063, 0.0018886903981696801, -0.000779832185525928,

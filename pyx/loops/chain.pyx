@@ -10,11 +10,12 @@ from convdrop._native.walk cimport Operation, kSlots, operator_index, run_box, s
 
 
 cdef enum:
-    kTileBytes = 4096
+    kTileBytes = 8 << 10  # long enough to hide the cost of a call, with a few tiles in L1
+    kTemporaryBytes = 4 * kTileBytes
 
 
 cdef struct Temporaries:
-    char tiles[kMostLinks][kTileBytes]
+    char tiles[kTemporaryBytes]
 
 
 cdef int read_link(Chain* chain, int index, str name, tuple operands, dtype, list arrays, int* last_use) except -1:
@@ -84,13 +85,17 @@ cdef list read_chain(Chain* chain, links, dtype):
     return arrays
 
 
-cdef void run_tile(const Chain* chain, const ChainBox* whole, char** data, const int64_t* size, Temporaries* temporaries) noexcept nogil:
+cdef inline int64_t tile_bytes(const Chain* chain) noexcept nogil:
+    return kTileBytes if chain.temporaries * kTileBytes <= kTemporaryBytes else kTemporaryBytes // kMostLinks
+
+
+cdef void run_tile(const Chain* chain, const ChainBox* whole, char** data, const int64_t* size, char* temporaries) noexcept nogil:
     cdef const Link* link
     cdef Box box
     cdef int64_t dense[3]
     cdef int index, slot, level, place
     dense[0], dense[1], dense[2] = chain.itemsize, chain.itemsize * size[0], chain.itemsize * size[0] * size[1]
-    box.size[0], box.size[1], box.size[2], box.ahead[0], box.ahead[1] = size[0], size[1], size[2], 0, 0
+    box.size[0], box.size[1], box.size[2], box.prefetch[0], box.prefetch[1] = size[0], size[1], size[2], 0, 0
     for index in range(chain.count):
         link = &chain.links[index]
         for slot in range(link.operation.slots):
@@ -99,19 +104,19 @@ cdef void run_tile(const Chain* chain, const ChainBox* whole, char** data, const
                 box.data[slot] = <char*>&link.operation.numbers[slot]
                 box.stride[slot][0] = box.stride[slot][1] = box.stride[slot][2] = 0
                 continue
-            box.data[slot] = data[place] if place < kSlots else &temporaries.tiles[place - kSlots][0]
+            box.data[slot] = data[place] if place < kSlots else &temporaries[(place - kSlots) * tile_bytes(chain)]
             for level in range(3):
                 box.stride[slot][level] = whole.stride[place][level] if place < kSlots else dense[level]
         run_box(&link.operation, &box)
 
 
 cdef void run_chain(const Chain* chain, const ChainBox* box) noexcept nogil:
-    cdef Temporaries* temporaries = thread_scratch[Temporaries]()
+    cdef char* temporaries = thread_scratch[Temporaries]().tiles
     cdef char* data[kSlots]
     cdef int64_t side[3]
     cdef int64_t size[3]
     cdef int64_t at[3]
-    cdef int64_t capacity = kTileBytes // chain.itemsize
+    cdef int64_t capacity = tile_bytes(chain) // chain.itemsize
     cdef int slot, level
     for level in range(3):
         if box.size[level] <= 0:

@@ -256,7 +256,7 @@ cdef void evaluate(const Operation* operation, const Walk* walk, char** data, in
     cdef Box box
     cdef int64_t taken
     cdef int slot, level
-    box.ahead[0], box.ahead[1] = operation.prefetch[0], operation.prefetch[1]
+    box.prefetch[0], box.prefetch[1] = operation.prefetch[0], operation.prefetch[1]
     for slot in range(operation.slots):
         for level in range(3):
             box.stride[slot][level] = walk.loops[level].stride[slot] if level < walk.depth else 0

@@ -146,7 +146,7 @@ cdef PerChannel total(const Task* task, int term, int count, const Channels* ter
     operands[0] = spread(task, &sums)
     memcpy(&operands[1], terms, count * sizeof(Channels))
     lay_out(task, &operation, &walk, data, 1, 1 + count, operands)
-    operation.kernel, operation.sums = sum_kernels(kernels).add_terms[term], True
+    operation.kernel, operation.sums = sum_kernels(kernels).terms[term].add, True
     for _ in range(task.count):
         plant(&tree, kernels, <char*>tree_slots, sizeof(int64_t), 1)
         add_chunks(&tree, &operation, &walk, data, length, 0, ceil_div(length, kSumChunk))

@@ -68,6 +68,9 @@ cdef void pool_box(void* shared, int64_t task, int worker) noexcept nogil:
     cdef Range boxes[2][3]  # of the targets, then of the sources
     cdef char* plain[3]
     cdef int64_t i, count, box = task % job.boxes, block = task // job.boxes % job.blocks, sample = task // job.boxes // job.blocks
+    if job.planes.stride[1] == job.kernels.itemsize:
+        # Channels are innermost, so a box's blocks share pages and pairs of cache lines.
+        block, box = task % job.blocks, task // job.blocks % job.boxes
     cdef int64_t planes = min(job.lanes, job.planes.size - block * job.lanes)
     cdef int axis, operand
     cdef bint read

@@ -12,6 +12,8 @@ class CpuBackend:
 
     elementwise = ops.ELEMENTWISE
     sum = ops.SUM
+    extreme = ops.EXTREME
+    softmax = ops.SOFTMAX
     batch_norm = ops.BATCH_NORM
     batch_norm_backward = ops.BATCH_NORM_BACKWARD
     pool = ops.POOL

@@ -12,13 +12,13 @@ from convdrop._backend.cpu import scatter
 from convdrop._backend.cpu.in_python import in_python
 from convdrop._backend.protocol import Chain, Operand, Value
 from convdrop._core.layout import Shape
-from convdrop._native import chain_step, dropout, elementwise, indexing, normalize, pool, reduce, rescale, runtime
+from convdrop._native import chain_step, dropout, elementwise, indexing, normalize, pool, reduce, reduce_along, rescale, runtime, softmax
 from convdrop._native.primitive import Primitive
 from convdrop._native.step import Step
 
 
 def _sum(term: str, out: Operand, shape: Shape, operands: Sequence[Operand]) -> Step:
-    return (rescale.RescaleStep if term in rescale.KINDS else reduce.SumStep)(term, out, shape, operands)
+    return (rescale.RescaleStep if term in rescale.KINDS else reduce.prepare)(term, out, shape, operands)
 
 
 def _written_by_chain(out: Operand, links: Chain) -> tuple[Operand, ...]:
@@ -49,6 +49,8 @@ SUM = Primitive(
     _sum,
     updates=lambda term, out, shape, operands: operands[2:3] if term in ("rescale_squares", "rescale_cubes") else (),
 )
+EXTREME = Primitive("extreme", reduce_along.extreme)
+SOFTMAX = Primitive("softmax", softmax.prepare)
 BATCH_NORM = Primitive(
     "batch_norm",
     normalize.forward,
@@ -65,4 +67,4 @@ ARGSORT = Primitive("argsort", in_python(_argsort))
 DROPOUT = Primitive("dropout", dropout.DropoutStep, random=True)
 DRAW = Primitive("draw", dropout.DrawStep, random=True)
 
-ANY_STRIDES = frozenset({ELEMENTWISE, CHAIN, POOL, DROPOUT})
+ANY_STRIDES = frozenset({ELEMENTWISE, CHAIN, SUM, EXTREME, SOFTMAX, POOL, DROPOUT})

@@ -38,6 +38,12 @@ class CudaBackend:
     def sum(self, term: str, out: Operand, shape: Shape, operands: Sequence[Operand]) -> None:
         reduce.sum_term(self.queue, term, out, shape, operands)
 
+    def extreme(self, largest: bool, out: Operand, x: Operand) -> bool:
+        return False
+
+    def softmax(self, out: Operand, x: Operand, axis: int, logarithm: bool) -> bool:
+        return False
+
     def batch_norm(
         self,
         out: Operand,

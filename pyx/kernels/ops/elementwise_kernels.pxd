@@ -15,7 +15,7 @@ cdef extern from "ops/elementwise_kernels.h" namespace "convdrop" nogil:
         char* data[kMaxOperands + 1]
         int64_t size[3]
         int64_t stride[kMaxOperands + 1][3]
-        int64_t ahead[2]
+        int64_t prefetch[2]
 
     ctypedef void (*Operator)(const Box*) noexcept nogil
 

@@ -2,10 +2,15 @@
 #include "ops/sum_kernels.h"
 
 #include "ops/map.h"
-#include "ops/terms.h"
+#include "ops/row_sums.h"
 
 namespace convdrop {
 namespace {
+
+template <template <class> class Operation, class T>
+constexpr TermKernels term_kernels() {
+    return {AddTerms<Operation, T>::run, SumRows<Operation, T>::along, SumRows<Operation, T>::across, kUsuallyDense<Operation>};
+}
 
 template <class T>
 constexpr SumKernels table() {
@@ -16,8 +21,10 @@ constexpr SumKernels table() {
         table.sum_chunk = sum_chunk<Wrapping>;
     }
     if constexpr (kIsFloat<T>) {
-#define CONVDROP_TERM(name) table.add_terms[kIndexOf_##name] = AddTerms<Operator_##name, T>::run;
+#define CONVDROP_TERM(name) table.terms[kIndexOf_##name] = term_kernels<Operator_##name, T>();
         CONVDROP_TERMS(CONVDROP_TERM)
+        table.maxima = extremes<T, true>;
+        table.minima = extremes<T, false>;
     }
     return table;
 }

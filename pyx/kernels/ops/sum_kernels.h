@@ -4,9 +4,19 @@
 
 namespace convdrop {
 
+// `along` takes rows of fewer than 2^kMostLevels chunks.
+constexpr int kMostLevels = 8;
+
+// For one operator of CONVDROP_TERMS. See terms.h for the first kernel, and row_sums.h for the others.
+struct TermKernels {
+    Operator add, along;
+    void (*across)(const Box* box, char* scratch);
+    unsigned dense;  // a bit for each operand that varies along a row, in `along` and `across`
+};
+
 struct SumKernels {
-    // For the operators of CONVDROP_TERMS, on rows of any length. The result is the kSumLanes lanes of a sum.
-    Operator add_terms[kOperatorCount];
+    TermKernels terms[kOperatorCount];  // for floats
+    Operator maxima, minima;            // likewise
     void (*accumulate)(char* total, const char* values, int64_t stride, int64_t count);
     void (*sum_chunk)(char* total, const char* values, int64_t count);
 };

@@ -1,12 +1,21 @@
 from libc.stdint cimport int64_t
 
-from convdrop._native.elementwise_kernels cimport Operator
+from convdrop._native.elementwise_kernels cimport Box, Operator
 from convdrop._native.kernels cimport Kernels
 
 
 cdef extern from "ops/sum_kernels.h" namespace "convdrop" nogil:
+    enum:
+        kMostLevels
+
+    struct TermKernels:
+        Operator add, along
+        void (*across)(const Box*, char*) noexcept nogil
+        unsigned dense
+
     struct SumKernels:
-        Operator* add_terms
+        TermKernels* terms
+        Operator maxima, minima
         void (*accumulate)(char*, const char*, int64_t, int64_t) noexcept nogil
         void (*sum_chunk)(char*, const char*, int64_t) noexcept nogil
 

@@ -1,0 +1,156 @@
+// Sums and extremes of many short rows in one call, and sums of rows that lie side by side.
+#pragma once
+#include "moments.h"
+#include "ops/lanes.h"
+#include "ops/terms.h"
+
+namespace convdrop {
+namespace {
+
+// From two vectors of rows of 2 * Half lanes, the lower or upper half of each row.
+template <int Half, int Upper>
+struct HalfOfEach {
+    static constexpr unsigned source(int i, int, int) { return i / Half * 2 * Half + Upper * Half + i % Half; }
+};
+
+// Lane i of the result is vector i folded as a chunk's lanes are: lane j + Half into lane j, and so on down. It overwrites `v`.
+template <class T, int Half = kLanes<T> / 2, class Combine>
+CONVDROP_INLINE Vector<T> fold_each(Vector<T>* v, Combine combine) {
+    if constexpr (Half == 0) {
+        return v[0];
+    } else {
+        UNROLLED_FOR (int i = 0; i < Half; ++i)
+            v[i] = combine(shuffle<HalfOfEach<Half, 0>>(v[2 * i], v[2 * i + 1]), shuffle<HalfOfEach<Half, 1>>(v[2 * i], v[2 * i + 1]));
+        return fold_each<T, Half / 2>(v, combine);
+    }
+}
+
+template <class T>
+CONVDROP_INLINE void store_first(char* to, Vector<T> values, int64_t count) {
+    if (count == kLanes<T>) store(to, values);
+    else __builtin_memcpy(to, &values, count * sizeof(T));
+}
+
+template <template <class> class Operation, class T, class Indices = std::make_integer_sequence<int, kOperandsOf<Operation, T>>>
+struct SumRows;
+
+// In both kernels, the operands of kUsuallyDense vary along a row, and the others have one value for each row.
+template <template <class> class Operation, class T, int... Index>
+struct SumRows<Operation, T, std::integer_sequence<int, Index...>> {
+    using V = Vector<T>;
+    static constexpr int kVectors = kSumLanes / kLanes<T>;
+    static constexpr unsigned kDense = kUsuallyDense<Operation>;
+
+    // The lanes of one chunk, folded down to one vector.
+    CONVDROP_INLINE V lanes_of(const char* const (&from)[sizeof...(Index)], int64_t first, int64_t count) {
+        const V same[] = {fetch<T, true>(from[Index])...};
+        const int64_t whole = first + count - count % kSumLanes, end = first + count;
+        V sums[kVectors] = {};
+        for (; first < whole; first += kSumLanes)
+            for (int v = 0; v < kVectors; ++v)
+                sums[v] += Operation<V>::value((kDense >> Index & 1 ? load<V>(from[Index] + (first + v * kLanes<T>) * sizeof(T)) : same[Index])...);
+        for (int v = 0; v < kVectors; ++v, first += kLanes<T>) {
+            if (first >= end) break;
+            const FirstLanes<T> part = {int(smaller(end - first, kLanes<T>))};
+            const V terms = Operation<V>::value((kDense >> Index & 1 ? part.load(from[Index] + first * sizeof(T)) : same[Index])...);
+            sums[v] = part.mask() ? sums[v] + terms : sums[v];
+        }
+        for (int half = kVectors / 2; half > 0; half /= 2)
+            for (int v = 0; v < half; ++v) sums[v] += sums[v + half];
+        return sums[0];
+    }
+
+    // Loop 0 runs along a row, and is dense. Loop 1 runs over the rows, and is dense in the result.
+    static void along(const Box* box) {
+        const int64_t length = box->size[0], stride[] = {box->stride[1 + Index][1]...};
+        for (int64_t row = 0; row < box->size[1]; row += kLanes<T>) {
+            const int64_t rows = smaller(kLanes<T>, box->size[1] - row);
+            V pending[kMostLevels], lanes[kLanes<T>];
+            int64_t chunk = 0;
+            for (int64_t first = 0; first < length; first += kSumChunk, ++chunk) {
+                const int64_t count = smaller(kSumChunk, length - first);
+                const char* from[] = {box->data[1 + Index] + row * stride[Index]...};
+                for (int64_t i = 0; i < rows; ++i) {
+                    if (i) ((from[Index] += stride[Index]), ...);
+                    lanes[i] = lanes_of(from, first, count);
+                }
+                for (int64_t i = rows; i < kLanes<T>; ++i) lanes[i] = V{};
+                merge_in(pending, chunk, fold_each<T>(lanes, [](V a, V b) { return a + b; }));
+            }
+            V total = {};
+            for (int level = 0; chunk >> level; ++level)
+                if (chunk >> level & 1) total = pending[level] + total;
+            store_first<T>(box->data[0] + row * sizeof(T), total, rows);
+        }
+    }
+
+    // Loop 0 runs over the rows, of which there are at least kShortestRow, and is dense in every slot. Loop 1 runs along
+    // one chunk. `scratch` is aligned, and takes kSumLanes elements for each row, with the rows rounded up to kShortestRow.
+    static void across(const Box* box, char* scratch) {
+        const int64_t count = box->size[1], stride[] = {box->stride[1 + Index][1]...};
+        const int64_t last = (box->size[0] - kLanes<T>) * sizeof(T), pitch = (last + 2 * sizeof(V) - 1) / sizeof(V) * sizeof(V);
+        const char* const first[] = {box->data[1 + Index]...};
+        // A ragged end is a last vector that overlaps the one before, and has lanes of its own.
+        const auto each_vector = [=](auto visit) ALWAYS_INLINE {
+            for (int64_t at = 0; at < last; at += sizeof(V)) visit(at, at);
+            visit(last, pitch - sizeof(V));
+        };
+        const auto term = [&](int64_t i, int64_t at) ALWAYS_INLINE {
+            return Operation<V>::value(load<V>(first[Index] + ((kDense >> Index & 1 ? i * stride[Index] : 0) + at))...);
+        };
+        int64_t lanes = smaller(count, kSumLanes);
+        for (int64_t i = 0; i < lanes; ++i)
+            each_vector([&](int64_t at, int64_t place) ALWAYS_INLINE { store(scratch + i * pitch + place, V{} + term(i, at)); });
+        for (int64_t i = kSumLanes; i < count; ++i) {
+            char* const lane = scratch + i % kSumLanes * pitch;
+            each_vector([&](int64_t at, int64_t place) ALWAYS_INLINE { store(lane + place, load<V>(lane + place) + term(i, at)); });
+        }
+        // A lane that took no element is +0, and adding it would change nothing.
+        for (int64_t half = kSumLanes / 2; half > 0; lanes = smaller(lanes, half), half /= 2)
+            for (int64_t at = 0; at < (lanes - half) * pitch; at += sizeof(V))
+                store(scratch + at, load<V>(scratch + at) + load<V>(scratch + half * pitch + at));
+        char* const totals = box->data[0];
+        each_vector([&](int64_t at, int64_t place) ALWAYS_INLINE { store(totals + at, load<V>(scratch + place)); });
+    }
+};
+
+// The loops are as in SumRows::along. A NaN wins, and of equal elements the first.
+template <class T, bool Largest>
+void extremes(const Box* box) {
+    using V = Vector<T>;
+    const auto better = [](V a, V b) ALWAYS_INLINE { return Largest ? max_or_second(a, b) : min_or_second(a, b); };
+    const int64_t length = box->size[0], stride = box->stride[1][1], last = (length - kLanes<T>) * int64_t(sizeof(T));
+    for (int64_t row = 0; row < box->size[1]; row += kLanes<T>) {
+        const int64_t rows = smaller(kLanes<T>, box->size[1] - row);
+        const char* const first = box->data[1] + row * stride;
+        V lanes[kLanes<T>];
+        for (int64_t i = 0; i < rows; ++i) {
+            const char* const from = first + i * stride;
+            if (last < 0) {
+                const FirstLanes<T> part = {int(length)};
+                lanes[i] = part.mask() ? part.load(from) : fetch<T, true>(from);
+                continue;
+            }
+            // `better` would drop a NaN, so the last one seen is kept apart.
+            V best = load<V>(from + last), unordered = best;
+            for (int64_t at = 0; at < last; at += 2 * sizeof(V)) {
+                const V a = load<V>(from + at), b = load<V>(from + smaller(at + sizeof(V), last)), pair = a != a ? a : better(a, b);
+                best = better(pair, best), unordered = pair != pair ? pair : unordered;
+            }
+            lanes[i] = unordered != unordered ? unordered : best;
+        }
+        for (int64_t i = rows; i < kLanes<T>; ++i) lanes[i] = V{};
+        char* const found = box->data[0] + row * sizeof(T);
+        store_first<T>(found, fold_each<T>(lanes, [=](V a, V b) ALWAYS_INLINE { return a != a ? a : better(a, b); }), rows);
+        // Only zeros are equal without having the same bits.
+        for (int64_t i = 0; i < rows; ++i) {
+            if (load<T>(found + i * sizeof(T)) != 0) continue;
+            const char* zero = first + i * stride;
+            while (zero < first + i * stride + (length - 1) * sizeof(T) && load<T>(zero) != 0) zero += sizeof(T);
+            store(found + i * sizeof(T), load<T>(zero));
+        }
+    }
+}
+
+}  // namespace
+}  // namespace convdrop
