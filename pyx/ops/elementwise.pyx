@@ -49,7 +49,7 @@ cdef void copy_in_slices(Job* job, int workers) noexcept nogil:
 
     The loop that is cut is the outermost that gives each task enough turns, or else the longest.
     """
-    cdef const Level* loops = job.walk.loops
+    cdef const Level* loops = &job.walk.loops[0]
     cdef int64_t grain, tasks = 1 if workers == 1 else 4 * workers
     cdef int level, itemsize = job.operation.itemsize[0]
     job.level = 0
