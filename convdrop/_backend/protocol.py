@@ -68,7 +68,7 @@ class Value(NamedTuple):
 Link = tuple[str, tuple["Operand | float | Value", ...]]
 # Operators that are applied in one pass. The last gives the result, to whose shape the operands broadcast.
 Chain = tuple[Link, ...]
-# An array counts once for each place in which it stands. These are kMostLinks and kMostChainOperands of pyx/loops/chain.pxd.
+# An array counts once for each place in which it stands. These are the limits of pyx/loops/chain.pxd.
 MOST_LINKS = 16
 MOST_CHAIN_OPERANDS = 11
 

@@ -1,4 +1,7 @@
-"""What the steps that work row by row share. A row is the elements that one result is made of, and a strip is some neighbouring rows."""
+"""What the steps that work row by row share.
+
+A row is the elements that one result is made of, and a strip is some neighbouring rows.
+"""
 
 from libc.stdint cimport int64_t
 from libc.stdlib cimport llabs

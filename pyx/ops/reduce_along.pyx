@@ -71,7 +71,8 @@ cdef Step prepared(const Reduction* reduction, Operator kernel, unsigned staged)
     step.workers = workers_for(positions(reduction.kept) * reduction.length, kElementsPerWorker)
     job.reduction, job.kernel, job.staged = &step.reduction, kernel, staged
     job.width = strip_width(reduction, kStripBytes, staged, step.workers)
-    job.strips, job.tile_bytes = ceil_div(reduction.across, job.width), whole_lines(job.width * reduction.length * reduction.kernels.itemsize)
+    job.strips = ceil_div(reduction.across, job.width)
+    job.tile_bytes = whole_lines(job.width * reduction.length * reduction.kernels.itemsize)
     for slot in range(reduction.operation.slots):
         job.worker_bytes += job.tile_bytes * (staged >> slot & 1)
     step.workers = min(step.workers, positions(reduction.kept) // reduction.across * job.strips)

@@ -115,7 +115,8 @@ def prepare(out, x, int axis, bint logarithm):
     job.reduction, job.logarithm = &step.reduction, logarithm
     job.stages_out, job.stages_x = not has_dense_rows(&reduction, 0), not has_dense_rows(&reduction, 1)
     job.width = strip_width(&reduction, kStripBytes, job.stages_out | job.stages_x << 1, step.workers)
-    job.strips, job.tile_bytes = ceil_div(reduction.across, job.width), whole_lines(job.width * reduction.length * reduction.kernels.itemsize)
+    job.strips = ceil_div(reduction.across, job.width)
+    job.tile_bytes = whole_lines(job.width * reduction.length * reduction.kernels.itemsize)
     step.workers = min(step.workers, positions(reduction.kept) // reduction.across * job.strips)
     step.scratch_bytes = step.workers * (1 + logarithm) * job.tile_bytes
     return step

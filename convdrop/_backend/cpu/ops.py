@@ -12,7 +12,19 @@ from convdrop._backend.cpu import scatter
 from convdrop._backend.cpu.in_python import in_python
 from convdrop._backend.protocol import Chain, Operand, Value
 from convdrop._core.layout import Shape
-from convdrop._native import chain_step, dropout, elementwise, indexing, normalize, pool, reduce, reduce_along, rescale, runtime, softmax
+from convdrop._native import (
+    chain_step,
+    dropout,
+    elementwise,
+    indexing,
+    normalize,
+    pool,
+    reduce,
+    reduce_along,
+    rescale,
+    runtime,
+    softmax,
+)
 from convdrop._native.primitive import Primitive
 from convdrop._native.step import Step
 

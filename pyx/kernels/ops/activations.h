@@ -34,15 +34,15 @@ struct Pack {
 };
 
 // The volatile statement keeps the compiler from regrouping the steps by vector.
-#define CONVDROP_ON_PACKS(name, operands, expression)          \
-    CONVDROP_INLINE Pack name operands {                       \
-        Pack result;                                           \
-        UNROLLED_FOR (int i = 0; i < Pack::kVectors; ++i) {    \
-            Pack::V value = expression;                        \
-            asm volatile("" : CONVDROP_IN_REGISTER(value));    \
-            result.v[i] = value;                               \
-        }                                                      \
-        return result;                                         \
+#define CONVDROP_ON_PACKS(name, operands, expression)       \
+    CONVDROP_INLINE Pack name operands {                    \
+        Pack result;                                        \
+        UNROLLED_FOR (int i = 0; i < Pack::kVectors; ++i) { \
+            Pack::V value = expression;                     \
+            asm volatile("" : CONVDROP_IN_REGISTER(value)); \
+            result.v[i] = value;                            \
+        }                                                   \
+        return result;                                      \
     }
 #ifdef __x86_64__
 #define CONVDROP_IN_REGISTER "+v"

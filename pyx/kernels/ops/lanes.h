@@ -53,7 +53,8 @@ struct FirstLanes {
 #endif
         else {
             T values[kLanes<T>];
-            for (int lane = 0; lane < kLanes<T>; ++lane) values[lane] = lane < count ? convdrop::load<T>(from + lane * sizeof(T)) : T(0);
+            for (int lane = 0; lane < kLanes<T>; ++lane)
+                values[lane] = lane < count ? convdrop::load<T>(from + lane * sizeof(T)) : T(0);
             return convdrop::load<V>(values);
         }
     }

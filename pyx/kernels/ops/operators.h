@@ -47,7 +47,8 @@ struct Apply<Operation, T, Out(In...)> {
             const char* from[] = {sweep.at[1 + Index] + row * sweep.row_step[1 + Index]...};
             // No store to the result can change these copies, so the compiler hoists their loads.
             alignas(64) char still[sizeof...(In)][kShortestRow * sizeof(T)];
-            if constexpr (Moving != ~0u) ((Moving >> Index & 1 ? nullptr : __builtin_memcpy(still[Index], from[Index], sizeof still[0])), ...);
+            if constexpr (Moving != ~0u)
+                ((Moving >> Index & 1 ? nullptr : __builtin_memcpy(still[Index], from[Index], sizeof still[0])), ...);
             for (int64_t left = count; left; --left, out += out_step, ((from[Index] += step[Index]), ...)) {
                 UNROLLED_FOR (int stream = 0; stream < kStreams; ++stream)
                     UNROLLED_FOR (int line = 0; line < kShortestRow * int(sizeof(Out)); line += 64)

@@ -48,7 +48,8 @@ struct SumRows<Operation, T, std::integer_sequence<int, Index...>> {
         V sums[kVectors] = {};
         for (; first < whole; first += kSumLanes)
             for (int v = 0; v < kVectors; ++v)
-                sums[v] += Operation<V>::value((kDense >> Index & 1 ? load<V>(from[Index] + (first + v * kLanes<T>) * sizeof(T)) : same[Index])...);
+                sums[v] += Operation<V>::value(
+                    (kDense >> Index & 1 ? load<V>(from[Index] + (first + v * kLanes<T>)*sizeof(T)) : same[Index])...);
         for (int v = 0; v < kVectors; ++v, first += kLanes<T>) {
             if (first >= end) break;
             const FirstLanes<T> part = {int(smaller(end - first, kLanes<T>))};
@@ -88,7 +89,7 @@ struct SumRows<Operation, T, std::integer_sequence<int, Index...>> {
     // one chunk. `scratch` is aligned, and takes kSumLanes elements for each row, with the rows rounded up to kShortestRow.
     static void across(const Box* box, char* scratch) {
         const int64_t count = box->size[1], stride[] = {box->stride[1 + Index][1]...};
-        const int64_t last = (box->size[0] - kLanes<T>) * sizeof(T), pitch = (last + 2 * sizeof(V) - 1) / sizeof(V) * sizeof(V);
+        const int64_t last = (box->size[0] - kLanes<T>)*sizeof(T), pitch = (last + 2 * sizeof(V) - 1) / sizeof(V) * sizeof(V);
         const char* const first[] = {box->data[1 + Index]...};
         // A ragged end is a last vector that overlaps the one before, and has lanes of its own.
         const auto each_vector = [=](auto visit) ALWAYS_INLINE {
@@ -119,7 +120,7 @@ template <class T, bool Largest>
 void extremes(const Box* box) {
     using V = Vector<T>;
     const auto better = [](V a, V b) ALWAYS_INLINE { return Largest ? max_or_second(a, b) : min_or_second(a, b); };
-    const int64_t length = box->size[0], stride = box->stride[1][1], last = (length - kLanes<T>) * int64_t(sizeof(T));
+    const int64_t length = box->size[0], stride = box->stride[1][1], last = (length - kLanes<T>)*int64_t(sizeof(T));
     for (int64_t row = 0; row < box->size[1]; row += kLanes<T>) {
         const int64_t rows = smaller(kLanes<T>, box->size[1] - row);
         const char* const first = box->data[1] + row * stride;

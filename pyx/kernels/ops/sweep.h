@@ -83,7 +83,8 @@ CONVDROP_INLINE void place_blocks(char* to, int64_t stride, const char* blocks, 
                 sweep.count = rows, sweep.rows = 1, sweep.moving = 0;
                 sweep.at[0] = unused, sweep.step[0] = sweeper.itemsize[0] * kShortestRow, sweep.row_step[0] = 0;
                 for (int slot = 1; slot < slots; ++slot) {
-                    sweep.at[slot] = first[slot] + last * box.stride[slot][0], sweep.step[slot] = across[slot], sweep.row_step[slot] = 0;
+                    sweep.at[slot] = first[slot] + last * box.stride[slot][0], sweep.step[slot] = across[slot],
+                    sweep.row_step[slot] = 0;
                     sweep.moving |= (across[slot] != 0) << (slot - 1);
                 }
                 sweeper.sweep(sweep);
