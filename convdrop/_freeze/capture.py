@@ -12,6 +12,7 @@ from convdrop._freeze.prepared import Prepared, Returned
 from convdrop._freeze.replicas import replicas
 from convdrop._freeze.state import State, global_generators
 from convdrop._freeze.watch import UNSEEN, Refusal, Watch
+from convdrop._freeze.weights import Weights
 from convdrop._program.constants import Constants
 from convdrop._program.passes import optimize
 
@@ -36,15 +37,20 @@ class Capture:
 
     def __init__(self, library: Library, model: Callable[..., Any], parts: Sequence[Any]) -> None:
         self.library, self.model, self._state, self.constants = library, model, State(library, parts), Constants()
-        for part in parts:
-            if isinstance(part, library.tensor) and (memory := library.memory(part)):
-                self.constants.adopt(*memory)
+        memories = [library.memory(part) for part in parts if isinstance(part, library.tensor)]
+        self.weights = Weights(self.constants, [each for each in memories if each])
+
+    def restore(self) -> None:
+        """Makes the model what it was when it was frozen, even if Ctrl-C or a fork has cut the last use short."""
+        self.weights.restore()
+        self._state.restore()
 
     def watch(self) -> Watch:
         return Watch(self.constants, self.library.call, self.library.folders, self.library.way_out)
 
     def eagerly(self, structure: nested.Structure, tensors: Sequence[Any]) -> Any:
         arguments, options = nested.rebuilt(structure, tensors)
+        self.restore()
         try:
             return self.library.run(lambda: self.model(*arguments, **options), None)
         finally:
@@ -55,12 +61,16 @@ class Capture:
     ) -> tuple[Prepared, list[Any]]:
         """The program, and the tensors that it gives for these inputs."""
         library = self.library
+        self.restore()
         try:
             with StandardFloatMode():
                 run = self._settled_run(structure, tensors)
         finally:
             self._state.restore()
         graph = optimize(run.watch.graph, self.constants, without)
+        self.weights.note(graph)
+        # Before the program takes its own memory.
+        self.weights.release()
         layouts, inexact = list(map(library.layout, tensors)), list(dict.fromkeys(run.watch.inexact))
         prepared = Prepared(library, graph, layouts, run.groups, run.structure, run.returned, inexact)
 

@@ -1,8 +1,11 @@
 """The object that `freeze` returns."""
 
+import os
 from collections.abc import Callable, Hashable, Sequence
 from threading import RLock
+from types import FunctionType
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from convdrop._backend import active_trace, get_isa
 from convdrop._backend.settings import get_num_threads
@@ -31,6 +34,7 @@ class Frozen(Shared):
         if not callable(model):
             raise TypeError(f"{library.call}: model is a {type(model).__name__}. Pass a module or a function.")
         self._library, self._lock = library, RLock()
+        _LIVING.add(self)
         self._capture = Capture(library, *self._private(model))
         self._store = Store(self._capture.constants)
         # The passes to leave out.
@@ -40,7 +44,17 @@ class Frozen(Shared):
         return private_copy(self._library, model)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._library, self._capture.model)
+        if isinstance(self._capture.model, FunctionType):
+            raise TypeError(
+                f"freeze: {self!r} cannot be pickled, since pickle stores a function by its name, without its weights. "
+                "Freeze a module, or freeze the function after loading."
+            )
+        with self._lock:
+            try:
+                self._capture.restore()
+                return type(self), (self._library, self._private(self._capture.model).model)
+            finally:
+                self._capture.weights.release()
 
     def __repr__(self) -> str:
         model = self._capture.model
@@ -50,6 +64,8 @@ class Frozen(Shared):
         if active_trace() is not None:
             # It is part of a model that is being frozen, whose trace must see its primitives.
             with self._lock:
+                # That model may go on to use a weight that this one returns.
+                self._capture.weights.restore_for_good()
                 return self._capture.eagerly(*nested.flattened((arguments, options), self._library.is_input))
         call = self._call_of(arguments, options)
         prepared = self._store.find(call.key)
@@ -81,7 +97,10 @@ class Frozen(Shared):
         with self._lock:
             prepared = self._store.find(call.key)
             if prepared is None:
-                prepared, results = self._prepare(call)
+                try:
+                    prepared, results = self._prepare(call)
+                finally:
+                    self._capture.weights.release()
                 self._store.keep(call.key, prepared)
                 return prepared, results
         return prepared, prepared.run(call.tensors, call.addresses)
@@ -107,3 +126,13 @@ class Frozen(Shared):
         """Runs the program for these arguments a few times, and prints each step's time and its share of the peak."""
         prepared, call = self._on_copies(arguments, options)
         print(report.profile(prepared, call.tensors, call.addresses))
+
+
+def _unlock_all() -> None:
+    """A thread that was preparing a shape at a fork does not exist in the child."""
+    for frozen in _LIVING:
+        frozen._lock = RLock()
+
+
+_LIVING: WeakSet[Frozen] = WeakSet()
+os.register_at_fork(after_in_child=_unlock_all)

@@ -32,6 +32,9 @@ _SHARED = (type, ModuleType, io.IOBase, type(threading.Lock()), type(threading.R
 class Shared:
     """An object that never changes, so that a copy of a model may share it."""
 
+    def __copy__(self) -> Any:
+        return self
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self
 
@@ -134,7 +137,6 @@ def private_copy(library: Library, model: Callable[..., Any]) -> Private:
     reached, holders = _survey(model, library)
     _check_mode(library, model, [each for each in reached.values() if isinstance(each, library.module)])
     memo: dict[int, Any] = {key: value for key, value in reached.items() if isinstance(value, _SHARED)}
-    shared = set(memo)
     functions = [
         each for key, each in reached.items() if type(each) is FunctionType and (key in holders or each is model)
     ]
@@ -167,6 +169,6 @@ def private_copy(library: Library, model: Callable[..., Any]) -> Private:
         raise TypeError(
             f"{library.call}: the model cannot be copied ({error}). Remove that part, or give its class a __deepcopy__."
         ) from error
-    # Under its own id, the memo keeps the originals alive.
-    parts = [value for key, value in memo.items() if key != id(memo) and key not in shared]
+    # Under its own id, the memo keeps the originals alive. A class's `__deepcopy__` may share some of those.
+    parts = [value for key, value in memo.items() if key != id(memo) and id(value) not in reached]
     return Private(duplicate, [*parts, *scopes.values()])

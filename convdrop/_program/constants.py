@@ -3,11 +3,12 @@
 import ctypes
 import hashlib
 from bisect import bisect_right, insort
-from collections.abc import Hashable
-from weakref import WeakValueDictionary
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from convdrop._backend import HOST, Tracing
-from convdrop._program.graph import Slot
+from convdrop._program.graph import Slot, View
 
 
 def new_constant(size: int) -> Slot:
@@ -17,6 +18,13 @@ def new_constant(size: int) -> Slot:
     return Slot(size, memory.address, memory)
 
 
+class Packing(NamedTuple):
+    """Where a packed constant came from, and how it goes back."""
+
+    weight: View
+    unpack: Callable[[int, int], None]
+
+
 class Constants:
     """Programs that are built with one of these share what they have in common, for as long as any of them lives."""
 
@@ -24,6 +32,9 @@ class Constants:
         self._starts: list[int] = []
         self._adopted: dict[int, Slot] = {}
         self.made: WeakValueDictionary[Hashable, Slot] = WeakValueDictionary()
+        # For those that were packed from adopted memory.
+        self.packings: WeakKeyDictionary[Slot, Packing] = WeakKeyDictionary()
+        self._digests: WeakKeyDictionary[Slot, bytes] = WeakKeyDictionary()
 
     def adopt(self, owner: object, address: int, size: int) -> None:
         """Memory that nothing else will write to, such as a private copy of a weight, is read where it lies."""
@@ -43,5 +54,9 @@ class Constants:
         if slot is None:
             slot = new_constant(high - low)
             ctypes.memmove(slot.address or 0, low, high - low)
-            self.made[digest] = slot
+            self.made[digest], self._digests[slot] = slot, digest
         return slot
+
+    def key_of(self, view: View) -> Hashable:
+        """Stands for its values. That of a copy, such as a normalised weight, does not keep the copy alive."""
+        return self._digests.get(view.slot, view.slot), *view[1:]

@@ -31,6 +31,9 @@ cdef class Runner:
             memset(<char*>packed, 0, self.packed_bytes)
             self.pack(&operands, <char*>packed)
 
+    def unpack_from(self, size_t packed, size_t weight):
+        """Undoes `pack_into` for the weights. A runner whose weights are always small leaves them as they are."""
+
 
 cdef struct Call:
     PyObject* runner

@@ -98,6 +98,7 @@ class Packed(NamedTuple):
     key: Hashable  # for the same weights and bias, equal keys mean equal packed bytes
     size: int
     pack: Callable[[int], None]  # fills `size` bytes from an address that is a multiple of 64
+    unpack: Callable[[int, int], None]  # from those bytes' address to that of a weight with the same strides
     description: str
     step: Step  # its operands are the output, the source, the packed bytes, and the arrays of the chain
     finite: bool | None  # whether the weights are, or None if the plan had no need to know
@@ -140,6 +141,7 @@ def packed(
         key=(call.packing, problem.itemsize, problem.vector, sizes, problem.packed_strides()),
         size=runner.packed_bytes,
         pack=lambda address: runner.pack_into(address, w.address, *bias_place),
+        unpack=runner.unpack_from,
         description=f"{plan.strategy} {'x'.join(map(str, next(iter(call.tiles.values()))))}",
         step=make_step(plan, layout_of(out), None, layouts_of(finish), None),
         finite=finite,

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from convdrop._backend import HOST, Primitive, Step, Tracing, fusing
-from convdrop._program.constants import new_constant
+from convdrop._program.constants import Packing, new_constant
 from convdrop._program.graph import Node, Slot, View
 from convdrop._program.passes.editor import Editor, copied, is_convolution
 from convdrop._program.passes.views import dense_like
@@ -74,11 +74,13 @@ def pack_weights(editor: Editor) -> None:
         packed = fusing.packed(node.primitive, out, source, weight, bias, geometry, finish)
         if packed is None:
             continue
-        key: Hashable = weight, bias, packed.key
+        key: Hashable = editor.constants.key_of(weight), bias, packed.key
         slot = editor.constants.made.get(key)
         if slot is None:
             slot = new_constant(packed.size)
             packed.pack(slot.address or 0)
             editor.constants.made[key] = slot
+            if editor.constants.adopted(weight.address, weight.address) is weight.slot:
+                editor.constants.packings[slot] = Packing(weight, packed.unpack)
         weights = View(slot, 0, (packed.size // out.dtype.itemsize,), (1,), out.dtype)
         editor[at] = Node(PACKED, out, source, weights, geometry, finish, packed)

@@ -158,6 +158,18 @@ cdef void pack_block_ahead_of_time(void* shared, int64_t block, int index) noexc
     pack_weights(<Job*>shared, block, shared_panels_of(<Job*>shared, block), False)
 
 
+cdef void unpack_block(void* shared, int64_t block, int index) noexcept nogil:
+    cdef const Job* job = <Job*>shared
+    cdef const Panels* panels = &job.tiling.panels
+    cdef int64_t sizes[kAxes]
+    cdef int level
+    cdef char* weight = <char*>job.operands.weight + locate_block(job.tiling, block, panels.source_strides, sizes)
+    for level in range(3):
+        sizes[level] = job.tiling.window.axes[level + 1].taps
+    sizes[3] = job.tiling.in_channels
+    unpack(job.kernels, shared_panels_of(job, block) + panels.header, panels.layout, weight, panels.source_strides, sizes)
+
+
 cdef void pack_shared_block(void* shared, int64_t block, int index) noexcept nogil:
     cdef Job* job = <Job*>shared
     pack_and_check(job, worker_of(job, index), block, shared_panels_of(job, block))
@@ -329,6 +341,12 @@ cdef class Runner(conv_step.Runner):
     cdef void pack(self, const Operands* operands, char* packed) noexcept nogil:
         cdef Job job = Job(self.kernels, &self.tiling, operands, packed, NULL, 0)
         run_tasks(pack_block_ahead_of_time, &job, self.tiling.group_blocks * self.tiling.out_blocks, self.tiling.workers)
+
+    def unpack_from(self, size_t packed, size_t weight):
+        cdef Operands operands = Operands(NULL, NULL, <const char*>weight, NULL, 0, False, NULL)
+        cdef Job job = Job(self.kernels, &self.tiling, &operands, <char*>packed, NULL, 0)
+        with nogil:
+            run_tasks(unpack_block, &job, self.tiling.group_blocks * self.tiling.out_blocks, self.tiling.workers)
 
     cdef bint run(self, const Operands* operands, char* scratch) noexcept nogil:
         cdef Tiling* tiling = &self.tiling
