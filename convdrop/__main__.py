@@ -1,6 +1,7 @@
-"""The command line: `python -m convdrop demo`, `info` and `verify`."""
+"""The command line: `python -m convdrop demo`, `info`, `verify`, `run` and `diff`."""
 
 import argparse
+import importlib.util
 import itertools
 import platform
 import sys
@@ -88,6 +89,39 @@ def _demo(folder: Path, steps: int, seed: int, device: str) -> None:
     print(f"accuracy={network.accuracy(held_out):.4f} sha256={network.sha256()}")
 
 
+def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    program = options.program if options.module is None else [*options.module, *options.program]
+    target, *arguments = (program[1:] if program[:1] == ["--"] else program) or parser.error("name a script or -m MODULE")
+    if options.strict and options.no_routing:
+        parser.error("--strict needs routing. Drop one of --strict and --no-routing")
+    if options.module is None and not Path(target).exists():
+        parser.error(f"there is no file {target}")
+    if options.module is not None and not importlib.util.find_spec(target.partition(".")[0] or "?"):
+        parser.error(f"there is no module {target}")
+    if options.record and (Path(options.record).is_dir() or not Path(options.record).parent.is_dir()):
+        parser.error(f"--record {options.record} must name a file in a folder that exists")
+    if options.record and Path(options.record).resolve() == Path(target).resolve():
+        parser.error(f"--record {options.record} would overwrite the script. Name another file")
+    try:
+        from convdrop.torch._run import run
+    except ImportError as error:
+        sys.exit(f"convdrop run: {error}")
+    run(target, options.module is not None, arguments, not options.no_routing, options.strict, options.record)
+
+
+def _diff(first: str, second: str) -> None:
+    from convdrop._diff import compare
+    from convdrop._records import RecordError
+
+    try:
+        is_same, text = compare(first, second)
+    except (OSError, RecordError) as error:
+        print(f"convdrop diff: {error}", file=sys.stderr)
+        sys.exit(2)
+    print(text)
+    sys.exit(0 if is_same else 1)
+
+
 def _main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m convdrop", description=cd.__doc__, allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -102,8 +136,27 @@ def _main(arguments: list[str] | None = None) -> None:
     demo.add_argument("--device", default="cpu", help="cpu, cuda or a name such as cuda:1 (default: %(default)s)")
     verify = commands.add_parser("verify", help="check that this machine gives the pinned bits", allow_abbrev=False)
     verify.add_argument("--device", help="check only this one (default: all that are available)")
+    run = commands.add_parser(
+        "run",
+        help="run a PyTorch program on convdrop, and list what stayed in PyTorch",
+        usage="%(prog)s [-h] [--strict] [--no-routing] [--record FILE] (SCRIPT | -m MODULE) [ARGUMENT ...]",
+        allow_abbrev=False,
+    )
+    run.add_argument("--strict", action="store_true", help="stop at the first operation that may change bits")
+    run.add_argument("--no-routing", action="store_true", help="leave every operation to PyTorch, to record that")
+    run.add_argument("--record", metavar="FILE", help="write a digest of each operation, for `diff`")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
+    run.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a script to run, and its arguments")
+    diff = commands.add_parser(
+        "diff", help="name the first operation at which two recorded runs part", allow_abbrev=False
+    )
+    diff.add_argument("records", nargs=2, metavar="FILE", help="as `run --record` wrote it")
     options = parser.parse_args(arguments)
-    if options.command == "info":
+    if options.command == "run":
+        _run(run, options)
+    elif options.command == "diff":
+        _diff(*options.records)
+    elif options.command == "info":
         _info()
     elif options.command == "verify":
         _verify([_device("verify", name) for name in ([options.device] if options.device else _device_names())])

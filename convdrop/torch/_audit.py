@@ -10,6 +10,7 @@ import torch
 
 from convdrop.torch import _compat
 from convdrop.torch._exact import BY_MEMORY, objection, reads_memory_order
+from convdrop.torch._frames import user_line
 
 _LIBRARIES = (*[f"{Path(file).parent}/" for file in (torch.__file__, __file__)], contextlib.__file__)
 
@@ -49,8 +50,8 @@ def _where() -> str:
             and isinstance(module := frame.f_locals.get("self"), torch.nn.Module)
         ):
             owner = type(module).__name__
-        if not code.co_filename.startswith(_LIBRARIES):
-            return f"{owner or code.co_name} ({code.co_filename}:{frame.f_lineno})"
+        if owner or not code.co_filename.startswith(_LIBRARIES):
+            return f"{owner or code.co_name} ({user_line(frame)})"
         frame = frame.f_back
     return owner or "PyTorch"
 
@@ -59,6 +60,10 @@ class Audit(_compat.TorchDispatchMode):
     def __init__(self, report: Callable[[Uncovered], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._report = report
+
+    def judges(self) -> bool:
+        """Whether it takes the place of a strict scope's own."""
+        return True
 
     def __torch_dispatch__(
         self, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -87,4 +92,4 @@ class Audit(_compat.TorchDispatchMode):
 
 
 def is_audited() -> bool:
-    return any(isinstance(mode, Audit) for mode in _compat.dispatch_modes())
+    return any(isinstance(mode, Audit) and mode.judges() for mode in _compat.dispatch_modes())

@@ -5,6 +5,7 @@ The function's own tape gives its gradients. Taking them is one more such functi
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from convdrop._program.calls import CallTrace, is_due
 from convdrop.torch import _cached, _compat
 from convdrop.torch._cached import Signature
 from convdrop.torch._crossing import in_stream_order, is_borrowed, is_its_owner, materialized, to_array, to_tensor
+from convdrop.torch._record.recorder import recorder
 from convdrop.torch._tape import ShortTape, Tape, tape_of
 
 # From convdrop tensors to a sequence of them, in which there may be None.
@@ -196,6 +198,11 @@ class Convdrop(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        # Under `enable`, the routing mode is on the stack.
+        return _compat.unrouted(Convdrop._backward, ctx, given)
+
+    @staticmethod
+    def _backward(ctx: Any, given: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
         tape: Tape | ShortTape = ctx.tape
         places = ctx.inputs
         cotangents = {at: cotangent for at, place in enumerate(ctx.places) if (cotangent := given[place]) is not None}
@@ -217,7 +224,11 @@ class Convdrop(torch.autograd.Function):
                 return tape.gradients(carriers, inputs, seeds, wanted)
 
             signature = (tape, wanted) if ctx.is_cached and not torch.is_grad_enabled() else None
-            found = dict(zip(wanted, run(gradients, [*saved, *cotangents.values()], signature=signature), strict=True))
+            compute = partial(run, gradients, [*saved, *cotangents.values()], signature=signature)
+            watching = _compat.dispatch_mode_count() and recorder()
+            named = {f"the gradient of result {at}": each for at, each in cotangents.items()} if watching else {}
+            results = watching.routed("gradient", (), named, compute) if watching else compute()
+            found = dict(zip(wanted, results, strict=True))
         return None, *[found.get(at) for at in range(len(ctx.next_functions))]
 
 
@@ -236,4 +247,4 @@ class ConvdropGate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: torch.Tensor) -> tuple[None, None, torch.Tensor]:
-        return None, None, ctx.gate.gradient(cotangent, ctx.saved_tensors[0].detach())
+        return None, None, _compat.unrouted(lambda: ctx.gate.gradient(cotangent, ctx.saved_tensors[0].detach()))

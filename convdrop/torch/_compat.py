@@ -8,10 +8,12 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, wraps
-from types import CellType, FunctionType
-from typing import Any, NamedTuple
+from types import CellType, FunctionType, SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
 
 from convdrop._backend import PoppedScope
+
+Result = TypeVar("Result")
 
 OLDEST, NEWEST = (2, 8), (2, 14)
 _WAY_OUT = f"Install a PyTorch from {OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}"
@@ -84,6 +86,8 @@ with _assuming("its private names exist"):
     is_transforming = _C._are_functorch_transforms_active
     is_view, is_lazy_zero = torch.Tensor._is_view, torch.Tensor._is_zerotensor
     current_backward_node, _will_execute = _C._current_autograd_node, _C._will_engine_execute_node
+    _DEFAULT_DEVICE = torch._GLOBAL_DEVICE_CONTEXT
+    _next_node_number = _C._autograd._get_sequence_nr
     _set_creation_meta, _ORDINARY_VIEW = _C._autograd._set_creation_meta, _C._autograd.CreationMeta.DEFAULT
     _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
     TorchDispatchMode = _python_dispatch.TorchDispatchMode
@@ -101,6 +105,8 @@ with _assuming("its private names exist"):
 aten: Any = torch.ops.aten
 # Methods of a module: the one that runs its hooks around `forward`, and the one that copies it for DataParallel.
 CALL_WITH_HOOKS, REPLICATE = "_call_impl", "_replicate_for_data_parallel"
+# The functions on lists of tensors, each with the name of its function on one.
+FOREACH_NAMES = {name: name.removeprefix("_foreach_") for name in dir(torch) if name.startswith("_foreach_")}
 
 
 # Function modes see calls of PyTorch's Python functions.
@@ -116,6 +122,33 @@ def remove_function_mode(mode: object) -> None:
         _pop_function_mode()
     else:
         _remove(mode, function_modes(), _pop_function_mode, push_function_mode)
+
+
+def insert_function_mode(mode: object) -> None:
+    """At the bottom, but above the mode of `set_default_device`, which must stay there."""
+    above = [each for each in function_modes() if each is not getattr(_DEFAULT_DEVICE, "device_context", None)]
+    for _ in above:
+        _pop_function_mode()
+    for each in (mode, *above):
+        push_function_mode(each)
+
+
+def unrouted(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Runs it with no function mode on the stack. Unlike in `without_function_modes`, one that it pushes works.
+
+    Only for the backward pass, whose engine puts the thread's modes back whatever happens.
+    """
+    set_aside = [_pop_function_mode() for _ in range(function_mode_count())]
+    result = function(*arguments)
+    for mode in reversed(set_aside):
+        push_function_mode(mode)
+    return result
+
+
+def unwatched(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Runs it out of sight of every mode, and of autograd."""
+    with without_function_modes(), without_dispatch_modes(), torch.no_grad():
+        return function(*arguments)
 
 
 def _remove(mode: object, stack: list[Any], pop: Callable[[], object], push: Callable[[Any], None]) -> None:
@@ -143,6 +176,15 @@ _NO_OVERRIDES = dict.fromkeys(
 )
 
 
+class _TorchWithoutOverrides:
+    """`torch.nn.init` reaches those tests through the package."""
+
+    overrides = SimpleNamespace(**{**vars(torch.overrides), **_NO_OVERRIDES})
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+
 @cache
 def body_of(function: FunctionType) -> FunctionType:
     """One of PyTorch's Python functions, without the opening test that hands the call to a mode."""
@@ -152,7 +194,8 @@ def body_of(function: FunctionType) -> FunctionType:
         value = cell.cell_contents
         return CellType(body_of(value)) if type(value) is FunctionType and value is not function else cell
 
-    names, closure = _Globals(function.__globals__, **_NO_OVERRIDES), tuple(map(inner, function.__closure__ or ()))
+    changed = {"torch": _TorchWithoutOverrides()} if function.__module__ == "torch.nn.init" else _NO_OVERRIDES
+    names, closure = _Globals(function.__globals__, **changed), tuple(map(inner, function.__closure__ or ()))
     body = FunctionType(function.__code__, names, function.__name__, function.__defaults__, closure)
     body.__kwdefaults__ = function.__kwdefaults__
     return body
@@ -183,9 +226,11 @@ with _checking("a function mode sees each call once, and the native calls inside
     try:
         _expect(function_modes(), [*_before, _watcher])
         F.silu(_x), body_of(F.softsign)(_x), body_of(F.max_pool2d)(_x, 1), aten.exp.default(_x)  # type: ignore[arg-type, no-untyped-call]
+        body_of(torch.nn.init.constant_)(_x, 1)  # type: ignore[arg-type]
     finally:
         remove_function_mode(_watcher)
-    _expect((_watcher.seen, function_modes()), (["silu", "abs", "add", "div", "max_pool2d", "exp.default"], _before))
+    _calls = [name for name in _watcher.seen if name != "_set_grad_enabled"]
+    _expect((_calls, function_modes()), (["silu", "abs", "add", "div", "max_pool2d", "exp.default", "fill_"], _before))
 
 
 # Dispatch modes see ATen's operations.
@@ -201,6 +246,15 @@ def dispatch_flags() -> dict[str, bool]:
 
 
 _DISPATCH_FLAGS = [name for name in vars(_python_dispatch) if name.startswith("_is_in_")]
+
+
+def insert_dispatch_mode(mode: object) -> None:
+    """At the bottom. The compiler's flags are the whole process's, and are left alone."""
+    above = dispatch_modes()
+    for _ in above:
+        _pop_dispatch_mode(None)
+    for each in (mode, *above):
+        _push_dispatch_mode(each)
 
 
 def remove_dispatch_mode(mode: object, flags: dict[str, bool]) -> None:
@@ -321,6 +375,11 @@ def written_arguments(operation: Any, arguments: Sequence[Any], options: dict[st
 
 
 @cache
+def out_names(operation: Any) -> list[str]:
+    return [each.name for each in operation._schema.arguments if each.is_out]
+
+
+@cache
 def works_in_place(operation: Any) -> bool:
     """Whether it writes to operands, none of which is an `out`, and returns nothing new."""
     schema = operation._schema
@@ -356,6 +415,25 @@ def is_checkpoint(target: object) -> bool:
 
 def is_in_dual_level() -> bool:
     return forward_ad._current_level >= 0
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each write."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def number_of(node: Any) -> int:
+    """A thread numbers its nodes as it makes them."""
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def latest_node_number() -> int:
+    return _next_node_number() - 1  # type: ignore[no-any-return]
+
+
+with _checking("autograd counts nodes and writes"):
+    _x = (_leaf() * 2).mul_(2)
+    _expect((number_of(_x.grad_fn), version_of(_x)), (latest_node_number(), 1))
 
 
 def are_writes_watched() -> bool:

@@ -7,20 +7,29 @@ from convdrop.nn._functional.dropout import probability
 from convdrop.torch import _compat
 from convdrop.torch._binding import Options
 from convdrop.torch._conditions import Prepared
-from convdrop.torch._settings import routed
+from convdrop.torch._settings import program, routed
+
+
+def draw_seed(generator: torch.Generator | None) -> int:
+    """By default from the CPU's generator, which `manual_seed` resets and checkpointing rewinds."""
+    blank = torch.empty((), dtype=torch.int64, device="cpu" if generator is None else generator.device)
+    # Not in place: selective checkpointing may keep a draw's result and skip it, as it may the draws before it.
+    return int(_compat.aten.random.default(blank, generator=generator))
+
+
+def may_be_replayed_unrouted() -> bool:
+    """Whether the call is in the forward of a custom autograd.Function, whose backward would run in plain PyTorch."""
+    is_inside = not (_compat.is_outside_function() or torch.is_inference_mode_enabled())
+    return is_inside and routed.settings.outside_function and not program.is_on
 
 
 def _stream(call: str) -> Options:
-    """Each call takes its seed from the CPU's generator, which `manual_seed` resets and checkpointing rewinds."""
-    settings = routed.settings
-    if settings.outside_function and not (_compat.is_outside_function() or torch.is_inference_mode_enabled()):
+    if may_be_replayed_unrouted():
         raise NotImplementedError(
             f"{call}: it is called in the forward of a custom autograd.Function. If the backward ran it again, "
             "PyTorch would draw another mask. Decorate the function that calls it with @convdrop.torch.enabled()."
         )
-    # Not in place: selective checkpointing may keep a draw's result and skip it, as it may the draws before it.
-    seed = int(_compat.aten.random.default(torch.empty((), dtype=torch.int64, device="cpu")))
-    return {"generator": Generator(seed), "sample_offset": settings.sample_offset}
+    return {"generator": Generator(draw_seed(None)), "sample_offset": routed.settings.sample_offset}
 
 
 def if_dropping(input: torch.Tensor, p: float, train: bool) -> Prepared:

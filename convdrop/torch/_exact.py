@@ -55,7 +55,7 @@ _UNSETTLED = _names("""
 _ROUND_INTEGERS = ("upsample", "_upsample", "linspace", "logspace", "range", "histc", "_int_mm")
 # They take a tensor's memory as it lies.
 _REINTERPRET = _names("as_strided as_strided_copy as_strided_scatter resize resize_as")
-_CPU_STREAM = _names("random randint randint_like randperm")
+_CPU_STREAM = _names("rand random randint randint_like randperm")
 _BOOKKEEPING = ("profiler", "prim")
 
 
@@ -103,7 +103,10 @@ def objection(operation: Any, arguments: Sequence[Any], options: dict[str, Any],
     if operation.namespace == "prims" and all(tensor.is_meta for tensor in results):
         return None
     if torch.Tag.nondeterministic_seeded in operation.tags:
-        if name not in _CPU_STREAM or not results[0].is_cpu:
+        # With replacement, it searches one chain of sums for a fraction.
+        searches = name == "multinomial" and arguments[1] > 1 and tuple(arguments[2:3]) == (True,)
+        is_narrow = name == "rand" and results[0].dtype not in (torch.float32, torch.float64)
+        if not (name in _CPU_STREAM or searches) or is_narrow or not results[0].is_cpu:
             return RANDOM
         return None if results[0].is_contiguous() else BY_MEMORY
     dtypes = {tensor.dtype for tensor in operands + results}

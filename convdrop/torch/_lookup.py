@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from convdrop.torch import _compat
+from convdrop.torch import _compat, _draws, _foreach  # noqa: F401  (they add their rewrites)
 from convdrop.torch._rewrites import REWRITES
 from convdrop.torch._route import Route
 from convdrop.torch._table import NAMESPACES, ROUTES

@@ -12,6 +12,7 @@ from convdrop.torch import _compat, _flops
 from convdrop.torch._autograd import Gate, is_recorded, run
 from convdrop.torch._binding import Arguments, Options, bound
 from convdrop.torch._crossing import DTYPES, is_borrowed, make_resizable
+from convdrop.torch._record.recorder import recorder
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -155,6 +156,12 @@ def _check_context(name: str, device_type: str) -> None:
 
 
 def _call(name: str, route: Route, arguments: Arguments, options: Options, overwrites: bool = False) -> Any:
+    if _compat.dispatch_mode_count() and (watching := recorder()):
+        return watching.routed(name, arguments, options, lambda: _computed(name, route, arguments, options, overwrites))
+    return _computed(name, route, arguments, options, overwrites)
+
+
+def _computed(name: str, route: Route, arguments: Arguments, options: Options, overwrites: bool) -> Any:
     values, count, keys = [*arguments, *options.values()], len(arguments), list(options)
     places, tensors = [], []
     for at, value in enumerate(values):

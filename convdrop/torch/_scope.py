@@ -16,23 +16,32 @@ from convdrop.torch._binding import Arguments, Options
 from convdrop.torch._compat import function_mode_at, function_mode_count, is_outside_function
 from convdrop.torch._lookup import handler_of
 from convdrop.torch._route import PLAIN, follow
-from convdrop.torch._settings import Settings, routed
+from convdrop.torch._settings import RESIDENT, Settings, program, routed
 from convdrop.torch._suspended import SUSPENDED, resumed_through
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_DIFFERENTIATE = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
 
 def _calls_routes(function: Any) -> bool:
-    """Whether it is written in Python, on top of the native functions of the table."""
+    """Whether it is written in Python on top of the native functions of the table, or may run code that is."""
     return type(function) is FunctionType and (
-        function.__module__ == "torch.nn.functional" or function in (torch.norm, torch.Tensor.norm)
+        function.__module__ in ("torch.nn.functional", "torch.nn.init")
+        or function in (torch.norm, torch.Tensor.norm)
+        or (program.is_on and function in _DIFFERENTIATE)
     )
 
 
-class _Routing(TorchFunctionMode):
+class Routing(TorchFunctionMode):
     """A thread has at most one on its stack. An inner scope changes the settings, and puts them back."""
 
-    settings = Settings()
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.is_resident = settings, settings is RESIDENT
+
+    def is_idle(self) -> bool:
+        """`disable` cannot take the mode off another thread's stack."""
+        return self.settings is RESIDENT and not program.is_on
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(
@@ -41,6 +50,8 @@ class _Routing(TorchFunctionMode):
         options = kwargs or {}
         # A tensor subclass is looked at later. This is a stranger, such as the proxy of a symbolic trace.
         if types and not all(issubclass(each, torch.Tensor) for each in types):
+            return func(*args, **options)
+        if self.is_resident and self.is_idle():
             return func(*args, **options)
         handler = handler_of(func)
         if handler is not None:
@@ -68,10 +79,10 @@ class _Routing(TorchFunctionMode):
                 raise
 
 
-def _active_mode() -> _Routing | None:
+def active_mode() -> Routing | None:
     for at in range(function_mode_count()):
         mode = function_mode_at(at)
-        if type(mode) is _Routing:
+        if type(mode) is Routing:
             return mode
     return None
 
@@ -79,7 +90,7 @@ def _active_mode() -> _Routing | None:
 def is_in_scope(strict: bool) -> bool:
     """True only if entering another `Scope` would change nothing."""
     mode = function_mode_at(0) if function_mode_count() else None
-    if type(mode) is not _Routing:
+    if type(mode) is not Routing or mode.settings is RESIDENT:
         return False
     is_strict, _, outside_function = mode.settings
     return is_strict >= strict and outside_function == is_outside_function()
@@ -92,8 +103,8 @@ class Scope:
 
     def __init__(self, strict: bool, sample_offset: int | None) -> None:
         self._strict, self._sample_offset = strict, sample_offset
-        self._outer = _active_mode()
-        self._mode = self._outer or _Routing()
+        self._outer = active_mode()
+        self._mode = self._outer or Routing(Settings())
         self._before = self._mode.settings
         self._audit = None
         if strict and not self._before.strict and not is_audited():
@@ -171,8 +182,8 @@ class enabled(RepeatedExitScope):
 
 def _in_this_scope(function: Callable[..., Any]) -> Callable[..., Any]:
     """A checkpointed function runs again in the backward pass, where it must be routed just as it was at first."""
-    mode = _active_mode()
-    if mode is None:
+    mode = active_mode()
+    if mode is None or mode.is_idle():
         return function
     return partial(run_in_scope, mode.settings.strict, mode.settings.sample_offset, function)
 

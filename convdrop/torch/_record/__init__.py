@@ -1,0 +1,1 @@
+"""Records a digest of each operation, for `python -m convdrop diff`."""
