@@ -1,22 +1,36 @@
-"""The calls and instruction sets of the planner's record: the benchmark's layers, and 2,000 seeded geometries."""
+"""The record of the planner's choices for the benchmark's layers and 2,000 seeded geometries.
 
+`python tests/support/plan_cases.py` prints every choice, to compare two checkouts with `diff`. After a deliberate
+change, `--write` puts their digests in tests/conv/plans.txt.
+"""
+
+import argparse
 import json
 import math
 import random
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
+from convdrop._backend.cpu import planner
 from convdrop._core import geometry as _geometry
 from convdrop._core import layout as _layout
 
-PRIMITIVES = ("forward", "input_grad", "weight_grad")
-# Bytes in a vector of float32, the tallest register tile of each width, mask registers, and kShallowDepth.
+RECORD = Path(__file__).parents[1] / "conv/plans.txt"
+SEEDS_PER_LINE = 40
+# The primitives, and whether their weights are packed ahead of time.
+COLUMNS = {
+    "eager": (("forward", False), ("input_grad", False), ("weight_grad", False)),
+    "packed": (("forward", True),),
+}
+# Bytes in a vector of float32, the tallest register tile of each width, mask registers, and the longest short reduction.
 INSTRUCTION_SETS = {
     "avx512": (64, (10, 10, 9, 6, 5, 4), 7, 12),
     "avx2": (32, (10, 6, 4, 3, 2, 2), 0, 0),
     "neon": (16, (10, 10, 9, 6, 5, 4), 0, 0),
     "scalar": (4, (10, 6, 4, 3, 2, 2), 0, 0),
 }
+MACHINES = [(isa, family) for isa in INSTRUCTION_SETS for family in planner.FAMILIES]
 
 
 class Case(NamedTuple):
@@ -95,5 +109,40 @@ def seeded_case(seed):
     return case(f"seed {seed}", geometry, layouts, pick(4, 4, 4, 8), pick(1, 2, 2, 4, 7, 16, 64), draw() < 0.9)
 
 
-def seeded_cases():
-    return [seeded_case(seed) for seed in range(2000)]
+def groups():
+    """Each line's name, and its pairs of a case and a machine. The seeds take the machines in turn."""
+    for each in benchmark_cases():
+        yield each.name, [(each, machine) for machine in MACHINES]
+    for first in range(0, 2000, SEEDS_PER_LINE):
+        seeds = range(first, first + SEEDS_PER_LINE)
+        yield f"seeds {first} to {seeds[-1]}", [(seeded_case(seed), MACHINES[seed % len(MACHINES)]) for seed in seeds]
+
+
+def choices(pairs, column):
+    for each, (isa, family) in pairs:
+        machine = planner.Machine(isa, *INSTRUCTION_SETS[isa], planner.FAMILIES[family], each.threads)
+        for primitive, is_packed in COLUMNS[column]:
+            arguments = each.geometry, each.strides, each.itemsize, machine, each.may_skip, is_packed
+            plan = planner.plan_convolution(primitive, *arguments)
+            calls = [
+                (call.kernel, call.traits, call.tiles, call.skips_padding, call.scratch.workers) for call in plan.calls
+            ]
+            yield f"{each.name}, {column} {primitive}, {isa}, {family}: {plan.strategy} {calls}"
+
+
+def record():
+    """A digest for each of the COLUMNS, and then the name of what they cover."""
+    lines = []
+    for name, pairs in groups():
+        digests = [f"{zlib.crc32(' '.join(choices(pairs, column)).encode()):08x}" for column in COLUMNS]
+        lines.append(" ".join([*digests, name]))
+    return lines
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--write", action="store_true")
+    if parser.parse_args().write:
+        RECORD.write_text("\n".join(record()) + "\n")
+    else:
+        print(*[line for _, pairs in groups() for column in COLUMNS for line in choices(pairs, column)], sep="\n")
