@@ -58,11 +58,11 @@ struct Depthwise3x3 {
                 }
             }
         }
-        V values[kRows * kPhases];
+        V finished[1][kRows * kPhases], (&values)[kRows * kPhases] = finished[0];
         UNROLLED_FOR (int i = 0; i < kRows * kPhases; ++i) values[i] = with_bias(sum[i / kPhases][i % kPhases], weights[9]);
         auto place = [&](int i) ALWAYS_INLINE { return out[i / kPhases] + to + i % kPhases * (ChannelsLast ? out_pixel : sizeof(V)); };
         if constexpr (ChannelsLast && !Transposed)
-            if (epilogue) apply_epilogue<T>(values, *epilogue, channel);
+            if (epilogue) apply_epilogue<T>(finished, *epilogue, channel, [&](int, int i) ALWAYS_INLINE { return place(i); });
         UNROLLED_FOR (int i = 0; i < kRows * kPhases; ++i) {
             if constexpr (kPhases == 1 || ChannelsLast) store(place(i), values[i]);
             else store(place(i), i % 2 ? shuffle<Zip<1>>(values[i - 1], values[i]) : shuffle<Zip<0>>(values[i], values[i + 1]));

@@ -78,22 +78,31 @@ struct Stages {
     }
 };
 
-// Finishes a few vectors of the same channels in registers. The epilogue has no residual.
-template <class T, int Count>
-CONVDROP_INLINE void apply_epilogue(Vector<T> (&values)[Count], const Epilogue& epilogue, int64_t channel) {
+// Applies an epilogue to a tile of biased sums in registers. Column j is the vector of channels that starts `channel` + j vectors on,
+// and `place(j, p)` is where a value will be stored. All the residuals are read before any of those stores, whose addresses often
+// have the same low bits, so that no load waits for one.
+template <class T, int Width, int Points, class Place>
+CONVDROP_INLINE void apply_epilogue(Vector<T> (&values)[Width][Points], const Epilogue& epilogue, int64_t channel, Place place) {
+    using V = Vector<T>;
     Stages<T> stages;
+    auto activate = [&](auto kind) ALWAYS_INLINE {
+        stages.load_limits(epilogue);
+        UNROLLED_FOR (int j = 0; j < Width; ++j)
+            UNROLLED_FOR (int p = 0; p < Points; ++p) values[j][p] = stages.template activated<kind.value>(values[j][p]);
+    };
     if (epilogue.normalizes) {
-        stages.load_affine(epilogue, channel, Part<T, true>{});
-        UNROLLED_FOR (int i = 0; i < Count; ++i) values[i] = stages.normalized(values[i]);
+        UNROLLED_FOR (int j = 0; j < Width; ++j) {
+            stages.load_affine(epilogue, channel + j * sizeof(V), Part<T, true>{});
+            UNROLLED_FOR (int p = 0; p < Points; ++p) values[j][p] = stages.normalized(values[j][p]);
+        }
     }
-    stages.load_limits(epilogue);
-    if (epilogue.activation == kClamp) {
-        UNROLLED_FOR (int i = 0; i < Count; ++i) values[i] = stages.template activated<kClamp>(values[i]);
-    } else if (epilogue.activation == kRelu) {
-        UNROLLED_FOR (int i = 0; i < Count; ++i) values[i] = stages.template activated<kRelu>(values[i]);
-    } else if (epilogue.activation == kLeak) {
-        UNROLLED_FOR (int i = 0; i < Count; ++i) values[i] = stages.template activated<kLeak>(values[i]);
+    if (epilogue.adds_residual) {
+        UNROLLED_FOR (int p = 0; p < Points; ++p)
+            UNROLLED_FOR (int j = 0; j < Width; ++j) values[j][p] += load<V>(place(j, p) + epilogue.residual);
     }
+    if (epilogue.activation == kClamp) activate(std::integral_constant<int, kClamp>{});
+    else if (epilogue.activation == kRelu) activate(std::integral_constant<int, kRelu>{});
+    else if (epilogue.activation == kLeak) activate(std::integral_constant<int, kLeak>{});
 }
 
 }  // namespace
