@@ -68,7 +68,7 @@ class Value(NamedTuple):
 Link = tuple[str, tuple["Operand | float | Value", ...]]
 # Operators that are applied in one pass. The last gives the result, to whose shape the operands broadcast.
 Chain = tuple[Link, ...]
-# An array counts once for each place in which it stands. These are kMostLinks and kMostChainOperands of pyx/loops/chain.pxd.
+# An array counts once for each place in which it stands. These are the limits of pyx/loops/chain.pxd.
 MOST_LINKS = 16
 MOST_CHAIN_OPERANDS = 11
 
@@ -105,6 +105,12 @@ class Backend(Protocol):
         "rescale_powers" take `x`, its center or 0, the plain sum of squares about that, and eps or the exponent. They
         give the scale, and the first two replace that sum wherever the scale is not 1.
         """
+
+    def extreme(self, largest: bool, out: Operand, x: Operand) -> bool:
+        """`amax` or `amin` over the axes on which `out` has size 1, or False to leave it to `pool` and `gather`."""
+
+    def softmax(self, out: Operand, x: Operand, axis: int, logarithm: bool) -> bool:
+        """The operators of `softmax` or `log_softmax` at once, on floats, or False if that would be no faster here."""
 
     def batch_norm(
         self,
