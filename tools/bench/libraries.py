@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import networks
 import numpy as np
@@ -72,25 +71,9 @@ class Convdrop(Autograd):
 
     def workspace(self, layer: Layer, which: str) -> int:
         """The bytes that the call's plan allocates beside its operands and result."""
-        if not hasattr(self.library.diagnostics, "explain"):
-            return self.workspace_in_first_release(layer, which)
         with self.library._backend.cpu.requests.watching() as seen:
             self.convolution(layer, which, "default", "float32")()
         return int(max(request.plan.scratch_bytes for request in seen))
-
-    def workspace_in_first_release(self, layer: Layer, which: str) -> int:
-        """For `--against` a checkout whose planner is native."""
-        planner, plans = self.library._native.planner, []
-        make = planner.plan
-
-        def watched(*arguments: Any) -> Any:
-            plans.append(make(*arguments))
-            return plans[-1]
-
-        self.library._backend.HOST.budget = planner.Budget()  # so that the plan is made afresh
-        with mock.patch.object(planner, "plan", watched):
-            self.convolution(layer, which, "default", "float32")()
-        return max(plan.workspace for plan in plans)
 
     def checkout(self) -> Path:
         return Path(self.library.__file__).resolve().parent.parent

@@ -140,7 +140,7 @@ def packed(
         key=(call.packing, problem.itemsize, problem.vector, sizes, problem.packed_strides()),
         size=runner.packed_bytes,
         pack=lambda address: runner.pack_into(address, w.address, *bias_place),
-        description=f"{plan.strategy} {'x'.join(map(str, next(iter(call.tiles.values()))))}",
+        description=" ".join([plan.strategy, *["x".join(map(str, sizes)) for sizes in call.tiles.values()]]),
         step=make_step(plan, layout_of(out), None, layouts_of(finish), None),
         finite=finite,
     )

@@ -46,6 +46,7 @@ cdef struct Tiling:
     int64_t group_block_bytes, out_block_bytes, packed_bytes  # between the blocks' panels, and of them all, if they are shared
     int64_t slabs  # of a panel, if kernels/conv/packed.h runs it, or else 0
     int64_t most_streamed_bytes  # of a box's source, for that kernel to prefetch it
+    int64_t lead_points  # how far ahead it prefetches outputs
     bint shares_panels, skips
     int workers
 
@@ -227,52 +228,50 @@ cdef void multiply_box(const Job* job, Worker* worker, const Task* task, const c
         unpack(job.kernels, worker.staging, tiling.results, task.out, tiling.out_strides, task.sizes)
 
 
-cdef inline Stream stream_of(const Tiling* tiling, const char* start, int64_t size) noexcept nogil:
+cdef inline Stream stream_of(const Tiling* tiling, const char* start, int64_t size, int64_t ranges, int64_t stride) noexcept nogil:
     """Paced to end before the slab does, but at no more than a cache line for each step."""
-    return Stream(start, start + size, min(64, ceil_div(size * tiling.slabs, tiling.steps)))
+    return Stream(start, start + size, min(64, ceil_div(ranges * size * tiling.slabs, tiling.steps)), ranges - 1, size, stride)
 
 
-cdef Stream stream_for_next_task(const Job* job, int64_t index, int64_t slab_bytes) noexcept nogil:
-    """Its first slab of weights, or its source if it has the same weights as task `index`."""
-    cdef Tiling* tiling = job.tiling
-    cdef int64_t size = 0, blocks = tiling.group_blocks * tiling.out_blocks
+cdef Stream stream_of_source(Tiling* tiling, const Task* task) noexcept nogil:
+    """One range for each index of its outermost axis, or one in all if they touch. None if the ranges are mostly gaps."""
     cdef int64_t sizes[kAxes]
-    cdef Task coming
-    cdef int level
-    if index + 1 == tiling.boxes * blocks:
-        return Stream(NULL, NULL, 0)
-    if blocks * tiling.slabs > 1:
-        return stream_of(tiling, shared_panels_of(job, (index + 1) % blocks), slab_bytes)
-    locate_task(job, index + 1, &coming)
-    cdef const char* source = locate_source(&tiling.window, &coming.box, coming.source, sizes)
-    sizes[kGroup], sizes[kChannel] = 1, tiling.in_channels
+    cdef const int64_t* strides = tiling.window.source_strides
+    cdef const char* source = locate_source(&tiling.window, &task.box, task.source, sizes)
+    cdef int level, outermost = 0
+    cdef int64_t size = 1, ranges
+    sizes[kGroup], sizes[kChannel] = task.sizes[kGroup], tiling.in_channels
     for level in range(kAxes):
-        size += (sizes[level] - 1) * tiling.window.source_strides[level]
-    return stream_of(tiling, source, size if 0 < size <= tiling.most_streamed_bytes else 0)
+        if sizes[level] > 1 and (sizes[outermost] <= 1 or strides[level] > strides[outermost]):
+            outermost = level
+        size += (sizes[level] - 1) * strides[level]
+    ranges = sizes[outermost]
+    if strides[outermost] > size - (ranges - 1) * strides[outermost] + 64:
+        size -= (ranges - 1) * strides[outermost]
+    else:
+        ranges = 1
+    if min(size, ranges) <= 0 or size * ranges > tiling.most_streamed_bytes:
+        return stream_of(tiling, source, 0, 1, 0)
+    return stream_of(tiling, source, size, ranges, strides[outermost])
 
 
-cdef void multiply_packed_box(const Job* job, Worker* worker, int64_t index, const Task* task, const char* window) noexcept nogil:
-    """On kernels/conv/packed.h. The block is part of one group, and a single panel if that has several slabs."""
+cdef void multiply_slabs(const Job* job, Worker* worker, const Task* task, PackedProduct* product, Stream* for_next_task) noexcept nogil:
+    """The block is part of one group, and a single panel if that has several slabs."""
     cdef Tiling* tiling = job.tiling
-    cdef const Finish* finish = job.operands.finish
     cdef const Tables* tables = &worker.tables
     cdef int64_t slab, slab_bytes = ceil_div(tiling.panels.bytes, tiling.slabs)
     cdef TapSpan spans[4]
-    cdef Stream stream
-    cdef PackedProduct product
-    product.window, product.panel, product.out, product.stream = window, shared_panels_of(job, task.block), task.out, &stream
-    product.panel_step, product.next_panel = tiling.panels.header, tiling.panels.layout[kChannel].outer
-    product.first_channel, product.channels = task.start[kGroup] * tiling.out_channels + task.start[kChannel], task.sizes[kChannel]
-    product.points, product.height = tables.points, tiling.panels.height
+    cdef Stream next_slab
     for slab in range(tiling.slabs):
         product.resume = slab > 0
         if slab + 1 < tiling.slabs:
+            next_slab = stream_of(tiling, product.panel + (slab + 1) * slab_bytes, slab_bytes, 1, 0)
+            product.stream = &next_slab
             product.epilogue = NULL
-            stream = stream_of(tiling, product.panel + (slab + 1) * slab_bytes, slab_bytes)
         else:
-            stream, product.epilogue = stream_for_next_task(job, index, slab_bytes), &bias_alone
-            if finish != NULL:
-                product.epilogue = &finish.epilogue
+            product.stream, product.epilogue = for_next_task, &bias_alone
+            if job.operands.finish != NULL:
+                product.epilogue = &job.operands.finish.epilogue
         first_class(tiling, task, spans)
         while True:
             list_class(job, worker, spans)
@@ -283,9 +282,31 @@ cdef void multiply_packed_box(const Job* job, Worker* worker, int64_t index, con
             while product.run_count and product.runs[product.run_count - 1].panel >= (slab + 1) * slab_bytes:
                 product.run_count -= 1
             if product.run_count or slab == 0 or product.epilogue != NULL:
-                igemm_kernels(job.kernels).multiply_packed(&product)
+                igemm_kernels(job.kernels).multiply_packed(product)
             if not next_class(tiling.window.axes, tiling.results, &task.box, spans):
                 break
+
+
+cdef void multiply_packed_box(const Job* job, Worker* worker, int64_t index, const Task* task, const char* window) noexcept nogil:
+    """On kernels/conv/packed.h. It prefetches the next task's first slab of weights, or its source if the weights are the same."""
+    cdef Tiling* tiling = job.tiling
+    cdef const Panels* panels = &tiling.panels
+    cdef int64_t blocks = tiling.group_blocks * tiling.out_blocks
+    cdef Stream stream = stream_of(tiling, window, 0, 1, 0)
+    cdef Task coming
+    cdef PackedProduct product
+    product.window, product.panel, product.out = window, shared_panels_of(job, task.block), task.out
+    product.first_channel = task.start[kGroup] * tiling.out_channels + task.start[kChannel]
+    product.panel_step, product.next_panel, product.height = panels.header, panels.layout[kChannel].outer, panels.height
+    product.points, product.channels, product.lead, product.next_out = worker.tables.points, task.sizes[kChannel], tiling.lead_points, 0
+    if index + 1 < tiling.boxes * blocks:
+        locate_task(job, index + 1, &coming)
+        product.next_out = coming.out - task.out
+        if blocks * tiling.slabs > 1:
+            stream = stream_of(tiling, shared_panels_of(job, coming.block), ceil_div(panels.bytes, tiling.slabs), 1, 0)
+        else:
+            stream = stream_of_source(tiling, &coming)
+    multiply_slabs(job, worker, task, &product, &stream)
 
 
 cdef void convolve_box(void* shared, int64_t index, int worker_index) noexcept nogil:

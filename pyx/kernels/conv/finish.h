@@ -20,18 +20,32 @@ struct Part {
 
     ALWAYS_INLINE LaneMask mask() const { return (1u << bytes / sizeof(T)) - 1; }
 
+    // Without masks, a part moves in pieces of fixed sizes: a call to memcpy would take longer than the tile's products.
     ALWAYS_INLINE V read(const char* from) const {
-        if constexpr (Whole) return load<V>(from);
-        else if constexpr (kMaskRegisters > 0) return load_masked<V>(from, mask());
-        V value = {};
-        __builtin_memcpy(&value, from, bytes);
-        return value;
+        if constexpr (Whole) {
+            return load<V>(from);
+        } else if constexpr (kMaskRegisters > 0) {
+            return load_masked<V>(from, mask());
+        } else {
+            V value = {};
+            UNROLLED_FOR (int lane = 0; lane < kLanes<T> - 1; ++lane) {
+                if (lane * int64_t(sizeof(T)) == bytes) break;
+                value[lane] = load<T>(from + lane * sizeof(T));
+            }
+            return value;
+        }
     }
 
     ALWAYS_INLINE void write(char* to, V value) const {
-        if constexpr (Whole) store(to, value);
-        else if constexpr (kMaskRegisters > 0) store_masked(to, mask(), value);
-        else __builtin_memcpy(to, &value, bytes);
+        if constexpr (Whole) {
+            store(to, value);
+        } else if constexpr (kMaskRegisters > 0) {
+            store_masked(to, mask(), value);
+        } else {
+            const char* from = reinterpret_cast<const char*>(&value);
+            UNROLLED_FOR (int piece = sizeof(V) / 2; piece >= int(sizeof(T)); piece /= 2)
+                if (bytes & piece) __builtin_memcpy(to, from, piece), to += piece, from += piece;
+        }
     }
 };
 

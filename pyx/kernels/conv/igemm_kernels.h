@@ -49,10 +49,11 @@ struct Product {
 
 constexpr int kMaxPackedWidth = 4, kMaxWidePackedPoints = 8;  // each point takes a register for its pointer
 
-// A range of memory to prefetch into L2, `rate` bytes for each step of a tile.
+// Ranges of memory to prefetch into L2, `rate` bytes for each step of a tile.
 struct Stream {
     const char *at, *end;
     int64_t rate;
+    int64_t later, size, stride;  // how many ranges follow this one, their bytes, and the distance between them
 };
 
 // A Product with kChannelLanes, for packed.h. The steps of a run are dense in the window, and `panel_step` is a panel's width.
@@ -65,6 +66,8 @@ struct PackedProduct {
     Stream* stream;
     int64_t point_count, run_count, panel_step, next_panel;
     int64_t first_channel, channels;  // among all the output's
+    int64_t lead;                     // a tile prefetches the outputs that come this many points later,
+    int64_t next_out;                 // and past the last point, those of a box that lies this far on
     int height;
     bool resume;
 };

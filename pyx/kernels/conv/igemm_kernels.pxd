@@ -40,7 +40,7 @@ cdef extern from "conv/igemm_kernels.h" namespace "convdrop" nogil:
     struct Stream:
         const char* at
         const char* end
-        int64_t rate
+        int64_t rate, later, size, stride
 
     struct PackedProduct:
         const char* window
@@ -50,7 +50,7 @@ cdef extern from "conv/igemm_kernels.h" namespace "convdrop" nogil:
         const Run* runs
         const Epilogue* epilogue
         Stream* stream
-        int64_t point_count, run_count, panel_step, next_panel, first_channel, channels
+        int64_t point_count, run_count, panel_step, next_panel, first_channel, channels, lead, next_out
         int height
         bint resume
 

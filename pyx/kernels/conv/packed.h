@@ -1,5 +1,6 @@
 // The micro-kernel of frozen layers with channels last. Its weights were packed long ago and are in no near cache, so each
-// step prefetches a little of what comes next. A tile leaves its sums in L1, where one loop finishes tiles of every shape.
+// step prefetches a little of what comes next. The commonest tiles are finished in registers. The others leave their sums in L1,
+// where one loop finishes tiles of every shape.
 //
 // Preconditions: see PackedProduct. Output channels are dense, and need not fill their last vector.
 #pragma once
@@ -12,6 +13,22 @@ namespace {
 
 template <class T>
 using TileSums = Vector<T>[kMaxTilePoints][kMaxPackedWidth];
+
+// A stream that has ended stays on its own address, since a line that is in L1 is the cheapest to prefetch.
+CONVDROP_INLINE void next_range(Stream& stream) {
+    if (stream.later) --stream.later, stream.end += stream.stride, stream.at = stream.end - stream.size;
+    else stream.rate = 0, stream.at = reinterpret_cast<const char*>(&stream), stream.end = stream.at + 1;
+}
+
+// Takes the line from the other cores now. A plain prefetch would leave that to the store, and all later stores would wait.
+CONVDROP_INLINE void prefetch_to_write(const char* base, int64_t offset) {
+    const char* line = reinterpret_cast<const char*>(uintptr_t(base) + offset);
+#if defined(__x86_64__)
+    asm("prefetchw %a0" : : "p"(line));  // GCC emits it only under a flag, but every processor with AVX2 accepts it
+#else
+    __builtin_prefetch(line, 1, 2);
+#endif
+}
 
 template <class T, int Points, int Width>
 struct PackedTile {
@@ -47,8 +64,7 @@ struct PackedTile {
     }
 
     ALWAYS_INLINE void accumulate(const PackedProduct& job, const char* panel, int64_t panel_step, Stream& stream) {
-        // A line that is in L1 is the cheapest to prefetch.
-        if (stream.at >= stream.end) stream.rate = 0, stream.at = reinterpret_cast<const char*>(&stream), stream.end = nullptr;
+        if (stream.at >= stream.end) next_range(stream);
         const int64_t rate = stream.rate * kUnroll;
         const char* ahead = stream.at;
         int64_t moved = 0;
@@ -100,12 +116,12 @@ struct PackedTile {
             const Epilogue* epilogue = job.epilogue;
             char* out = job.out + at;
             auto place = [&](int j, int p) ALWAYS_INLINE { return out + points[p].out + j * sizeof(V); };
-            auto prefetch = [&](int64_t distance) ALWAYS_INLINE {
+            auto each_line = [&](auto prefetch, int64_t distance) ALWAYS_INLINE {
                 UNROLLED_FOR (int p = 0; p < Points; ++p)
-                    UNROLLED_FOR (int line = 0; line < kRowBytes; line += 64) prefetch_line<2>(place(0, p), distance + line);
+                    UNROLLED_FOR (int line = 0; line < kRowBytes; line += 64) prefetch(place(0, p), distance + line);
             };
-            prefetch(next_out);
-            if (epilogue && epilogue->adds_residual) prefetch(next_out + epilogue->residual);
+            each_line(prefetch_to_write, next_out);
+            if (epilogue && epilogue->adds_residual) each_line(prefetch_line<2>, next_out + epilogue->residual);
             tile.clear();
             if (job.resume) {
                 UNROLLED_FOR (int p = 0; p < Points; ++p)
@@ -116,7 +132,8 @@ struct PackedTile {
             keep_as_is(points);
             if (epilogue) {
                 UNROLLED_FOR (int j = 0; j < Width; ++j)
-                    UNROLLED_FOR (int p = 0; p < Points; ++p) tile.sum[j][p] = with_bias(tile.sum[j][p], load<V>(panel + j * sizeof(V)));
+                    UNROLLED_FOR (int p = 0; p < Points; ++p)
+                        tile.sum[j][p] = with_bias(tile.sum[j][p], load<V>(panel + j * sizeof(V)));
                 apply_epilogue<T>(tile.sum, *epilogue, job.first_channel * sizeof(T) + at, place);
             }
             UNROLLED_FOR (int p = 0; p < Points; ++p) {
@@ -134,7 +151,8 @@ struct Unfinished {
     const Point* points;
     int64_t count, sums_pitch, bias_varies;
     int64_t first_channel, channel_bytes;
-    int64_t next_out;  // from each of these outputs to one that is worth prefetching
+    int64_t next_out;     // from each of these outputs to one that is worth prefetching
+    bool has_whole_sums;  // the last vector of each pixel may be read as a whole
 };
 
 template <class T, bool Normalizes, bool AddsResidual, int Kind>
@@ -149,10 +167,10 @@ struct Finisher {
         const Point *point = tile.points, *end = point + tile.count;
         do {
             char* to = out + point->out;
-            Vector<T> value = with_bias(part.read(sums), bias);
+            Vector<T> value = with_bias(tile.has_whole_sums ? load<Vector<T>>(sums) : part.read(sums), bias);
             if constexpr (Normalizes) value = stages.normalized(value);
             if constexpr (AddsResidual) value += part.read(to + residual), prefetch_line<2>(to + residual, next_out);
-            prefetch_line<2>(to, next_out);
+            prefetch_to_write(to, next_out);
             part.write(to, stages.template activated<Kind>(value));
         } while (sums += pitch, ++point != end);
     }
@@ -239,14 +257,16 @@ void multiply_packed_tiles(const PackedProduct& job, std::integer_sequence<int, 
     const int64_t whole_panels = channel_bytes / job.panel_step;
     TileSums<T> sums;
     Unfinished tile = {reinterpret_cast<const char*>(sums), reinterpret_cast<const char*>(kZeroBias)};
-    tile.sums_pitch = sizeof sums[0], tile.bias_varies = job.epilogue ? -1 : 0;
+    tile.sums_pitch = sizeof sums[0], tile.bias_varies = job.epilogue ? -1 : 0, tile.has_whole_sums = true;
     in_even_tiles(job.points, job.point_count, job.height, 1, [&](int64_t size, const Point* points, int64_t tiles) {
         auto loops = [&](int64_t bytes) { return kLoops[(bytes - 1) / kBytes * kMaxTilePoints + size - 1]; };
         const auto run_whole = whole_panels ? loops(job.panel_step).run_whole : nullptr;
         const int64_t done = run_whole ? whole_panels : 0;
         for (tile.count = size; tiles > 0; --tiles, points += size) {
-            const bool is_last = points + size == job.points + job.point_count;
-            tile.points = points, tile.next_out = is_last ? 0 : points[size].out - points->out;
+            const int64_t count = job.point_count, later = points - job.points + job.lead;
+            const int64_t later_out =
+                later < count ? job.points[later].out : job.next_out + job.points[smaller(later - count, count - 1)].out;
+            tile.points = points, tile.next_out = later_out - points->out;
             if (run_whole) run_whole(job, points, done * job.panel_step, tile.next_out);
             const char* panel = job.panel + done * job.next_panel;
             for (int64_t at = done * job.panel_step; at < channel_bytes; at += job.panel_step, panel += job.next_panel) {

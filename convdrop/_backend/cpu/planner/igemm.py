@@ -54,6 +54,7 @@ class ConvTiling(TypedDict):
     packed_bytes: int
     slabs: int
     most_streamed_bytes: int
+    lead_points: int
     shares_panels: bool
     skips: bool
     workers: int
@@ -379,6 +380,7 @@ class Igemm(MicroKernelStrategy):
             unit = ceil_div(problem.out_channels, panel_channels) * pitch
             out_block_bytes = block.out_channels // panel_channels * pitch
             group_block_bytes, packed_bytes = block.groups // tile.group_lanes * unit, self.units * unit
+        tile_steps = int(self.depth) * ceil_div(block.out_channels, tile.width * tile.out_lanes)
         tiling: ConvTiling = {
             "window": window,
             "panels": panels,
@@ -403,6 +405,7 @@ class Igemm(MicroKernelStrategy):
             "packed_bytes": packed_bytes,
             "slabs": ceil_div(problem.taps * problem.in_channels, panels["depth"]) if self.streams else 0,
             "most_streamed_bytes": self.tuning.window_bytes,
+            "lead_points": tile.height * ceil_div(self.tuning.output_lead_steps, tile_steps),
             "shares_panels": problem.is_packed or (boxes > 1 and blocks > 1),
             "skips": skips,
             "workers": min(workers, boxes * blocks),

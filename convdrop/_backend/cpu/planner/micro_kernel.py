@@ -75,28 +75,31 @@ class MicroKernelStrategy(Strategy):
     def tile_of(self, width: int, points: int) -> RegisterTile:
         return RegisterTile(self.lanes, self.tile_height(width, points), width, self.out_lanes, self.group_lanes)
 
+    def tile_cycles(self, height: float, width: int) -> float:
+        """Of one step. The operand that holds vectors streams from L2."""
+        tuning = self.tuning
+        if self.over_points:
+            loads, streamed = height * tuning.point_vector_loads + width, height
+        else:
+            loads = height + width
+            both_stream = self.lanes == Lanes.GROUPS and self.problem.in_channels > 1
+            streamed = tuning.group_streaming * loads if both_stream else width
+        step = max(height * width / tuning.fmas_per_cycle, loads / tuning.loads_per_cycle, tuning.fma_latency)
+        return step + loads / tuning.loads_per_stall + streamed / tuning.streamed_vectors_per_stall
+
+    def width_penalty(self, width: int) -> float:
+        return self.tuning.odd_width_penalty if self.lanes == Lanes.CHANNELS and width.bit_count() > 1 else 1
+
     def choose_width(self, points: int, widest: int | None = None) -> tuple[int, float]:
         """The best tile width, and the cycles of one step over all the points and columns of a unit."""
-        tuning, columns = self.tuning, self.columns
-        both_stream = self.lanes == Lanes.GROUPS and self.problem.in_channels > 1
-        odd_penalty = tuning.odd_width_penalty if self.lanes == Lanes.CHANNELS else 1
-        panel_cycles = [0.0]  # by width
+        columns, panel_cycles = self.columns, [0.0]  # by width
         best_width, best_cycles = 1, inf
         for width in range(1, min(columns, widest or columns, len(self.problem.machine.tile_heights)) + 1):
             tiles = ceil_div(points, self.tile_height(width, points))
-            height = points / tiles
-            # The operand that holds vectors streams from L2.
-            if self.over_points:
-                loads, streamed = height * tuning.point_vector_loads + width, height
-            else:
-                loads = height + width
-                streamed = tuning.group_streaming * loads if both_stream else width
-            step = max(height * width / tuning.fmas_per_cycle, loads / tuning.loads_per_cycle, tuning.fma_latency)
-            step = step + loads / tuning.loads_per_stall + streamed / tuning.streamed_vectors_per_stall
-            panel_cycles.append(tiles * step)
-            cycles = columns // width * panel_cycles[width] + panel_cycles[columns % width]
-            if width.bit_count() > 1:
-                cycles *= odd_penalty
+            panel_cycles.append(tiles * self.tile_cycles(points / tiles, width))
+            cycles = (columns // width * panel_cycles[width] + panel_cycles[columns % width]) * self.width_penalty(
+                width
+            )
             if cycles < best_cycles:
                 best_width, best_cycles = width, cycles
         return best_width, best_cycles

@@ -4,8 +4,12 @@ Such weights come from L3 or memory, so each block is prefetched during the one 
 that is cut into *slabs*, each of which a whole box passes through before the next.
 """
 
+from collections import Counter
+
 from convdrop._backend.cpu.planner.igemm import ChannelLanes
 from convdrop._backend.cpu.planner.layouts import Block
+from convdrop._backend.cpu.planner.micro_kernel import NO_SKIPS, Skips
+from convdrop._backend.cpu.planner.plans import KernelCall
 from convdrop._backend.cpu.planner.problem import Problem
 from convdrop._backend.cpu.planner.sizes import ceil_div, even_block, largest, round_up
 from convdrop._backend.cpu.planner.tuning import Lanes
@@ -41,11 +45,20 @@ class PackedChannelLanes(ChannelLanes):
         most = self.problem.machine.tile_heights[width - 1]
         return most if width == 1 else min(most, igemm.MAX_WIDE_PACKED_POINTS)
 
+    def step_cycles(self, width: int, points: int) -> float:
+        """Of all the columns of a unit. A narrower last panel has the tiles' height too."""
+        tiles = ceil_div(points, self.tile_height(width, points))
+        panels, rest = divmod(self.columns, width)
+        height = points / tiles
+        return tiles * (panels * self.tile_cycles(height, width) + (self.tile_cycles(height, rest) if rest else 0))
+
     def estimate_arithmetic(self) -> tuple[int, float]:
-        width, _ = self.choose_width(_TYPICAL_POINTS, igemm.MAX_PACKED_WIDTH)
-        _, step = self.choose_width(self.points, width)
+        def typical_cycles(width: int) -> float:
+            return self.step_cycles(width, _TYPICAL_POINTS) * self.width_penalty(width)
+
+        width = min(range(1, min(self.columns, igemm.MAX_PACKED_WIDTH) + 1), key=typical_cycles)
         stores = self.tuning.store_cycles * self.points * self.columns
-        return width, self.units * (step * self.depth * self.unskipped + stores)
+        return width, self.units * (self.step_cycles(width, self.points) * self.depth * self.unskipped + stores)
 
     def choose_depth(self, panel_row_bytes: int) -> int:
         reduction = self.problem.taps * self.problem.in_channels
@@ -77,3 +90,31 @@ class PackedChannelLanes(ChannelLanes):
         box = self.box_of(ceil_div(problem.positions, boxes))
         most = min(most, ceil_div(problem.out_channels, ceil_div(tasks, problem.count_boxes(box) * problem.groups)))
         return Block(box, 1, problem.in_channels, even_block(problem.out_channels, most, panel))
+
+    def cycles_with(self, skips: Skips, block: Block) -> float:
+        """Of a unit. Skipping saves taps and perhaps the window, but a class of few points waits for its FMAs."""
+        problem, tuning = self.problem, self.tuning
+        classes, taps_used = Counter({1: 1}), Counter({1: 1})  # by their points
+        for axis, side, skip in zip(problem.axes, block.box, skips, strict=True):
+            outer, outer_taps, classes, taps_used = classes, taps_used, Counter(), Counter()
+            for (steps, taps), count in axis.spans(side, skip).items():
+                for points in outer:
+                    classes[points * steps] += outer[points] * count
+                    taps_used[points * steps] += outer_taps[points] * count * taps
+        cycles = problem.in_channels * sum([self.step_cycles(self.width, n) * taps for n, taps in taps_used.items()])
+        cycles += classes.total() * ceil_div(problem.out_channels, block.out_channels) * tuning.class_cycles
+        if not self.reads_in_place or self.reads_padding(skips):
+            entries = problem.count_boxes(block.box) * problem.window_entries(block.box)
+            cycles += entries * problem.in_channels * problem.itemsize * tuning.copy_byte_cycles
+        return cycles
+
+    def plan(self) -> tuple[KernelCall, ...]:
+        problem = self.problem
+        if any(self.skips) and all(axis.phases == 1 for axis in problem.axes):
+            # The outer axes have the largest classes, so they are the last to give up skipping.
+            block = self.choose_block(self.count_workers())
+            fewer = [(*self.skips[:at], *NO_SKIPS[at:]) for at, skip in enumerate(self.skips) if skip]
+            self.skips = min([self.skips, *fewer], key=lambda skips: self.cycles_with(skips, block))
+            self.reads_in_place = self.reads_in_place and not self.reads_padding(self.skips)
+            self.unskipped = self.unskipped_share(self.skips)
+        return super().plan()

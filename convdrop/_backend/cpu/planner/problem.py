@@ -4,7 +4,9 @@ Each primitive has an *output*, which is the activation with one element for eac
 the activation that the taps read. The weight gradient reads both: its "output" is the gradient of the forward one.
 """
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from math import gcd
 from typing import NamedTuple
 
@@ -105,11 +107,29 @@ class Axis:
         """Whether the taps of the first step and of the last reach past the padding."""
         return self.highest_offset >= 0 and (self.size - 1) * self.stride + self.lowest_offset < self.source_size
 
-    def classes(self) -> int:
-        """About how many ranges of steps there are that use different taps."""
+    def _class_starts(self) -> list[int]:
+        """The steps at which some tap enters the source or leaves it, after step 0."""
         offsets = [self.offset(tap) for tap in range(self.taps)]
         edges = {ceil_div(edge - offset, self.stride) for offset in offsets for edge in (0, self.source_size)}
-        return 1 + sum([0 < edge < self.steps for edge in edges])
+        return [0, *sorted([edge for edge in edges if 0 < edge < self.steps])]
+
+    def classes(self) -> int:
+        """About how many ranges of steps there are that use different taps."""
+        return len(self._class_starts())
+
+    def spans(self, side: int, skips: bool) -> Counter[tuple[int, int]]:
+        """The ranges that boxes and classes cut an axis of one phase into, by their steps and the taps that they use."""
+        starts, found = self._class_starts() if skips else [0], Counter[tuple[int, int]]()
+        for first, end in pairwise([*starts, self.steps]):
+            taps = self.taps
+            if skips:
+                taps = sum([0 <= first * self.stride + self.offset(tap) < self.source_size for tap in range(taps)])
+            head = min(end - first, -first % side)
+            whole, tail = divmod(end - first - head, side)
+            for steps, count in (head, 1), (side, whole), (tail, 1):
+                if steps and count:
+                    found[steps, taps] += count
+        return found
 
     def strips(self, length: int, deinterleave: bool) -> tuple[int, int, int]:
         """How a window holds the source of `length` positions: its strips, their entries, and the entries' spacing.

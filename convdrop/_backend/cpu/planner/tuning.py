@@ -117,6 +117,8 @@ class Tuning:
     # Weights that are packed ahead of time.
     packed_discount: float = 0.85  # kernels/conv/packed.h prefetches the weights and finishes each tile in L1
     packed_task_cycles: int = 40_000
+    class_cycles: int = 200  # to list a class's points and runs, and to start the kernel on it
+    output_lead_steps: int = 128  # outputs and residuals are prefetched at least this many steps of a tile ahead
 
     # The weight gradient on the micro-kernel.
     sums_store_cycles: int = 6  # for each vector of sums
