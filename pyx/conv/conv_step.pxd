@@ -16,4 +16,4 @@ cdef struct Operands:
 cdef class Runner:
     cdef readonly int64_t scratch_bytes, packed_bytes
     cdef bint run(self, const Operands* operands, char* scratch) noexcept nogil
-    cdef void pack(self, const Operands* operands, char* packed) noexcept nogil
+    cdef void pack_weights(self, const Operands* operands, char* packed) noexcept nogil

@@ -22,20 +22,20 @@ cdef class Runner:
         """False if it skips padded taps and has met an Inf or a NaN, whose product with them is NaN. The output is then wrong."""
         return False
 
-    cdef void pack(self, const Operands* operands, char* packed) noexcept nogil:
+    cdef void pack_weights(self, const Operands* operands, char* packed) noexcept nogil:
         """Puts the weights and the bias into `packed_bytes` of zeros."""
 
     def pack_into(self, size_t packed, size_t weight, size_t bias, int64_t bias_stride):
         cdef Operands operands = Operands(NULL, NULL, <const char*>weight, bias_at(bias), bias_stride, False, NULL)
         with nogil:
             memset(<char*>packed, 0, self.packed_bytes)
-            self.pack(&operands, <char*>packed)
+            self.pack_weights(&operands, <char*>packed)
 
     def unpack_from(self, size_t packed, size_t weight):
         """Undoes `pack_into` for the weights. A runner whose weights are always small leaves them as they are."""
 
 
-cdef struct Call:
+cdef struct BoundCall:
     PyObject* runner
     int64_t out_offset, bias_stride
     bint swaps_operands
@@ -47,7 +47,7 @@ cdef class ConvStep(Step):
     Where a runner gives up, `fallback()` gives a step with the same operands that skips nothing.
     """
 
-    cdef Call calls[kMostCalls]
+    cdef BoundCall calls[kMostCalls]
     cdef int count, operands, first_array
     cdef bint is_packed, finishes
     cdef readonly tuple runners
@@ -61,7 +61,7 @@ cdef class ConvStep(Step):
         self.runners = tuple([call.runner(call) for call in calls])
         for runner, call in zip(self.runners, calls):
             stride = 0 if call.broadcasts_bias else bias_stride or 0
-            self.calls[self.count] = Call(<PyObject*>runner, call.out_offset, stride, call.swaps_operands)
+            self.calls[self.count] = BoundCall(<PyObject*>runner, call.out_offset, stride, call.swaps_operands)
             self.count, self.scratch_bytes = self.count + 1, max(self.scratch_bytes, runner.scratch_bytes)
         self.is_packed, self.finisher, self.finishes, self.fallback = is_packed, finisher, finisher is not None, fallback
         self.first_array = 3 if bias_stride is None else 4
@@ -70,7 +70,7 @@ cdef class ConvStep(Step):
     cdef int run(self, char** operands, char* scratch) except -1 nogil:
         cdef Operands given
         cdef Finish finish
-        cdef const Call* call
+        cdef const BoundCall* call
         cdef int index
         given.bias, given.is_packed = bias_at(<size_t>operands[3] if self.first_array == 4 else 0), self.is_packed
         given.finish = NULL

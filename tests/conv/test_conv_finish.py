@@ -173,15 +173,18 @@ def packed_for(layer, w, bias=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("channels", "outs", "kernel", "groups"), [(64, 200, 3, 1), (300, 1000, 1, 1), (16, 24, 3, 3), (1, 1, 7, 48)]
+    ("channels", "out_channels", "kernel", "groups"),
+    [(64, 200, 3, 1), (300, 1000, 1, 1), (16, 24, 3, 3), (1, 1, 7, 48)],
 )
-def test_shapes_and_thread_counts_share_packed_bytes(isa, channels, outs, kernel, groups):
+def test_shapes_and_thread_counts_share_packed_bytes(isa, channels, out_channels, kernel, groups):
     rng, found = np.random.default_rng(0), {}
-    w = rng.standard_normal((groups * outs, channels, kernel, kernel)).astype(np.float32)
+    w = rng.standard_normal((groups * out_channels, channels, kernel, kernel)).astype(np.float32)
     bias = rng.standard_normal(len(w)).astype(np.float32)
     for batch, side, threads in (1, 7, 1), (1, 14, 2), (3, 9, 7), (2, 40, 2):
         cd.set_num_threads(threads)
-        packed = packed_for(Layer.of(batch, channels, outs, (side, side), kernel, 1, kernel // 2, 1, groups), w, bias)
+        packed = packed_for(
+            Layer.of(batch, channels, out_channels, (side, side), kernel, 1, kernel // 2, 1, groups), w, bias
+        )
         memory = guarded(packed.size, at_end=False)
         memory[...] = side
         packed.pack(memory.ctypes.data)

@@ -23,7 +23,7 @@ COLUMNS = {
     "eager": (("forward", False), ("input_grad", False), ("weight_grad", False)),
     "packed": (("forward", True),),
 }
-# Bytes in a vector of float32, the tallest register tile of each width, mask registers, and the longest short reduction.
+# The fields of the planner's Machine that describe the registers.
 INSTRUCTION_SETS = {
     "avx512": (64, (10, 10, 9, 6, 5, 4), 7, 12),
     "avx2": (32, (10, 6, 4, 3, 2, 2), 0, 0),

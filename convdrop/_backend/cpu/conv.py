@@ -1,6 +1,7 @@
 """The CPU's three convolution primitives, and the first two with their weights packed ahead of time.
 
-A `finish` is a chain whose Value(0) is the biased convolution. Its arrays broadcast to the output, and lie apart from it.
+A `finish` is a chain whose Value(0) is the biased convolution. Its arrays broadcast to the output, and do not
+overlap it.
 """
 
 import sys
@@ -54,7 +55,7 @@ def _prepare(
     finish: Chain,
     may_skip: bool = True,
 ) -> Step:
-    """`x`, `w` and `y` are shaped like the forward pass's input, weight and output. The bias's stride counts elements."""
+    """`x`, `w` and `y` are shaped like the forward pass's input, weight and output. `bias_stride` is in elements."""
     finish = finish and layouts_of(finish)
     key: Any = cache.key_of(
         (which, geometry, x.strides, w.strides, y.strides, x.dtype, bias_stride, finish and key_of(finish), may_skip)

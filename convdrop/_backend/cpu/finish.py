@@ -17,14 +17,14 @@ from convdrop._native import finish as native
 _LEAST_EPILOGUE_CHANNELS = 8
 
 
-class PerChannel(NamedTuple):
+class ChannelOperand(NamedTuple):
     place: int  # among the chain's arrays
 
 
 class Epilogue(NamedTuple):
     links: int = 0  # that it stands for
     arrays: int = 0  # in those links
-    affine: tuple[PerChannel | float, ...] = ()  # the mean, scale and shift
+    affine: tuple[ChannelOperand | float, ...] = ()  # the mean, scale and shift
     residual: int | None = None  # its place among the arrays
     activation: str | None = None
     limits: tuple[float, ...] = ()
@@ -33,9 +33,8 @@ class Epilogue(NamedTuple):
 class FinishPlan(NamedTuple):
     epilogue: Epilogue
     rest: Chain  # in which Value(0) is the epilogue's result
-    strides: list[
-        int
-    ]  # in bytes, along four axes of positions and the channels: the output's, then each array's of `rest`
+    # In bytes, along four axes of positions and the channels: the output's, then each array's of `rest`.
+    strides: list[int]
     order: list[int]  # of those five axes, from the output's innermost
 
 
@@ -113,7 +112,7 @@ def _with_link(epilogue: Epilogue, name: str, operands: Sequence[Any], out: Oper
     if epilogue.links or Value in map(type, others) or any(each != per_channel for each in strides):
         return None
     places = iter(range(first, longer.arrays))
-    given = [PerChannel(next(places)) if _is_array(each) else each for each in others]
+    given = [ChannelOperand(next(places)) if _is_array(each) else each for each in others]
     # Subtracting +0, multiplying by 1 and adding -0 each leave any value as it is.
     forms = {"normalize": given, "mul": [0.0, *given, -0.0], "add": [0.0, 1.0, *given], "sub": [*given, 1.0, -0.0]}
     return longer._replace(affine=tuple(forms[name])) if name in forms else None

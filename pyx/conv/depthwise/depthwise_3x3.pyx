@@ -1,4 +1,4 @@
-"""3x3 depthwise convolution and its input gradient, on memory that is dense along rows or channels. See kernels/conv/depthwise_3x3.h."""
+"""3x3 depthwise convolution and its input gradient, with dense rows or dense channels. See kernels/conv/depthwise_3x3.h."""
 
 from libc.stdint cimport int64_t
 from libc.string cimport memset
@@ -64,7 +64,9 @@ cdef class Runner(conv_step.Runner):
         plane.stride, plane.transposed = width.stride * width.phases, width.transposed
 
         job.kernels, job.rows, job.width = kernels_for(problem.itemsize), height.size, width.size
-        job.kernel = depthwise_kernels(job.kernels).depthwise_3x3_narrow if tiling.narrow else depthwise_kernels(job.kernels).depthwise_3x3
+        job.kernel = depthwise_kernels(job.kernels).depthwise_3x3
+        if tiling.narrow:
+            job.kernel = depthwise_kernels(job.kernels).depthwise_3x3_narrow
         job.planes_per_sample = 1 if plane.channels else problem.groups
         job.planes = batch.size * job.planes_per_sample
         job.source_sample, job.out_sample, _ = batch.strides
@@ -75,7 +77,7 @@ cdef class Runner(conv_step.Runner):
         self.workers, self.scratch_bytes = call.scratch.workers, call.scratch.total
         self.packed_bytes = 10 * whole_lines(plane.channels * problem.itemsize)
 
-    cdef void pack(self, const Operands* operands, char* packed) noexcept nogil:
+    cdef void pack_weights(self, const Operands* operands, char* packed) noexcept nogil:
         """With channels last, each tap and then the bias becomes a dense row of channels."""
         cdef const Plane* plane = &self.job.plane
         cdef int64_t size = self.job.kernels.itemsize, row = self.packed_bytes // 10
@@ -99,7 +101,7 @@ cdef class Runner(conv_step.Runner):
         if plane.channels:
             if not operands.is_packed:
                 plane.weight = plane.spare + self.workers * job.row_bytes
-                self.pack(operands, <char*>plane.weight)
+                self.pack_weights(operands, <char*>plane.weight)
             plane.bias, plane.weight_row, plane.weight_column = plane.weight + 9 * row, 3 * row, row
             if job.finish != NULL and not plane.transposed and not job.finish.epilogue.adds_residual:
                 plane.epilogue = &job.finish.epilogue

@@ -69,7 +69,7 @@ cdef class Runner(conv_step.Runner):
         self.workers, self.scratch_bytes = call.scratch.workers, call.scratch.total
         self.packed_bytes = call.tiling.packed_bytes
 
-    cdef void pack(self, const Operands* operands, char* packed) noexcept nogil:
+    cdef void pack_weights(self, const Operands* operands, char* packed) noexcept nogil:
         """Each vector of channels gets its bias, then a vector for each step of the chain. The last may overlap the one before."""
         cdef const Kernels* kernels = self.job.kernels
         cdef const NhwcRow* row = &self.job.row
@@ -94,7 +94,7 @@ cdef class Runner(conv_step.Runner):
         cdef Job job = self.job
         job.row.out, job.row.source, job.row.factors, job.finish = operands.out, operands.source, operands.weight, operands.finish
         if not operands.is_packed:
-            self.pack(operands, scratch)
+            self.pack_weights(operands, scratch)
             if not copy_kernels(job.kernels).all_finite(scratch, self.packed_bytes):
                 return False
             job.row.factors = scratch

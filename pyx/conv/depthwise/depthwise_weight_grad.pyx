@@ -1,4 +1,7 @@
-"""The weight gradients that have kernels of their own, within one chunk. See kernels/conv/depthwise_nchw_weight_grad.h and kernels/conv/depthwise_nhwc_weight_grad.h."""
+"""The weight gradients that have kernels of their own, within one chunk.
+
+See kernels/conv/depthwise_nchw_weight_grad.h and kernels/conv/depthwise_nhwc_weight_grad.h.
+"""
 
 from libc.stdint cimport int64_t
 from libc.string cimport memset

@@ -58,7 +58,8 @@ cdef void convolve_band(const Job* job, Band band, char* scratch) noexcept nogil
     cdef char* out = band.out + lowest(band.first_row, band.end_row, job.out.row)
     if job.source.bytes:
         move_rows(job.kernels, &job.source, scratch, source, end - first, True)
-        # A stage is as large as its rows, so prefetching at a fixed distance from it covers the next ones.
+        # The kernel prefetches at a fixed distance from what it reads. The stage is as large as the source rows, so one
+        # distance maps it onto the next band's.
         band.source, band.next_source = scratch - lowest(first, end, band.source_row), band.next_source + (source - scratch)
     scratch += job.source.bytes
     if job.out.bytes:

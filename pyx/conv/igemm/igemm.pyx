@@ -11,10 +11,10 @@ from convdrop._native cimport conv_step
 from convdrop._native.conv_step cimport Operands
 from convdrop._native.copy_kernels cimport copy_kernels
 from convdrop._native.epilogue cimport Epilogue
-from convdrop._native.finish cimport Finish, finish_box
+from convdrop._native.finish cimport finish_box
 from convdrop._native.igemm_kernels cimport (
-    PackedProduct, Point, Run, Stream, igemm_kernels, kChannelLanes, kGroupLanes, kMaskedLanes, kMaxPackedWidth, kMaxWidePackedPoints,
-    kPointLanes,
+    PackedProduct, Point, PrefetchStream, Run, igemm_kernels, kChannelLanes, kGroupLanes, kMaskedLanes, kMaxPackedWidth,
+    kMaxWidePackedPoints, kPointLanes,
 )
 from convdrop._native.kernels cimport Kernels, LaneMask, ceil_div
 from convdrop._native.memory cimport whole_lines
@@ -71,7 +71,7 @@ cdef struct Job:
     int64_t worker_bytes
 
 
-cdef struct Task:
+cdef struct BoxTask:
     int64_t box_index, block, group_block
     OutputBox box
     int64_t start[kAxes]
@@ -123,7 +123,7 @@ cdef inline int64_t locate_block(Tiling* tiling, int64_t block, const int64_t* s
     return group * strides[kGroup] + out * strides[kChannel]
 
 
-cdef void pack_weights(const Job* job, int64_t block, char* packed, bint clear) noexcept nogil:
+cdef void pack_block(const Job* job, int64_t block, char* packed, bint clear) noexcept nogil:
     cdef Tiling* tiling = job.tiling
     cdef const Panels* panels = &tiling.panels
     cdef int64_t sizes[kAxes]
@@ -141,7 +141,7 @@ cdef void pack_weights(const Job* job, int64_t block, char* packed, bint clear) 
 
 
 cdef void pack_and_check(const Job* job, Worker* worker, int64_t block, char* packed) noexcept nogil:
-    pack_weights(job, block, packed, worker.packed_block < 0 or job.tiling.shares_panels)
+    pack_block(job, block, packed, worker.packed_block < 0 or job.tiling.shares_panels)
     if job.tiling.skips and not copy_kernels(job.kernels).all_finite(packed, job.tiling.panels.bytes):
         worker.met_nonfinite = True
 
@@ -152,11 +152,12 @@ cdef inline Worker* worker_of(const Job* job, int index) noexcept nogil:
 
 cdef inline char* shared_panels_of(const Job* job, int64_t block) noexcept nogil:
     cdef const Tiling* tiling = job.tiling
-    return job.shared_panels + block // tiling.out_blocks * tiling.group_block_bytes + block % tiling.out_blocks * tiling.out_block_bytes
+    cdef int64_t group_block = block // tiling.out_blocks, out_block = block % tiling.out_blocks
+    return job.shared_panels + group_block * tiling.group_block_bytes + out_block * tiling.out_block_bytes
 
 
 cdef void pack_block_ahead_of_time(void* shared, int64_t block, int index) noexcept nogil:
-    pack_weights(<Job*>shared, block, shared_panels_of(<Job*>shared, block), False)
+    pack_block(<Job*>shared, block, shared_panels_of(<Job*>shared, block), False)
 
 
 cdef void unpack_block(void* shared, int64_t block, int index) noexcept nogil:
@@ -176,7 +177,7 @@ cdef void pack_shared_block(void* shared, int64_t block, int index) noexcept nog
     pack_and_check(job, worker_of(job, index), block, shared_panels_of(job, block))
 
 
-cdef void locate_task(const Job* job, int64_t index, Task* task) noexcept nogil:
+cdef void locate_task(const Job* job, int64_t index, BoxTask* task) noexcept nogil:
     cdef Tiling* tiling = job.tiling
     cdef int64_t blocks = tiling.group_blocks * tiling.out_blocks
     cdef int level
@@ -191,10 +192,10 @@ cdef void locate_task(const Job* job, int64_t index, Task* task) noexcept nogil:
     task.start[kGroup], task.start[kChannel] = task.group_block * tiling.group_block, task.block % tiling.out_blocks * tiling.out_block
 
 
-cdef void list_next_task(const Job* job, Worker* worker, int64_t index, const Task* task) noexcept nogil:
+cdef void list_next_task(const Job* job, Worker* worker, int64_t index, const BoxTask* task) noexcept nogil:
     """Lists what this worker will probably read and write after the arithmetic of this task."""
     cdef Tiling* tiling = job.tiling
-    cdef Task coming
+    cdef BoxTask coming
     cdef int64_t sizes[kAxes]
     cdef const char* source
     clear_prefetches(&worker.tables.ahead)
@@ -210,7 +211,7 @@ cdef void list_next_task(const Job* job, Worker* worker, int64_t index, const Ta
     list_prefetches(&worker.tables.ahead, tiling.max_pieces, task.out, tiling.out_strides, task.sizes, tiling.steps)
 
 
-cdef inline void first_class(Tiling* tiling, const Task* task, TapSpan* spans) noexcept nogil:
+cdef inline void first_class(Tiling* tiling, const BoxTask* task, TapSpan* spans) noexcept nogil:
     cdef int level
     for level in range(4):
         spans[level].phase = spans[level].step = 0
@@ -226,26 +227,30 @@ cdef inline void list_class(const Job* job, Worker* worker, const TapSpan* spans
         list_runs(job.tiling, spans, &worker.tables, 1, 0, job.tiling.panels.header)
 
 
-cdef void multiply_box(const Job* job, Worker* worker, const Task* task, const char* window, const char* panels) noexcept nogil:
+cdef void multiply_box(const Job* job, Worker* worker, const BoxTask* task, const char* window, const char* panels) noexcept nogil:
     cdef Tiling* tiling = job.tiling
     cdef char* out = worker.staging if tiling.staging_bytes else task.out
     cdef TapSpan spans[4]
     first_class(tiling, task, spans)
     while True:
         list_class(job, worker, spans)
-        multiply_panels(job.kernels, &tiling.panels, &worker.tables, window, panels, out, task.sizes[kGroup], task.sizes[kChannel], False)
+        multiply_panels(
+            job.kernels, &tiling.panels, &worker.tables, window, panels, out, task.sizes[kGroup], task.sizes[kChannel], False
+        )
         if not next_class(tiling.window.axes, tiling.results, &task.box, spans):
             break
     if tiling.staging_bytes:
         unpack(job.kernels, worker.staging, tiling.results, task.out, tiling.out_strides, task.sizes)
 
 
-cdef inline Stream stream_of(const Tiling* tiling, const char* start, int64_t size, int64_t ranges, int64_t stride) noexcept nogil:
+cdef inline PrefetchStream stream_of(
+    const Tiling* tiling, const char* start, int64_t size, int64_t ranges, int64_t stride
+) noexcept nogil:
     """Paced to end before the slab does, but at no more than a cache line for each step."""
-    return Stream(start, start + size, min(64, ceil_div(ranges * size * tiling.slabs, tiling.steps)), ranges - 1, size, stride)
+    return PrefetchStream(start, start + size, min(64, ceil_div(ranges * size * tiling.slabs, tiling.steps)), ranges - 1, size, stride)
 
 
-cdef Stream stream_of_source(Tiling* tiling, const Task* task) noexcept nogil:
+cdef PrefetchStream stream_of_source(Tiling* tiling, const BoxTask* task) noexcept nogil:
     """One range for each index of its outermost axis, or one in all if they touch. None if the ranges are mostly gaps."""
     cdef int64_t sizes[kAxes]
     cdef const int64_t* strides = tiling.window.source_strides
@@ -267,13 +272,15 @@ cdef Stream stream_of_source(Tiling* tiling, const Task* task) noexcept nogil:
     return stream_of(tiling, source, size, ranges, strides[outermost])
 
 
-cdef void multiply_slabs(const Job* job, Worker* worker, const Task* task, PackedProduct* product, Stream* for_next_task) noexcept nogil:
+cdef void multiply_slabs(
+    const Job* job, Worker* worker, const BoxTask* task, PackedProduct* product, PrefetchStream* for_next_task
+) noexcept nogil:
     """The block is part of one group, and a single panel if that has several slabs."""
     cdef Tiling* tiling = job.tiling
     cdef const Tables* tables = &worker.tables
     cdef int64_t slab, slab_bytes = ceil_div(tiling.panels.bytes, tiling.slabs)
     cdef TapSpan spans[4]
-    cdef Stream next_slab
+    cdef PrefetchStream next_slab
     for slab in range(tiling.slabs):
         product.resume = slab > 0
         if slab + 1 < tiling.slabs:
@@ -299,13 +306,13 @@ cdef void multiply_slabs(const Job* job, Worker* worker, const Task* task, Packe
                 break
 
 
-cdef void multiply_packed_box(const Job* job, Worker* worker, int64_t index, const Task* task, const char* window) noexcept nogil:
+cdef void multiply_packed_box(const Job* job, Worker* worker, int64_t index, const BoxTask* task, const char* window) noexcept nogil:
     """On kernels/conv/packed.h. It prefetches the next task's first slab of weights, or its source if the weights are the same."""
     cdef Tiling* tiling = job.tiling
     cdef const Panels* panels = &tiling.panels
     cdef int64_t blocks = tiling.group_blocks * tiling.out_blocks
-    cdef Stream stream = stream_of(tiling, window, 0, 1, 0)
-    cdef Task coming
+    cdef PrefetchStream stream = stream_of(tiling, window, 0, 1, 0)
+    cdef BoxTask coming
     cdef PackedProduct product
     product.window, product.panel, product.out = window, shared_panels_of(job, task.block), task.out
     product.first_channel = task.start[kGroup] * tiling.out_channels + task.start[kChannel]
@@ -325,7 +332,7 @@ cdef void convolve_box(void* shared, int64_t index, int worker_index) noexcept n
     cdef Job* job = <Job*>shared
     cdef Tiling* tiling = job.tiling
     cdef Worker* worker = worker_of(job, worker_index)
-    cdef Task task
+    cdef BoxTask task
     locate_task(job, index, &task)
     cdef const char* window = fill_window(
         job.kernels, &tiling.window, &worker.filling, worker.window, task.source,
@@ -359,7 +366,7 @@ cdef class Runner(conv_step.Runner):
         self.shared_bytes, self.worker_bytes, self.scratch_bytes = call.scratch.shared, call.scratch.per_worker, call.scratch.total
         self.packed_bytes = self.tiling.packed_bytes
 
-    cdef void pack(self, const Operands* operands, char* packed) noexcept nogil:
+    cdef void pack_weights(self, const Operands* operands, char* packed) noexcept nogil:
         cdef Job job = Job(self.kernels, &self.tiling, operands, packed, NULL, 0)
         run_tasks(pack_block_ahead_of_time, &job, self.tiling.group_blocks * self.tiling.out_blocks, self.tiling.workers)
 

@@ -65,7 +65,7 @@ cdef struct Job:
     Tree* trees
 
 
-cdef struct Block:
+cdef struct SumsBlock:
     int64_t index
     const char* source
     const char* gradient
@@ -79,7 +79,7 @@ cdef struct Taps:
     int64_t end[4]
 
 
-cdef void locate_block(const Job* job, int64_t index, Block* block) noexcept nogil:
+cdef void locate_block(const Job* job, int64_t index, SumsBlock* block) noexcept nogil:
     cdef Tiling* tiling = job.tiling
     cdef int64_t out = index % tiling.out_blocks * tiling.out_block
     cdef int64_t channel = index // tiling.out_blocks % tiling.channel_blocks * tiling.channel_block
@@ -127,7 +127,9 @@ cdef void list_points(const Job* job, const Taps* taps, int64_t channels, Tables
                     add_points(tables, window, channel_bytes, out, results[3].outer, channels)
 
 
-cdef void list_runs(Tiling* tiling, const OutputBox* box, const Taps* taps, int64_t first, int64_t count, Tables* tables) noexcept nogil:
+cdef void list_runs(
+    Tiling* tiling, const OutputBox* box, const Taps* taps, int64_t first, int64_t count, Tables* tables
+) noexcept nogil:
     """The reduction over `count` positions of the box from `first`, less those that these taps read as padding."""
     cdef const Axis* axes = tiling.window.axes
     cdef const Blocked* layout = tiling.panels.layout
@@ -170,7 +172,7 @@ cdef bint next_class(const Axis* axes, Taps* taps) noexcept nogil:
     return False
 
 
-cdef const char* locate_gradient(const Panels* panels, const Block* block, const OutputBox* box, int64_t* sizes) noexcept nogil:
+cdef const char* locate_gradient(const Panels* panels, const SumsBlock* block, const OutputBox* box, int64_t* sizes) noexcept nogil:
     cdef const char* gradient = block.gradient
     cdef int level
     sizes[kGroup], sizes[kChannel] = block.sizes[kGroup], block.sizes[kChannel]
@@ -180,7 +182,7 @@ cdef const char* locate_gradient(const Panels* panels, const Block* block, const
     return gradient
 
 
-cdef const char* pack_gradient(const Job* job, Worker* worker, const Block* block, const OutputBox* box) noexcept nogil:
+cdef const char* pack_gradient(const Job* job, Worker* worker, const SumsBlock* block, const OutputBox* box) noexcept nogil:
     cdef const Panels* panels = &job.tiling.panels
     cdef int64_t sizes[kAxes]
     cdef const char* gradient = locate_gradient(panels, block, box, sizes)
@@ -191,7 +193,7 @@ cdef const char* pack_gradient(const Job* job, Worker* worker, const Block* bloc
     return worker.panels
 
 
-cdef void list_next_box(Tiling* tiling, Worker* worker, const Block* block, int64_t index) noexcept nogil:
+cdef void list_next_box(Tiling* tiling, Worker* worker, const SumsBlock* block, int64_t index) noexcept nogil:
     cdef int64_t sizes[kAxes]
     cdef OutputBox box
     locate_box(&tiling.window, index, &box)
@@ -205,7 +207,7 @@ cdef inline Worker* worker_of(const Job* job, int index) noexcept nogil:
     return <Worker*>(job.worker_scratch + index * job.worker_bytes)
 
 
-cdef bint first_channels_are_finite(const Job* job, const Block* block, const char* sums) noexcept nogil:
+cdef bint first_channels_are_finite(const Job* job, const SumsBlock* block, const char* sums) noexcept nogil:
     """Whether the output's gradient is finite, by the sums of one input channel.
 
     An Inf or a NaN would have reached them: a plan only skips padding if each element of that gradient meets some tap.
@@ -223,7 +225,7 @@ cdef void write_block(void* shared, int64_t index, int worker) noexcept nogil:
     cdef Job* job = <Job*>shared
     cdef Tiling* tiling = job.tiling
     cdef Tree* trees = &job.trees[index * tiling.parts if tiling.parts > 1 else worker]
-    cdef Block block
+    cdef SumsBlock block
     locate_block(job, index, &block)
     cdef const char* sums = merge_trees(trees, tiling.parts)
     if tiling.skips and not first_channels_are_finite(job, &block, sums):
@@ -239,7 +241,7 @@ cdef inline int64_t part_start(Tiling* tiling, int64_t part) noexcept nogil:
 
 
 cdef void multiply_classes(
-    const Job* job, Worker* worker, const Block* block, const OutputBox* box, const char* window, const char* panels,
+    const Job* job, Worker* worker, const SumsBlock* block, const OutputBox* box, const char* window, const char* panels,
     char* sums, int64_t first, int64_t count, bint resume,
 ) noexcept nogil:
     """`count` positions of a box from `first`, all in one chunk."""
@@ -262,11 +264,12 @@ cdef void multiply_classes(
 
 cdef DepthwiseSums depthwise_job(const Kernels* kernels, Tiling* tiling) noexcept nogil:
     cdef DepthwiseSums job
-    job.kernels, job.depthwise, job.window, job.gradient_strides = kernels, &tiling.depthwise, &tiling.window, tiling.panels.source_strides
+    job.kernels, job.depthwise, job.window = kernels, &tiling.depthwise, &tiling.window
+    job.gradient_strides = tiling.panels.source_strides
     return job
 
 
-cdef void sum_boxes(const Job* job, Worker* worker, const Block* block, Tree* tree, int64_t position, int64_t end) noexcept nogil:
+cdef void sum_boxes(const Job* job, Worker* worker, const SumsBlock* block, Tree* tree, int64_t position, int64_t end) noexcept nogil:
     cdef Tiling* tiling = job.tiling
     cdef Window* shape = &tiling.window
     cdef int64_t box_index, box_end, first, count
@@ -312,7 +315,7 @@ cdef void sum_part(void* shared, int64_t task, int index) noexcept nogil:
     cdef int64_t owner = task % blocks * tiling.parts + part if tiling.parts > 1 else index
     cdef int64_t start = part_start(tiling, part), end = part_start(tiling, part + 1)
     cdef Tree* tree = &job.trees[owner]
-    cdef Block block
+    cdef SumsBlock block
     locate_block(job, task % blocks, &block)
     plant(tree, job.kernels, job.slots + owner * job.tree_bytes, tiling.result_bytes, tiling.result_bytes // job.kernels.itemsize)
     sum_boxes(job, worker, &block, tree, start, end)

@@ -13,7 +13,7 @@ from convdrop._native.kernels cimport Kernels
 from convdrop._native.strided cimport kAxes, kChannel, kGroup, pack
 
 
-cdef struct Packing:
+cdef struct WindowCopy:
     const Kernels* kernels
     const Window* window
     int64_t base[4]  # the source position of the box's first step
@@ -47,7 +47,7 @@ cdef const char* locate_source(const Window* window, const OutputBox* box, const
     return source
 
 
-cdef void pack_strips(Packing* packing, int level, char* packed, const char* source) noexcept nogil:
+cdef void pack_strips(WindowCopy* packing, int level, char* packed, const char* source) noexcept nogil:
     if level == 4:
         pack(packing.kernels, packed, packing.window.layout, source, packing.strides, packing.sizes)
         return
@@ -66,7 +66,7 @@ cdef void pack_strips(Packing* packing, int level, char* packed, const char* sou
             )
 
 
-cdef bint padding_moved(const Packing* packing, Filling* filling) noexcept nogil:
+cdef bint padding_moved(const WindowCopy* packing, Filling* filling) noexcept nogil:
     """Whether the zeros lie elsewhere than in the last window."""
     cdef const Axis* axis
     cdef int64_t low, high, before, after
@@ -91,7 +91,7 @@ cdef const char* fill_window(
     """The window of box `index` for the block of groups and channels at `source`, packed unless it already is."""
     if filling.box == index and filling.block == block:
         return filling.origin
-    cdef Packing packing
+    cdef WindowCopy packing
     cdef int level
     packing.kernels, packing.window = kernels, window
     for level in range(4):

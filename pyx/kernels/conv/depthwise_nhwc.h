@@ -64,9 +64,9 @@ CONVDROP_INLINE void prefetch_pixels(const char* row, int64_t x, int64_t pixel, 
 template <class T, int Taps, int Group, int Pixels>
 struct NhwcTile {
     using V = Vector<T>;
-    using Channels = Spread<T, Group>;
+    using Spreading = Spread<T, Group>;
     static constexpr int kColumns = Pixels + Taps - 1, kWeights = Taps * Group;
-    static constexpr int kHeld = smaller(kWeights, kRegisters - Pixels - 1 - (Group > 1) - (Channels::kParts > 1));
+    static constexpr int kHeld = smaller(kWeights, kRegisters - Pixels - 1 - (Group > 1) - (Spreading::kParts > 1));
 
     V sum[Pixels] = {};
 
@@ -82,12 +82,12 @@ struct NhwcTile {
                 if (kHeld < kWeights) keep_as_is(weights);
                 if (first + e >= kColumns || !columns.holds(first + e)) continue;
                 const V pixel = load<V>(source + first * step);
-                UNROLLED_FOR (int part = 0; part < Channels::kParts; ++part) {
-                    const V spread = Channels::part(pixel, part);
-                    UNROLLED_FOR (int c = 0; c < Channels::kInPart; ++c) {
-                        const V value = Channels::element(spread, c);
+                UNROLLED_FOR (int part = 0; part < Spreading::kParts; ++part) {
+                    const V spread = Spreading::part(pixel, part);
+                    UNROLLED_FOR (int c = 0; c < Spreading::kInPart; ++c) {
+                        const V value = Spreading::element(spread, c);
                         UNROLLED_FOR (int w = Taps - 1; w >= 0; --w) {
-                            const int i = w * Group + part * Channels::kInPart + c, p = first + e - w;
+                            const int i = w * Group + part * Spreading::kInPart + c, p = first + e - w;
                             if (p >= first && p < smaller(first + kHalf, Pixels))
                                 sum[p] = fma(value, i < kHeld ? held[i] : load<V>(weights + i * sizeof(V)), sum[p]);
                         }

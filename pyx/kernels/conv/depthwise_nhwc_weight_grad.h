@@ -12,8 +12,8 @@ namespace {
 template <class T, int Taps, int Group, int Stride, int Pixels>
 struct NhwcWeightGrad {
     using V = Vector<T>;
-    using Channels = Spread<T, Group>;
-    static constexpr int kColumns = (Pixels - 1) * Stride + Taps, kChains = Taps * Channels::kInPart;
+    using Spreading = Spread<T, Group>;
+    static constexpr int kColumns = (Pixels - 1) * Stride + Taps, kChains = Taps * Spreading::kInPart;
     // Depthwise kernel rows go side by side until they have the chains to hide the FMA's latency.
     static constexpr int kRows = kRegisters < 32 || Group > 1 ? 1 : (8 + kChains) / kChains;
 
@@ -30,10 +30,10 @@ struct NhwcWeightGrad {
             source[r] = reinterpret_cast<const char*>(&kZeros), step[r] = inside ? row.source_pixel : 0;
             if (inside) source[r] = row.source + (((row.top + h + r) & row.wrap) * row.source_row + start + channel);
         }
-        V sum[Channels::kInPart][Rows * Taps];
+        V sum[Spreading::kInPart][Rows * Taps];
         auto each_sum = [&](auto use) ALWAYS_INLINE {
-            UNROLLED_FOR (int c = 0; c < Channels::kInPart; ++c) {
-                char* at = row.out + ((part * Channels::kInPart + c) * row.rows + h) * Taps * row.tap + channel;
+            UNROLLED_FOR (int c = 0; c < Spreading::kInPart; ++c) {
+                char* at = row.out + ((part * Spreading::kInPart + c) * row.rows + h) * Taps * row.tap + channel;
                 UNROLLED_FOR (int tap = 0; tap < Rows * Taps; ++tap, at += row.tap) keep_as_is(at), use(sum[c][tap], at);
             }
         };
@@ -41,9 +41,9 @@ struct NhwcWeightGrad {
         UNROLLED_FOR (int e = 0; e < kColumns; ++e)
             UNROLLED_FOR (int r = 0; r < Rows; source[r] += step[r], ++r) {
                 keep_as_is(source[r]);
-                const V spread = Channels::part(columns.holds(e) ? load<V>(source[r]) : V{}, part);
-                UNROLLED_FOR (int c = 0; c < Channels::kInPart; ++c) {
-                    const V value = Channels::element(spread, c);
+                const V spread = Spreading::part(columns.holds(e) ? load<V>(source[r]) : V{}, part);
+                UNROLLED_FOR (int c = 0; c < Spreading::kInPart; ++c) {
+                    const V value = Spreading::element(spread, c);
                     UNROLLED_FOR (int w = Taps - 1; w >= 0; --w)
                         if (const int p = (e - w) / Stride; e >= w && (e - w) % Stride == 0 && p < Pixels)
                             sum[c][r * Taps + w] = fma(value, gradient[p], sum[c][r * Taps + w]);
@@ -74,7 +74,7 @@ struct NhwcWeightGrad {
                 }
             for (; h < row.rows; ++h) {
                 if (row.ahead) prefetch_some(*row.ahead, Pixels * Taps * Group);
-                UNROLLED_FOR (int part = 0; part < Channels::kParts; ++part) piece.add_rows<1>(row, h, start, channel, part, columns);
+                UNROLLED_FOR (int part = 0; part < Spreading::kParts; ++part) piece.add_rows<1>(row, h, start, channel, part, columns);
             }
         }
     }

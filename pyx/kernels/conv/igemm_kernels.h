@@ -50,7 +50,7 @@ struct Product {
 constexpr int kMaxPackedWidth = 4, kMaxWidePackedPoints = 8;  // each point takes a register for its pointer
 
 // Ranges of memory to prefetch into L2, `rate` bytes for each step of a tile.
-struct Stream {
+struct PrefetchStream {
     const char *at, *end;
     int64_t rate;
     int64_t later, size, stride;  // how many ranges follow this one, their bytes, and the distance between them
@@ -63,7 +63,7 @@ struct PackedProduct {
     const Point* points;
     const Run* runs;
     const Epilogue* epilogue;  // null if the chains go on in a later call, which adds the bias then
-    Stream* stream;
+    PrefetchStream* stream;
     int64_t point_count, run_count, panel_step, next_panel;
     int64_t first_channel, channels;  // among all the output's
     int64_t lead;                     // a tile prefetches the outputs that come this many points later,

@@ -37,7 +37,7 @@ cdef extern from "conv/igemm_kernels.h" namespace "convdrop" nogil:
         int lanes, width, height
         bint resume, biased
 
-    struct Stream:
+    struct PrefetchStream:
         const char* at
         const char* end
         int64_t rate, later, size, stride
@@ -49,7 +49,7 @@ cdef extern from "conv/igemm_kernels.h" namespace "convdrop" nogil:
         const Point* points
         const Run* runs
         const Epilogue* epilogue
-        Stream* stream
+        PrefetchStream* stream
         int64_t point_count, run_count, panel_step, next_panel, first_channel, channels, lead, next_out
         int height
         bint resume

@@ -15,7 +15,7 @@ template <class T>
 using TileSums = Vector<T>[kMaxTilePoints][kMaxPackedWidth];
 
 // A stream that has ended stays on its own address, since a line that is in L1 is the cheapest to prefetch.
-CONVDROP_INLINE void next_range(Stream& stream) {
+CONVDROP_INLINE void next_range(PrefetchStream& stream) {
     if (stream.later) --stream.later, stream.end += stream.stride, stream.at = stream.end - stream.size;
     else stream.rate = 0, stream.at = reinterpret_cast<const char*>(&stream), stream.end = stream.at + 1;
 }
@@ -63,7 +63,7 @@ struct PackedTile {
             UNROLLED_FOR (int p = 0; p < Points; ++p) sum[j][p] = V{};
     }
 
-    ALWAYS_INLINE void accumulate(const PackedProduct& job, const char* panel, int64_t panel_step, Stream& stream) {
+    ALWAYS_INLINE void accumulate(const PackedProduct& job, const char* panel, int64_t panel_step, PrefetchStream& stream) {
         if (stream.at >= stream.end) next_range(stream);
         const int64_t rate = stream.rate * kUnroll;
         const char* ahead = stream.at;
@@ -156,7 +156,7 @@ struct Unfinished {
 };
 
 template <class T, bool Normalizes, bool AddsResidual, int Kind>
-struct Finisher {
+struct ColumnLoop {
     template <bool Whole>
     CONVDROP_INLINE void column(const Epilogue& epilogue, const Unfinished& tile, int64_t at, Stages<T>& stages, Part<T, Whole> part) {
         const Vector<T> bias = load<Vector<T>>(tile.bias + (at & tile.bias_varies));
@@ -192,7 +192,7 @@ constexpr double kZeroBias[kWidestVector / sizeof(double)] = {};
 
 template <class T, int... Index>
 FinishLoop finish_loop(const Epilogue& epilogue, std::integer_sequence<int, Index...>) {
-    static constexpr FinishLoop kLoops[] = {Finisher<T, Index % 2, Index / 2 % 2, Index / 4>::run...};
+    static constexpr FinishLoop kLoops[] = {ColumnLoop<T, Index % 2, Index / 2 % 2, Index / 4>::run...};
     return kLoops[epilogue.normalizes + 2 * epilogue.adds_residual + 4 * epilogue.activation];
 }
 

@@ -36,7 +36,7 @@ def _is_narrow(problem: Problem) -> bool:
 
 
 class Depthwise3x3(Strategy):
-    """kernels/conv/depthwise_3x3.h: 3x3 at stride 1 or 2 with padding of at most 1, dense along rows or along channels."""
+    """kernels/conv/depthwise_3x3.h: stride 1 or 2, padding of at most 1, and dense rows or dense channels."""
 
     name = "depthwise_3x3"
 
@@ -94,7 +94,7 @@ class Depthwise3x3(Strategy):
 
 
 def has_nhwc_shape(problem: Problem) -> bool:
-    """Whether this is of a shape that kernels/conv/depthwise_nhwc.h and its weight gradient, kernels/conv/depthwise_nhwc_weight_grad.h, both take."""
+    """Whether kernels/conv/depthwise_nhwc.h and its weight gradient both take this shape."""
     group, width = problem.in_channels, problem.width
     return (
         problem.out_channels == group <= min(problem.vector, depthwise_nhwc.MAX_GROUP)
@@ -118,7 +118,7 @@ def flat_channel_strides(problem: Problem) -> tuple[int, int] | None:
 
 
 class DepthwiseNhwc(Strategy):
-    """kernels/conv/depthwise_nhwc.h: depthwise layers and small square groups with channels last, at stride 1 along a row."""
+    """kernels/conv/depthwise_nhwc.h: channels-last depthwise layers and small square groups, at stride 1."""
 
     name = "depthwise_nhwc"
 

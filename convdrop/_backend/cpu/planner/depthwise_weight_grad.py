@@ -1,7 +1,8 @@
 """The weight gradient of depthwise layers and small square groups, on kernels/conv/depthwise_nhwc_weight_grad.h.
 
-That kernel reads channels-last memory in place. For planes, kernels/conv/depthwise_nchw_weight_grad.h transposes a strip of rows at a
-time into *rings* that stay in L1. Tasks, chunks and merges are those of the micro-kernel's weight gradient.
+That kernel reads channels-last memory in place. For planes, kernels/conv/depthwise_nchw_weight_grad.h transposes
+a strip of rows at a time into *rings* that stay in L1. Tasks, chunks and merges are those of the micro-kernel's
+weight gradient.
 """
 
 from convdrop._backend.cpu.planner.depthwise import flat_channel_strides, has_nhwc_shape

@@ -22,7 +22,7 @@ def _cached_rows(problem: Problem) -> int:
 
 
 class Direct(Strategy):
-    """kernels/conv/direct.h. It works on planes, so a channels-last activation is staged, one band of rows at a time."""
+    """kernels/conv/direct.h. It works on planes, so a channels-last activation is staged, a band of rows at a time."""
 
     name = "direct"
 

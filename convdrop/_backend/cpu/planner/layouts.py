@@ -1,7 +1,8 @@
 """The shapes of the micro-kernel's packed operands: the window and the panels.
 
-Each TypedDict mirrors a struct of pyx/conv/igemm/window.pxd, pyx/conv/igemm/panels.pxd or pyx/loops/strided.pxd, which describes its fields.
-Cython converts one to the other. A layout has six axes: four that are walked or summed, the group, and the channel.
+Each TypedDict mirrors a struct of pyx/conv/igemm/window.pxd, pyx/conv/igemm/panels.pxd or pyx/loops/strided.pxd,
+which describes its fields. Cython converts one to the other. A layout has six axes: four that are walked or summed,
+the group, and the channel.
 """
 
 from collections.abc import Sequence
@@ -99,7 +100,7 @@ class RegisterTile(NamedTuple):
     group_lanes: int  # groups in a unit
 
 
-class Packing(NamedTuple):
+class PanelLayout(NamedTuple):
     """Where the panels' operand comes from, and how it lies when the kernel reads it."""
 
     source_strides: ActivationStrides | WeightStrides
@@ -198,7 +199,7 @@ def _packed(
     reduction: Sequence[int],
     source_strides: ActivationStrides | WeightStrides,
     is_weights: bool,
-) -> Packing:
+) -> PanelLayout:
     """Panels in which each step of a reduction over four axes is one dense row."""
     panel_channels = tile.width * tile.out_lanes
     row = panel_channels * tile.group_lanes * problem.itemsize
@@ -214,27 +215,29 @@ def _packed(
     layout.append(blocked(unit, tile.group_lanes, problem.itemsize))
     layout.append(blocked(pitch, panel_channels, tile.group_lanes * problem.itemsize))
     has_gaps = problem.out_channels % tile.out_lanes != 0 or problem.groups % tile.group_lanes != 0
-    return Packing(source_strides, layout, header, unit * ceil_div(block.groups, tile.group_lanes), unit, 0, has_gaps)
+    return PanelLayout(
+        source_strides, layout, header, unit * ceil_div(block.groups, tile.group_lanes), unit, 0, has_gaps
+    )
 
 
-def packed_weights(problem: Problem, block: Block, tile: RegisterTile) -> Packing:
+def packed_weights(problem: Problem, block: Block, tile: RegisterTile) -> PanelLayout:
     reduction = [*[axis.taps for axis in problem.axes[1:]], problem.in_channels]
     return _packed(problem, block, tile, reduction, problem.weight_strides, True)
 
 
-def packed_gradient(problem: Problem, block: Block, tile: RegisterTile) -> Packing:
+def packed_gradient(problem: Problem, block: Block, tile: RegisterTile) -> PanelLayout:
     return _packed(problem, block, tile, block.box, problem.output_strides, False)
 
 
-def gradient_in_place(problem: Problem, tile: RegisterTile, as_planes: bool) -> Packing:
+def gradient_in_place(problem: Problem, tile: RegisterTile, as_planes: bool) -> PanelLayout:
     strides = problem.output_strides
     layout = [blocked(stride) for stride in (*strides[:CHANNEL], strides.channel * tile.width * tile.out_lanes)]
-    return Packing(strides, layout, 0, 0, strides.group * tile.group_lanes, strides.channel * as_planes, False)
+    return PanelLayout(strides, layout, 0, 0, strides.group * tile.group_lanes, strides.channel * as_planes, False)
 
 
 def panels_struct(
     tile: RegisterTile,
-    packing: Packing,
+    packing: PanelLayout,
     window: Window,
     results: Sequence[Blocked],
     *,

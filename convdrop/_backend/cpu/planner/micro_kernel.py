@@ -26,8 +26,8 @@ LANE_TRAITS = {
 }
 
 
-class Prefetch(NamedTuple):
-    """How a task fetches the operands of the next."""
+class PrefetchBudget(NamedTuple):
+    """How a task prefetches the operands of the next."""
 
     pieces: int  # the most; 0 if it does not prefetch
     steps: int  # of a tile, over which they are spread
@@ -157,19 +157,19 @@ class MicroKernelStrategy(Strategy):
         size = problem.positions * problem.groups * (problem.in_channels + problem.out_channels) * problem.itemsize
         return size <= tuning.cached_bytes // (tuning.deep_cached_divisor if depth >= tuning.deep_reduction else 1)
 
-    def plan_prefetch(self, wanted: bool, block: Block, all_steps: float, tasks: int) -> Prefetch:
+    def plan_prefetch(self, wanted: bool, block: Block, all_steps: float, tasks: int) -> PrefetchBudget:
         problem, tuning = self.problem, self.tuning
         steps = max(1, int(tuning.prefetch_pace * all_steps / tasks))
         if not wanted:
-            return Prefetch(0, steps, None)
+            return PrefetchBudget(0, steps, None)
         elements = problem.window_entries(block.box) * block.in_channels + block.positions * block.out_channels
         size = min(block.groups * elements * problem.itemsize, tuning.largest_window_bytes)
         pieces = ceil_div(size, igemm.PREFETCH_PIECE_BYTES)
         # A run earns about two pieces. Short rows leave pieces half empty, so the list may be twice as long.
         longest_run = max(tuning.shortest_prefetch_run_bytes // problem.vector_bytes, 2 * steps // pieces)
-        return Prefetch(2 * pieces + tuning.spare_prefetch_pieces, steps, longest_run)
+        return PrefetchBudget(2 * pieces + tuning.spare_prefetch_pieces, steps, longest_run)
 
-    def traits(self, prefetch: Prefetch, *others: tuple[str, object]) -> tuple[str, ...]:
+    def traits(self, prefetch: PrefetchBudget, *others: tuple[str, object]) -> tuple[str, ...]:
         """`others` pairs each further trait with whether it holds."""
         pairs = *others, ("prefetches", prefetch.pieces)
         return LANE_TRAITS[self.lanes], *[trait for trait, holds in pairs if holds]

@@ -15,7 +15,7 @@ from convdrop._backend.cpu.planner.sizes import ceil_div, even_block, largest, r
 from convdrop._backend.cpu.planner.tuning import Lanes
 from convdrop._native import igemm
 
-# A count of points that tiles of every height divide. The width is chosen for it, so that all shapes share their panels.
+# Tiles of every height divide this count. The width is chosen for it, so that all shapes share their panels.
 _TYPICAL_POINTS = 2520
 
 

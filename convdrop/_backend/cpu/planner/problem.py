@@ -118,7 +118,7 @@ class Axis:
         return len(self._class_starts())
 
     def spans(self, side: int, skips: bool) -> Counter[tuple[int, int]]:
-        """The ranges that boxes and classes cut an axis of one phase into, by their steps and the taps that they use."""
+        """The ranges that boxes and classes cut an axis of one phase into, counted by their steps and taps."""
         starts, found = self._class_starts() if skips else [0], Counter[tuple[int, int]]()
         for first, end in pairwise([*starts, self.steps]):
             taps = self.taps

@@ -83,8 +83,8 @@ class Tuning:
     points_per_class: int = 12  # the least in a box, on average
 
     # Prefetching the next task's operands.
-    cached_bytes: int = 10 * MIB  # activations up to this size are taken to be in the last cache, and not prefetched
-    deep_reduction: int = 256  # from this depth, there is time to prefetch even from the last cache,
+    cached_bytes: int = 10 * MIB  # activations up to this size are taken to be in L3, and not prefetched
+    deep_reduction: int = 256  # from this depth, there is time to prefetch even from L3,
     deep_cached_divisor: int = 4  # so `cached_bytes` is divided by this
     prefetch_pace: float = 0.8  # the share of a task's steps over which its prefetches are spread
     spare_prefetch_pieces: int = 64  # for rows that end in mid-piece
