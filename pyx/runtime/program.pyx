@@ -6,6 +6,7 @@ from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 
 from convdrop._native.memory cimport Buffer, allocate, whole_lines
+from convdrop._native.runtime cimport run_tasks, workers_for
 from convdrop._native.step cimport Step
 from convdrop._native.sync cimport nanoseconds
 
@@ -102,3 +103,31 @@ cdef class Program(Step):
 
     def __sizeof__(self):
         return type(self).__basicsize__ + self.tables.capacity + sum([step.__sizeof__() for step in self.steps])
+
+
+cdef struct Job:
+    PyObject* program
+    char** slots
+    char* scratch
+
+
+cdef void run_instruction(void* shared, int64_t index, int worker) noexcept nogil:
+    cdef Job* job = <Job*>shared
+    (<Program>job.program).run_one(index, job.slots, job.scratch + worker * (<ParallelProgram>job.program).worker_bytes)
+
+
+cdef class ParallelProgram(Program):
+    """Its steps are tasks for the threads. None of them may depend on another, raise an exception or take the GIL."""
+
+    cdef int64_t worker_bytes
+    cdef int workers
+
+    def __init__(self, instructions):
+        super().__init__(instructions)
+        self.workers, self.worker_bytes = workers_for(self.count, 1), whole_lines(self.scratch_bytes)
+        self.scratch_bytes = self.workers * self.worker_bytes
+
+    cdef int run(self, char** slots, char* scratch) except -1 nogil:
+        cdef Job job = Job(<PyObject*>self, slots, scratch)
+        run_tasks(run_instruction, &job, self.count, self.workers)
+        return 0

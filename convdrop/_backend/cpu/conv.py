@@ -5,7 +5,7 @@ overlap it.
 """
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from convdrop._backend.cpu import planner, requests
@@ -18,7 +18,7 @@ from convdrop._native import cache, conv_step, runtime
 from convdrop._native.primitive import Primitive
 from convdrop._native.step import Step
 
-__all__ = ["FORWARD", "INPUT_GRAD", "WEIGHT_GRAD", "Packed", "can_finish", "get_tuning", "packed", "set_tuning"]
+__all__ = ["FORWARD", "INPUT_GRAD", "WEIGHT_GRAD", "Packed", "can_finish", "get_tuning", "packed", "set_tuning", "strips"]
 
 # The Python objects that a cached step keeps alive: its key, and what its fallback needs.
 _OVERHEAD_BYTES = 2048
@@ -38,9 +38,9 @@ def set_tuning(tuning: planner.Tuning) -> None:
         cache.clear()
 
 
-def _plan(which: ConvPass, geometry: Geometry, x: Operand, w: Operand, y: Operand, **options: bool) -> planner.Plan:
-    strides, machine = (x.strides, w.strides, y.strides), planner.running_machine(_tuning, runtime.get_num_threads())
-    plan = planner.plan_convolution(which, geometry, strides, x.dtype.itemsize, machine, **options)
+def _plan(which: ConvPass, geometry: Geometry, x: Operand, w: Operand, y: Operand, threads: int | None = None, *, may_skip: bool, is_packed: bool = False) -> planner.Plan:
+    strides, machine = (x.strides, w.strides, y.strides), planner.running_machine(_tuning, threads or runtime.get_num_threads())
+    plan = planner.plan_convolution(which, geometry, strides, x.dtype.itemsize, machine, may_skip, is_packed)
     requests.note(which, geometry, plan)
     return plan
 
@@ -120,18 +120,20 @@ def packed(
     geometry: Geometry,
     finish: Chain = (),
     finite: bool | None = None,
+    threads: int | None = None,
 ) -> Packed | None:
     """FORWARD or INPUT_GRAD for fixed values of `w` and `bias`, or None if packing them would gain nothing.
 
     Only those two need real addresses. `finite` is that of an earlier result for the same `w`, and saves reading it.
+    The step is for `threads`, or for as many as are set.
     """
     which: ConvPass = "forward" if primitive is FORWARD else "input_grad"
     x, y = (source, out) if primitive is FORWARD else (out, source)
-    plan = _plan(which, geometry, x, w, y, may_skip=finite is not False, is_packed=True)
+    plan = _plan(which, geometry, x, w, y, threads, may_skip=finite is not False, is_packed=True)
     if plan.calls[0].packing is not None and plan.calls[0].skips_padding and finite is None:
         finite = _is_finite(w)
         if not finite:
-            plan = _plan(which, geometry, x, w, y, may_skip=False, is_packed=True)
+            plan = _plan(which, geometry, x, w, y, threads, may_skip=False, is_packed=True)
     call = plan.calls[0]
     if call.packing is None:
         return None
@@ -147,3 +149,8 @@ def packed(
         step=make_step(plan, layout_of(out), None, layouts_of(finish), None),
         finite=finite,
     )
+
+
+def strips(layers: Sequence[Geometry], itemsize: int) -> list[planner.Strip]:
+    """How to cut each sample of consecutive forward layers. Empty if they are better run whole."""
+    return planner.plan_strips(layers, itemsize, planner.running_machine(_tuning, runtime.get_num_threads()))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from convdrop._program.constants import Constants
 from convdrop._program.graph import Graph
-from convdrop._program.passes import copies, folding, fusion, layouts, memory, padding
+from convdrop._program.passes import copies, folding, fusion, layouts, memory, padding, strips
 from convdrop._program.passes.editor import Editor
 
 _IN_ORDER: dict[str, Callable[[Editor], None]] = {
@@ -18,6 +18,7 @@ _IN_ORDER: dict[str, Callable[[Editor], None]] = {
     "fuse": fusion.fuse,
     "write through copies": copies.write_through,
     "work in place": memory.work_in_place,
+    "run in strips": strips.run_in_strips,
     "pack weights": folding.pack_weights,
 }
 PASSES = tuple(_IN_ORDER)

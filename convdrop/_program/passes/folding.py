@@ -63,7 +63,7 @@ def _prepared(out: View, source: View, weights: View, geometry: object, finish: 
 PACKED = Primitive("conv_packed", _prepared)
 
 
-def pack_weights(editor: Editor) -> None:
+def pack_weights(editor: Editor, threads: int | None = None) -> None:
     for at, node in editor:
         if not is_convolution(node):
             continue
@@ -71,7 +71,7 @@ def pack_weights(editor: Editor) -> None:
         finish = rest[0] if rest else ()
         if not (weight.is_constant and (bias is None or bias.is_constant)):
             continue
-        packed = fusing.packed(node.primitive, out, source, weight, bias, geometry, finish)
+        packed = fusing.packed(node.primitive, out, source, weight, bias, geometry, finish, threads=threads)
         if packed is None:
             continue
         key: Hashable = editor.constants.key_of(weight), bias, packed.key

@@ -3,6 +3,7 @@
 from convdrop._backend.cpu.planner.machine import Machine, running_machine
 from convdrop._backend.cpu.planner.plans import KernelCall, Plan
 from convdrop._backend.cpu.planner.strategies import plan_convolution
+from convdrop._backend.cpu.planner.strips import Strip, plan_strips
 from convdrop._backend.cpu.planner.tuning import FAMILIES, Lanes, Tuning, running_family
 
 __all__ = [
@@ -11,8 +12,10 @@ __all__ = [
     "Lanes",
     "Machine",
     "Plan",
+    "Strip",
     "Tuning",
     "plan_convolution",
+    "plan_strips",
     "running_family",
     "running_machine",
 ]

@@ -120,6 +120,12 @@ class Tuning:
     class_cycles: int = 200  # to list a class's points and runs, and to start the kernel on it
     output_lead_steps: int = 128  # outputs and residuals are prefetched at least this many steps of a tile ahead
 
+    # A depthwise layer and its neighbours, in strips.
+    strip_bytes: int = 400 * KIB  # of the values between the layers
+    least_strip_values: int = 16384  # of those, for each thread
+    strip_extra_work: float = 3  # the most that may be repeated to keep one of them in the cache
+    finish_work: int = 10  # what finishing and storing an output counts as
+
     # The weight gradient on the micro-kernel.
     sums_store_cycles: int = 6  # for each vector of sums
     point_lanes_penalty: float = 1.1  # its vectors lie a whole pixel apart
@@ -160,7 +166,13 @@ class Tuning:
 
 
 def _with_large_l2(tuning: Tuning) -> Tuning:
-    return replace(tuning, family=f"{tuning.family}-large-l2", weight_block_bytes=288 * KIB, window_bytes=320 * KIB)
+    return replace(
+        tuning,
+        family=f"{tuning.family}-large-l2",
+        weight_block_bytes=288 * KIB,
+        window_bytes=320 * KIB,
+        strip_bytes=800 * KIB,
+    )
 
 
 _LARGE_L2_BYTES = 1 * MIB
