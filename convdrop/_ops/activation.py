@@ -2,6 +2,8 @@
 
 from math import inf
 
+from convdrop._array import elementwise
+from convdrop._graph.mode import state
 from convdrop._graph.record import zero_gradient
 from convdrop._graph.variable import V
 from convdrop._ops.arithmetic import (
@@ -97,16 +99,24 @@ hardtanh: Operator = Operator("clamp", a=_hardtanh_gradient, low=None, high=None
 # These are made of the operators above, whose rules give their derivatives.
 
 
+def _in_one_pass(name: str, x: V) -> V | None:
+    """The table's operator with the same bits, unless a gradient will need the values in between."""
+    return None if state.recording and x._requires_grad else x._of(elementwise(name, x._array))
+
+
 def hardsigmoid(x: V) -> V:
-    return div(hardtanh(add(x, 3), 0, 6), 6)
+    result = _in_one_pass("hardsigmoid", x)
+    return div(hardtanh(add(x, 3), 0, 6), 6) if result is None else result
 
 
 def hardswish(x: V) -> V:
-    return gated(x, hardsigmoid(x))
+    result = _in_one_pass("hardswish", x)
+    return gated(x, hardsigmoid(x)) if result is None else result
 
 
 def silu(x: V) -> V:
-    return gated(x, sigmoid(x))
+    result = _in_one_pass("silu", x)
+    return gated(x, sigmoid(x)) if result is None else result
 
 
 def mish(x: V) -> V:

@@ -53,6 +53,9 @@
     X(kFloats, T, elu, (T a, T alpha), a > 0 ? a : alpha * rounded(exponential_minus_one(a))) \
     X(kFloats, T, gelu, (T a), saturated_below(a) * normal_cdf(a)) \
     X(kFloats, T, gelu_tanh, (T a), saturated_below(a) * logistic(a * fused(a * a, T(0.07135481627260025), T(1.5957691216057308)))) \
+    X(kFloats, T, silu, (T a), saturated_below(a) * logistic(a)) \
+    X(kFloats, T, hardsigmoid, (T a), hard_gate(a)) \
+    X(kFloats, T, hardswish, (T a), saturated_below(a) * hard_gate(a)) \
     X(kFloats, T, softplus, (T a, T beta, T threshold), a * beta > threshold ? a : soft_ramp(a * beta) / beta) \
     X(kFloats, T, absorbing_mul, (T a, T b), absorbing_product(a, b)) \
     X(kFloats, T, gated, (T a, T gate), saturated_below(a) * gate) \
@@ -94,6 +97,12 @@ constexpr int kMaxOperands = 7;
 template <class T>
 CONVDROP_INLINE T soft_ramp(T x) {
     return (x > 0 ? x : T(0)) + logarithm_of_one_plus(exponential(-magnitude(x)));
+}
+
+// clamp(x + 3, 0, 6) / 6
+template <class T>
+CONVDROP_INLINE T hard_gate(T x) {
+    return lesser(larger(x + 3, T(0)), T(6)) / 6;
 }
 
 // Each becomes Operator_name<T>, with `value`, its type `Signature`, and `kExists`.

@@ -89,13 +89,16 @@ cdef inline int64_t tile_bytes(const Chain* chain) noexcept nogil:
     return kTileBytes if chain.temporaries * kTileBytes <= kTemporaryBytes else kTemporaryBytes // kMostLinks
 
 
-cdef void run_tile(const Chain* chain, const ChainBox* whole, char** data, const int64_t* size, char* temporaries) noexcept nogil:
+cdef void run_tile(
+    const Chain* chain, const ChainBox* whole, char** data, const int64_t* size, char* temporaries, const char* upcoming
+) noexcept nogil:
+    """`upcoming` is memory that the next tile reads, or null. Links that compute for long prefetch it meanwhile."""
     cdef const Link* link
     cdef Box box
     cdef int64_t dense[3]
     cdef int index, slot, level, place
     dense[0], dense[1], dense[2] = chain.itemsize, chain.itemsize * size[0], chain.itemsize * size[0] * size[1]
-    box.size[0], box.size[1], box.size[2], box.prefetch[0], box.prefetch[1] = size[0], size[1], size[2], 0, 0
+    box.size[0], box.size[1], box.size[2], box.prefetch[1] = size[0], size[1], size[2], 0
     for index in range(chain.count):
         link = &chain.links[index]
         for slot in range(link.operation.slots):
@@ -107,12 +110,18 @@ cdef void run_tile(const Chain* chain, const ChainBox* whole, char** data, const
             box.data[slot] = data[place] if place < kSlots else &temporaries[(place - kSlots) * tile_bytes(chain)]
             for level in range(3):
                 box.stride[slot][level] = whole.stride[place][level] if place < kSlots else dense[level]
+        box.prefetch[0] = <size_t>upcoming - <size_t>box.data[0] if upcoming else 0
         run_box(&link.operation, &box)
+
+
+cdef inline char* locate_tile(const ChainBox* box, int slot, const int64_t* at) noexcept nogil:
+    return box.data[slot] + at[0] * box.stride[slot][0] + at[1] * box.stride[slot][1] + at[2] * box.stride[slot][2]
 
 
 cdef void run_chain(const Chain* chain, const ChainBox* box) noexcept nogil:
     cdef char* temporaries = thread_scratch[Temporaries]().tiles
     cdef char* data[kSlots]
+    cdef char* upcoming
     cdef int64_t side[3]
     cdef int64_t size[3]
     cdef int64_t at[3]
@@ -127,10 +136,11 @@ cdef void run_chain(const Chain* chain, const ChainBox* box) noexcept nogil:
         for level in range(3):
             size[level] = min(side[level], box.size[level] - at[level])
         for slot in range(1 + chain.arrays):
-            data[slot] = box.data[slot] + at[0] * box.stride[slot][0] + at[1] * box.stride[slot][1] + at[2] * box.stride[slot][2]
-        run_tile(chain, box, data, size, temporaries)
+            data[slot] = locate_tile(box, slot, at)
         at[0] += side[0]
         for level in range(2):
             if at[level] >= box.size[level]:
                 at[level] = 0
                 at[level + 1] += side[level + 1]
+        upcoming = locate_tile(box, 1, at) if chain.arrays and at[2] < box.size[2] else NULL
+        run_tile(chain, box, data, size, temporaries, upcoming)

@@ -13,6 +13,7 @@ from convdrop._native.strided cimport Nest, add_loop, copy_nest, order_by, pad_l
 
 cdef enum:
     kLine = 64
+    kLinesInBlock = 8  # of planes that need no packing
     kBox = 512  # positions that a box aims at, among its sources and among its targets
     kLargestWindow = 8192  # beyond it, planes are read one at a time where they lie
 
@@ -25,7 +26,9 @@ cdef struct Job:
     int64_t sources[3]
     int64_t side[3]  # of a box of targets
     Loop planes, samples
-    int64_t lanes, blocks, boxes, buffer_bytes, scratch_bytes
+    bint packs  # whether planes that do not fill a dense line are copied into one
+    int64_t lanes, blocks  # the planes of a block, of which the last takes what is left
+    int64_t boxes, buffer_bytes, scratch_bytes
     char* scratch
 
 
@@ -71,7 +74,8 @@ cdef void pool_box(void* shared, int64_t task, int worker) noexcept nogil:
     if job.planes.stride[1] == job.kernels.itemsize:
         # Channels are innermost, so a box's blocks share pages and pairs of cache lines.
         block, box = task % job.blocks, task // job.blocks % job.boxes
-    cdef int64_t planes = min(job.lanes, job.planes.size - block * job.lanes)
+    cdef int64_t planes = job.lanes if block < job.blocks - 1 else job.planes.size - block * job.lanes
+    pool.plane_bytes = kLine if job.packs else planes * job.kernels.itemsize
     cdef int axis, operand
     cdef bint read
     for axis in range(2, -1, -1):
@@ -89,7 +93,7 @@ cdef void pool_box(void* shared, int64_t task, int worker) noexcept nogil:
         if pool.data[operand] == NULL:
             continue
         pool.data[operand] += sample * job.samples.stride[operand] + block * job.lanes * job.planes.stride[operand]
-        if pool.whole_lines and (planes < job.lanes or job.planes.stride[operand] != job.kernels.itemsize):
+        if job.packs and (planes < job.lanes or job.planes.stride[operand] != job.kernels.itemsize):
             read = operand == 1 or (operand == 2 and pool.mode == kPoolUnmark)
             if read:
                 transfer(job, operand, pool.data[operand], buffers + operand * job.buffer_bytes, boxes[read], planes, True)
@@ -128,6 +132,15 @@ cdef int64_t choose_box(Job* job) noexcept:
     return max(sources_of_box(job), job.side[0] * job.side[1] * job.side[2])
 
 
+cdef bint has_dense_planes(const Job* job, int operands) noexcept:
+    """Whether each position holds at least a line of planes in every operand, as in a channels-last image."""
+    cdef int operand
+    for operand in range(operands):
+        if job.planes.stride[operand] != job.kernels.itemsize:
+            return False
+    return job.planes.size * job.kernels.itemsize >= kLine
+
+
 cdef class PoolStep(Step):
     """`Backend.pool`."""
 
@@ -162,12 +175,17 @@ cdef class PoolStep(Step):
         pad_loops(&nest)
         job.planes, job.samples = nest.loops[0], nest.loops[1]
         cdef int64_t positions = choose_box(job)
-        job.whole.whole_lines = positions <= kLargestWindow and job.planes.size >= 3
-        job.lanes = kLine // itemsize if job.whole.whole_lines else 1
-        job.blocks, job.boxes = ceil_div(job.planes.size, job.lanes), 1
+        if has_dense_planes(job, 2 if marks is None else 3):
+            job.lanes = min(job.planes.size, kLinesInBlock * kLine // itemsize)
+            job.blocks = job.planes.size // job.lanes
+        else:
+            job.packs = positions <= kLargestWindow and job.planes.size >= 3
+            job.lanes = kLine // itemsize if job.packs else 1
+            job.blocks = ceil_div(job.planes.size, job.lanes)
+        job.boxes = 1
         for axis in range(3):
             job.boxes *= ceil_div(job.targets[axis], job.side[axis])
-        job.buffer_bytes = positions * kLine if job.whole.whole_lines else 0
+        job.buffer_bytes = positions * kLine if job.packs else 0
         job.scratch_bytes = 3 * job.buffer_bytes + whole_lines((job.side[0] + job.side[1] + job.side[2]) * sizeof(Range))
 
         self.tasks, self.has_marks = job.samples.size * job.blocks * job.boxes, marks is not None
@@ -179,7 +197,7 @@ cdef class PoolStep(Step):
         job.whole.data[0], job.whole.data[1], job.scratch = operands[0], operands[1], scratch
         if self.has_marks:
             job.whole.data[2] = operands[2]
-        if job.planes.size % job.lanes:
+        if job.packs and job.planes.size % job.lanes:
             # Spare lanes are computed too, and a stray subnormal in one would be slow.
             memset(scratch, 0, self.scratch_bytes)
         run_tasks(pool_box, &job, self.tasks, self.workers)

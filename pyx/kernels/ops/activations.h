@@ -1,7 +1,8 @@
-// The commonest transcendental operators in float32, on several vectors at once. Each is one chain of 30 to 60 dependent
-// steps, which is more than a processor looks past, so the steps of independent vectors have to alternate in the code.
+// The commonest transcendental operators in float32. Each is a chain of 30 to 60 dependent instructions, more than a processor
+// looks past, so it is cut into phases, and each phase is a loop of its own over a batch of vectors in L1.
 //
-// include/ defines these functions. Where a step here differs, it gives the same bits for every float32, and says why.
+// include/ defines these functions. Where a step here differs, it says why the result has the same bits for every float32.
+// tools/activations/run compares the two on all 2^32 inputs.
 #pragma once
 #include "elementwise.h"
 #include "ops/lanes.h"
@@ -10,194 +11,273 @@
 namespace convdrop {
 namespace {
 
-// A specialisation has the operator's `value` for a Pack.
+// A specialisation holds what one vector passes from phase to phase: `start(x)`, `advance<0>()` to `advance<kMiddle - 1>()`,
+// and `finish()`, which gives the operator's values.
 template <template <class> class Operation>
-struct Interleaved {};
+struct Phases {};
+
+template <class Function>
+void sweep_in_phases(const Sweep& sweep);
 
 template <template <class> class Operation, class = void>
-constexpr bool kIsInterleaved = false;
+constexpr bool kHasPhases = false;
 template <template <class> class Operation>
-constexpr bool kIsInterleaved<Operation, std::void_t<decltype(&Interleaved<Operation>::value)>> = true;
+constexpr bool kHasPhases<Operation, std::void_t<decltype(Phases<Operation>::kMiddle)>> = true;
 
 #ifndef CONVDROP_HAS_INTEGERS
 
-// It has the arithmetic of a float, so that the branch-free parts of transcendental.h take it as their T.
-struct Pack {
-    using V = Vector<float>;
-    static constexpr int kVectors = 4;
-    V v[kVectors];
+// A vector with the arithmetic of a float, so that the branch-free parts of transcendental.h take it as their T.
+struct Floats {
+    Vector<float> v;
 
-    Pack() = default;
-    ALWAYS_INLINE Pack(float number) {
-        UNROLLED_FOR (int i = 0; i < kVectors; ++i) v[i] = number - V{};
-    }
+    Floats() = default;
+    ALWAYS_INLINE Floats(Vector<float> lanes) : v(lanes) {}
+    ALWAYS_INLINE Floats(float number) : v(number - Vector<float>{}) {}
+    ALWAYS_INLINE Vector<uint32_t> bits() const { return Vector<uint32_t>(v); }
 };
 
-// The volatile statement keeps the compiler from regrouping the steps by vector.
-#define CONVDROP_ON_PACKS(name, operands, expression)       \
-    CONVDROP_INLINE Pack name operands {                    \
-        Pack result;                                        \
-        UNROLLED_FOR (int i = 0; i < Pack::kVectors; ++i) { \
-            Pack::V value = expression;                     \
-            asm volatile("" : CONVDROP_IN_REGISTER(value)); \
-            result.v[i] = value;                            \
-        }                                                   \
-        return result;                                      \
-    }
-#ifdef __x86_64__
-#define CONVDROP_IN_REGISTER "+v"
-#else
-#define CONVDROP_IN_REGISTER "+w"
-#endif
-
-using Words = Vector<uint32_t>;
-CONVDROP_ON_PACKS(operator+, (const Pack& a, const Pack& b), a.v[i] + b.v[i])
-CONVDROP_ON_PACKS(operator-, (const Pack& a, const Pack& b), a.v[i] - b.v[i])
-CONVDROP_ON_PACKS(operator*, (const Pack& a, const Pack& b), a.v[i] * b.v[i])
-CONVDROP_ON_PACKS(operator/, (const Pack& a, const Pack& b), a.v[i] / b.v[i])
-CONVDROP_ON_PACKS(fused, (const Pack& a, const Pack& b, const Pack& c), fma(a.v[i], b.v[i], c.v[i]))
-CONVDROP_ON_PACKS(magnitude, (const Pack& a), Pack::V(Words(a.v[i]) & 0x7FFFFFFFu))
-CONVDROP_ON_PACKS(minus_magnitude, (const Pack& a), Pack::V(Words(a.v[i]) | 0x80000000u))
-CONVDROP_ON_PACKS(magnitude_with_sign, (const Pack& a, const Pack& of),
-                  Pack::V((Words(a.v[i]) & 0x7FFFFFFFu) | (Words(of.v[i]) & 0x80000000u)))
+CONVDROP_INLINE Floats operator+(Floats a, Floats b) { return a.v + b.v; }
+CONVDROP_INLINE Floats operator-(Floats a, Floats b) { return a.v - b.v; }
+CONVDROP_INLINE Floats operator*(Floats a, Floats b) { return a.v * b.v; }
+CONVDROP_INLINE Floats operator/(Floats a, Floats b) { return a.v / b.v; }
+CONVDROP_INLINE Floats operator-(Floats a) { return -a.v; }
+CONVDROP_INLINE Floats fused(Floats a, Floats b, Floats c) { return Vector<float>(fma(a.v, b.v, c.v)); }
+CONVDROP_INLINE Floats from_bits(Vector<uint32_t> bits) { return Vector<float>(bits); }
+CONVDROP_INLINE Floats magnitude(Floats a) { return from_bits(a.bits() & 0x7FFFFFFFu); }
+CONVDROP_INLINE Floats minus_magnitude(Floats a) { return from_bits(a.bits() | 0x80000000u); }
+CONVDROP_INLINE Floats times_sign_of(Floats a, Floats of) { return from_bits(a.bits() ^ (of.bits() & 0x80000000u)); }
+CONVDROP_INLINE Floats if_below(Floats x, float limit, Floats a, Floats b) { return x.v < limit ? a.v : b.v; }
 // These two keep a NaN.
-CONVDROP_ON_PACKS(at_most, (const Pack& a, float limit), min_or_second(limit - Pack::V{}, a.v[i]))
-CONVDROP_ON_PACKS(at_least, (const Pack& a, float limit), max_or_second(limit - Pack::V{}, a.v[i]))
-CONVDROP_ON_PACKS(if_below, (const Pack& x, float limit, const Pack& a, const Pack& b), x.v[i] < limit ? a.v[i] : b.v[i])
+CONVDROP_INLINE Floats at_most(Floats a, Floats limit) { return min_or_second(limit.v, a.v); }
+CONVDROP_INLINE Floats at_least(Floats a, Floats limit) { return max_or_second(limit.v, a.v); }
 
-// Not pinned to a register, so that it folds into the `fused` that follows.
-CONVDROP_INLINE Pack operator-(const Pack& a) {
-    Pack result;
-    UNROLLED_FOR (int i = 0; i < Pack::kVectors; ++i) result.v[i] = -a.v[i];
-    return result;
+// `rounded(quotient(a, b))`, given 1 / b.high, which an earlier phase may have started.
+CONVDROP_INLINE Floats divided(Wide<Floats> a, Wide<Floats> b, Floats inverse) {
+    const Floats first = a.high * inverse;
+    return first + (fused(first, -b.high, a.high) + fused(first, -b.low, a.low)) * inverse;
 }
 
-constexpr float kRoundingShift = 1.5f * Format<float>::kUnit;
+// `exponential_parts` of an argument within 110 of zero, as 2^power * (1 + r + correction). `scale` is 2^(power + Offset), so that
+// it is a normal number where 2^power is not. Offset is odd: with the exponent's bias it is even, and ties round as they did.
+template <int Offset>
+struct ExponentialPhases {
+    static_assert(Offset % 2);
+    Floats scale, r, correction;
 
-// `times_power_of_two`, and for a power that gives a normal number the product with `power_of_two`. Both round once.
-#ifdef __AVX512F__
-CONVDROP_ON_PACKS(scaled, (const Pack& x, const Pack& power), _mm512_maskz_scalef_ps(0xFFFF, x.v[i], power.v[i]))
-CONVDROP_INLINE Pack scaled_in_range(const Pack& x, const Pack& power) { return scaled(x, power); }
-#else
-CONVDROP_ON_PACKS(scaled_in_range, (const Pack& x, const Pack& power),
-                  x.v[i] * Pack::V(Words(power.v[i] + (Format<float>::kUnit + Format<float>::kBias)) << Format<float>::kFractionBits))
-CONVDROP_INLINE Pack scaled(const Pack& x, const Pack& power) {
-    const Pack half = fused(power, 0.5f, kRoundingShift) - kRoundingShift;
-    return scaled_in_range(scaled_in_range(x, half), power - half);
-}
-#endif
+    template <class... Low>
+    ALWAYS_INLINE void reduce(Floats high, Low... low) {
+        using F = Format<float>;
+        constexpr float kShift = 1.5f * F::kUnit + F::kBias + Offset;
+        const Floats shifted = fused(high, F::kLog2E, kShift), power = shifted - kShift;
+        scale = from_bits(shifted.bits() << F::kFractionBits);
+        r = fused(power, -F::kLn2, high);
+        if constexpr (sizeof...(low)) correction = fused(power, -F::kLn2Rest, low...);
+        else correction = power * -F::kLn2Rest;
+    }
 
-// `exponential_parts`, for high + low within its limit.
-constexpr float kExponentLimit = 110;
-CONVDROP_INLINE Exponential<Pack> parts_within_limit(const Pack& high, const Pack& low = 0) {
-    using F = Format<float>;
-    const Pack power = fused(high, F::kLog2E, kRoundingShift) - kRoundingShift, r = fused(power, -F::kLn2, high);
-    const Pack series = polynomial(r, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320), tail = r * r * series;
-    const Pack slope = 1 + (r + tail);
-    return {power, ordered_sum(r, fused(fused(power, -F::kLn2Rest, low), slope, tail))};
-}
+    ALWAYS_INLINE void expand() {
+        const Floats tail = r * r * polynomial(r, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320);
+        correction = fused(correction, 1 + (r + tail), tail);
+    }
 
-// `erfc_of_positive`, for an x below 11 whose square is within the limit.
-CONVDROP_INLINE Pack erfc_within_limit(const Pack& x, const Wide<Pack>& minus_square) {
-    const Pack ratio = x / (x + 3);
-    const Exponential<Pack> decay = parts_within_limit(minus_square.high, minus_square.low);
-    const Wide<Pack> mantissa = plus_one(decay.excess);
-    const Wide<Pack> product = ordered_sum(mantissa.high, fused(mantissa.high, single_erfc_tail(fused(2, ratio, -1)), mantissa.low));
-    // 1 is a multiple of the last place of 2 x, so `ordered_sum` is exact here, as `exact_sum` is.
-    const Pack divisor = fused(2, x, 1);
-    return scaled(rounded(quotient(product, Wide<Pack>{divisor, fused(2, x, 1 - divisor)})), decay.power);
-}
-
-template <>
-struct Interleaved<Operator_exp> {
-    CONVDROP_INLINE Pack value(const Pack& x) {
-        const Exponential<Pack> parts = parts_within_limit(at_most(at_least(x, -kExponentLimit), kExponentLimit));
-        return scaled(rounded(plus_one(parts.excess)), parts.power);
+    // `plus_one` of the excess, in five additions for seven. Either way only the last addition of the low part rounds.
+    ALWAYS_INLINE Wide<Floats> mantissa() const {
+        const Floats high = 1 + (r + correction);
+        return {high, ((1 - high) + r) + correction};
     }
 };
 
 template <>
-struct Interleaved<Operator_sigmoid> {
-    CONVDROP_INLINE Pack value(const Pack& x) {
-        const Exponential<Pack> parts = parts_within_limit(at_least(minus_magnitude(x), -kExponentLimit));
-        const Wide<Pack> mantissa = plus_one(parts.excess);
-        const Pack power = at_least(parts.power, -70);
-        const Wide<Pack> divisor = plus_one(Wide<Pack>{scaled_in_range(mantissa.high, power), scaled_in_range(mantissa.low, power)});
-        const Wide<Pack> dividend = {if_below(x, 0, mantissa.high, 1), if_below(x, 0, mantissa.low, 0)};
-        return scaled(rounded(quotient(dividend, divisor)), if_below(x, 0, parts.power, 0));
+struct Phases<Operator_exp> {
+    static constexpr int kMiddle = 1;
+    ExponentialPhases<127> parts;
+    Floats last_factor;
+
+    ALWAYS_INLINE void start(Floats x) {
+        parts.reduce(at_most(at_least(x, -110), 110));
+        // The powers span more than the normal range, so 2^power is two factors. Only the second product can round.
+        last_factor = if_below(x, 0, 0x1p-48f, 0x1p48f);
+        parts.scale = from_bits(parts.scale.bits() - last_factor.bits());
+    }
+    template <int>
+    ALWAYS_INLINE void advance() {
+        parts.expand();
+    }
+    ALWAYS_INLINE Floats finish() const { return rounded(parts.mantissa()) * parts.scale * last_factor; }
+};
+
+// `logistic`. The divisor is 2^35 times as large, which is exact, and one last product undoes that and applies the power.
+struct LogisticPhases {
+    static constexpr int kMiddle = 2;
+    static constexpr float kOne = 0x1p35f;
+    ExponentialPhases<35> parts;
+    Floats x, inverse;
+    Wide<Floats> mantissa, divisor;
+
+    ALWAYS_INLINE void start(Floats argument) {
+        x = argument;
+        parts.reduce(at_least(minus_magnitude(x), -110));
+    }
+    template <int Phase>
+    ALWAYS_INLINE void advance() {
+        if constexpr (Phase == 0) {
+            parts.expand();
+        } else {
+            mantissa = parts.mantissa();
+            const Wide<Floats> sum = ordered_sum(Floats(kOne), mantissa.high * parts.scale);
+            divisor = {sum.high, fused(mantissa.low, parts.scale, sum.low)};
+            inverse = 1 / sum.high;
+        }
+    }
+    ALWAYS_INLINE Floats finish() const {
+        const Wide<Floats> dividend = {if_below(x, 0, mantissa.high, 1), if_below(x, 0, mantissa.low, 0)};
+        return divided(dividend, divisor, inverse) * if_below(x, 0, parts.scale, kOne);
     }
 };
 
 template <>
-struct Interleaved<Operator_tanh> {
-    CONVDROP_INLINE Pack value(const Pack& x) {
-        const Exponential<Pack> parts = parts_within_limit(at_least(-2 * magnitude(x), -50));
-        const Pack scale = scaled_in_range(1, parts.power);
-        const Wide<Pack> whole = ordered_sum(Pack(-1), scale), sum = ordered_sum(whole.high, scale * parts.excess.high);
-        const Wide<Pack> m = {sum.high, sum.low + fused(scale, parts.excess.low, whole.low)}, divisor = ordered_sum(Pack(2), m.high);
-        return magnitude_with_sign(rounded(quotient(m, Wide<Pack>{divisor.high, divisor.low + m.low})), x);
-    }
+struct Phases<Operator_sigmoid> : LogisticPhases {};
+
+template <>
+struct Phases<Operator_silu> : LogisticPhases {
+    ALWAYS_INLINE Floats finish() const { return at_least(x, -kSaturated) * LogisticPhases::finish(); }
 };
 
 template <>
-struct Interleaved<Operator_erf> {
-    CONVDROP_INLINE Pack value(const Pack& x) {
+struct Phases<Operator_gelu_tanh> : LogisticPhases {
+    Floats factor;
+
+    ALWAYS_INLINE void start(Floats a) {
+        factor = at_least(a, -kSaturated);
+        LogisticPhases::start(a * fused(a * a, 0.07135481627260025f, 1.5957691216057308f));
+    }
+    ALWAYS_INLINE Floats finish() const { return factor * LogisticPhases::finish(); }
+};
+
+template <>
+struct Phases<Operator_tanh> {
+    static constexpr int kMiddle = 2;
+    ExponentialPhases<1> parts;
+    Floats x;
+    Wide<Floats> minus_one;
+
+    ALWAYS_INLINE void start(Floats argument) {
+        x = argument;
+        parts.reduce(at_least(-2 * magnitude(x), -50));
+    }
+    template <int Phase>
+    ALWAYS_INLINE void advance() {
+        if constexpr (Phase == 0) {
+            parts.expand();
+        } else {
+            const Floats scale = parts.scale * 0.5f;
+            const Wide<Floats> excess = ordered_sum(parts.r, parts.correction), whole = ordered_sum(Floats(-1), scale);
+            const Wide<Floats> sum = ordered_sum(whole.high, scale * excess.high);
+            minus_one = {sum.high, sum.low + fused(scale, excess.low, whole.low)};
+        }
+    }
+    ALWAYS_INLINE Floats finish() const {
+        const Wide<Floats> divisor = ordered_sum(Floats(2), minus_one.high);
+        return times_sign_of(magnitude(rounded(quotient(minus_one, Wide<Floats>{divisor.high, divisor.low + minus_one.low}))), x);
+    }
+};
+
+// `erfc_of_positive`, for an argument below 11 whose square is below 110.
+struct ErfcPhases {
+    static constexpr int kMiddle = 3;
+    ExponentialPhases<49> decay;
+    Floats argument, t, high, low;
+
+    ALWAYS_INLINE void begin(Floats size, Wide<Floats> minus_square) {
+        argument = size;
+        t = fused(2, size / (size + 3), -1);
+        decay.reduce(minus_square.high, minus_square.low);
+    }
+    template <int Phase>
+    ALWAYS_INLINE void advance() {
+        if constexpr (Phase == 0) {
+            decay.expand();
+        } else if constexpr (Phase == 1) {
+            const Wide<Floats> mantissa = decay.mantissa();
+            high = mantissa.high, low = fused(mantissa.high, single_erfc_tail(t), mantissa.low);
+        } else {
+            // Half the divisor. 0.5 is a multiple of the argument's last place, so `ordered_sum` is exact, as `exact_sum` is.
+            high = divided(ordered_sum(high, low), ordered_sum(Floats(0.5f), argument), 1 / (0.5f + argument));
+        }
+    }
+    ALWAYS_INLINE Floats erfc() const { return high * decay.scale * 0x1p-50f; }
+};
+
+template <>
+struct Phases<Operator_erf> : ErfcPhases {
+    Floats x;
+
+    ALWAYS_INLINE void start(Floats a) {
         // From 4 on, erfc is lost in the subtraction from 1.
-        const Pack size = at_most(magnitude(x), 4), square = size * size;
-        const Pack far = magnitude_with_sign(1 - erfc_within_limit(size, {-square, fused(-size, size, square)}), x);
-        return if_below(size, 1, fused(x, single_erf_near_zero(square), x), far);
+        const Floats size = at_most(magnitude(a), 4);
+        x = a;
+        begin(size, exact_product(-size, size));
+    }
+    ALWAYS_INLINE Floats finish() const {
+        return if_below(argument, 1, fused(x, single_erf_near_zero(argument * argument), x), times_sign_of(1 - erfc(), x));
     }
 };
 
 template <>
-struct Interleaved<Operator_gelu> {
-    CONVDROP_INLINE Pack value(const Pack& x) {
+struct Phases<Operator_gelu> : ErfcPhases {
+    Floats x;
+
+    ALWAYS_INLINE void start(Floats a) {
         // From 14.75 on, the tail underflows to 0. So one bound stands for those on the argument and on its square.
-        const Pack size = at_most(magnitude(x), 14.75f), minus_half = -0.5f * size, minus_square = minus_half * size;
-        const Pack tail = 0.5f * erfc_within_limit(size * 0.7071067811865476f, {minus_square, fused(minus_half, size, -minus_square)});
-        return at_least(x, -kSaturated) * if_below(x, 0, tail, 1 - tail);
+        const Floats size = at_most(magnitude(a), 14.75f);
+        x = a;
+        begin(size * 0.7071067811865476f, exact_product(-0.5f * size, size));
+    }
+    // erfc / 2 or 1 - erfc / 2. In the latter the half is exact unless it is subnormal, and then the difference is 1.
+    ALWAYS_INLINE Floats finish() const {
+        const Floats half = times_sign_of(-0.5f, x);
+        return at_least(x, -kSaturated) * fused(erfc(), half, 0.5f - half);
     }
 };
 
-template <>
-struct Interleaved<Operator_gelu_tanh> {
-    CONVDROP_INLINE Pack value(const Pack& x) {
-        const Pack gate = Interleaved<Operator_sigmoid>::value(x * fused(x * x, 0.07135481627260025f, 1.5957691216057308f));
-        return at_least(x, -kSaturated) * gate;
-    }
-};
+template <class Function, int... Phase>
+CONVDROP_INLINE void advance_all(Function* first, Function* end, std::integer_sequence<int, Phase...>) {
+    const auto run = [=](auto phase) ALWAYS_INLINE {
+        _Pragma("GCC unroll 1") for (Function* block = first; block < end; block += kShortestRow / kLanes<float>)
+            UNROLLED_FOR (int v = 0; v < kShortestRow / kLanes<float>; ++v) block[v]
+                .template advance<phase>();
+    };
+    (run(std::integral_constant<int, Phase>{}), ...);
+}
 
-// A sweep of one operand, a Pack at a time. The last group repeats a block, which is harmless: all loads come first.
+// Preconditions: the sweep has one operand, and it and the result are float32.
 template <class Function>
-void interleaved_sweep(const Sweep& sweep) {
-    constexpr int kPerBlock = kShortestRow / kLanes<float>, kBlocks = Pack::kVectors / kPerBlock;
-    const int64_t count = sweep.count, out_step = sweep.step[0], step = sweep.step[1];
-    int64_t left = count * sweep.rows, in_row = count;
+void sweep_in_phases(const Sweep& sweep) {
+    constexpr int kPerBlock = kShortestRow / kLanes<float>, kBatch = 16;
+    const int64_t count = sweep.count, out_step = sweep.step[0], step = sweep.step[1], prefetch = sweep.prefetch[0];
+    const int64_t out_skip = sweep.row_step[0] - count * out_step, skip = sweep.row_step[1] - count * step;
+    Function states[kBatch * kPerBlock];
+    char* targets[kBatch];
     char* out = sweep.at[0];
     const char* from = sweep.at[1];
-    while (left) {
-        Pack x;
-        char* to[kBlocks];
-        UNROLLED_FOR (int block = 0; block < kBlocks; ++block) {
-            UNROLLED_FOR (int v = 0; v < kPerBlock; ++v) x.v[block * kPerBlock + v] = load<Pack::V>(from + v * kVectorBytes);
-            to[block] = out;
-            if (left <= 1) {
-                left = 0;
-                continue;
-            }
-            --left, out += out_step, from += step;
-            if (--in_row) continue;
-            in_row = count, out += sweep.row_step[0] - count * out_step, from += sweep.row_step[1] - count * step;
+    for (int64_t left = count * sweep.rows, in_row = count; left > 0; left -= kBatch) {
+        const int blocks = smaller(left, kBatch);
+        _Pragma("GCC unroll 1") for (int block = 0; block < blocks; ++block) {
+            UNROLLED_FOR (int v = 0; v < kPerBlock; ++v)
+                states[block * kPerBlock + v].start(load<Vector<float>>(from + v * kVectorBytes));
+            // Memory is idle through the middle phases, unless they have the next batch to bring in.
+            prefetch_line(from, kBatch * step);
+            prefetch_line(out, 0);
+            prefetch_line<2>(out, prefetch);
+            targets[block] = out;
+            out += out_step, from += step;
+            if (!--in_row) in_row = count, out += out_skip, from += skip;
         }
-        const Pack y = Function::value(x);
-        UNROLLED_FOR (int v = 0; v < Pack::kVectors; ++v) store(to[v / kPerBlock] + v % kPerBlock * kVectorBytes, y.v[v]);
+        advance_all(states, states + blocks * kPerBlock, std::make_integer_sequence<int, Function::kMiddle>{});
+        _Pragma("GCC unroll 1") for (int block = 0; block < blocks; ++block) UNROLLED_FOR (int v = 0; v < kPerBlock; ++v)
+            store(targets[block] + v * kVectorBytes, states[block * kPerBlock + v].finish().v);
     }
 }
-
-#else
-
-template <class Function>
-void interleaved_sweep(const Sweep& sweep);
 
 #endif
 

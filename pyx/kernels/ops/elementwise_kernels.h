@@ -9,7 +9,7 @@ namespace convdrop {
 struct Box {
     char* data[1 + kMaxOperands];
     int64_t size[3], stride[1 + kMaxOperands][3];
-    int64_t prefetch[2];  // the normalising operators prefetch this far from each line of their result
+    int64_t prefetch[2];  // the normalising operators and activations prefetch this far from each line of their result
 };
 
 // An operator needs rows of at least this many elements, dense in the result, and dense or broadcast in each operand.

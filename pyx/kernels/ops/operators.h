@@ -36,6 +36,12 @@ struct Apply<Operation, T, Out(In...)> {
             store<Out>(out + i * sizeof(Out), Operation<T>::value(load<In>(from + i * sizeof(In))...));
     }
 
+    // In whole vectors: memcpy may store narrower pieces, which a vector load then has to wait for.
+    CONVDROP_INLINE void copy_block(char* to, const char* from) {
+        UNROLLED_FOR (int v = 0; v < kShortestRow / kLanes<T>; ++v)
+            store(to + v * kVectorBytes, load<Vector<T>>(from + v * kVectorBytes));
+    }
+
     // Moving is `Sweep::moving` if that is known, or else all ones.
     template <unsigned Moving, int... Index>
     CONVDROP_INLINE void rows(const Sweep& sweep, std::integer_sequence<int, Index...>) {
@@ -47,8 +53,7 @@ struct Apply<Operation, T, Out(In...)> {
             const char* from[] = {sweep.at[1 + Index] + row * sweep.row_step[1 + Index]...};
             // No store to the result can change these copies, so the compiler hoists their loads.
             alignas(64) char still[sizeof...(In)][kShortestRow * sizeof(T)];
-            if constexpr (Moving != ~0u)
-                ((Moving >> Index & 1 ? nullptr : __builtin_memcpy(still[Index], from[Index], sizeof still[0])), ...);
+            if constexpr (Moving != ~0u) ((Moving >> Index & 1 ? void() : copy_block(still[Index], from[Index])), ...);
             for (int64_t left = count; left; --left, out += out_step, ((from[Index] += step[Index]), ...)) {
                 UNROLLED_FOR (int stream = 0; stream < kStreams; ++stream)
                     UNROLLED_FOR (int line = 0; line < kShortestRow * int(sizeof(Out)); line += 64)
@@ -61,8 +66,8 @@ struct Apply<Operation, T, Out(In...)> {
     static void sweep(const Sweep& sweep) {
         constexpr unsigned kUsual = kVectorBytes ? kUsuallyMoving<Operation> : 0;
         constexpr auto kOperands = std::make_integer_sequence<int, sizeof...(In)>{};
-        if constexpr (std::is_same_v<T, float> && kIsInterleaved<Operation>) {
-            interleaved_sweep<Interleaved<Operation>>(sweep);
+        if constexpr (std::is_same_v<T, float> && kHasPhases<Operation>) {
+            sweep_in_phases<Phases<Operation>>(sweep);
         } else {
             if constexpr (kUsual)
                 if (sweep.moving == kUsual) return rows<kUsual>(sweep, kOperands);

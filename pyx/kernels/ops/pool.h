@@ -1,6 +1,6 @@
 // Pooling, with one plane in each lane. See include/pooling.h.
 #pragma once
-#include "isa/vector.h"
+#include "ops/lanes.h"
 #include "ops/pool_kernels.h"
 
 namespace convdrop {
@@ -24,7 +24,10 @@ struct Pooler {
     ALWAYS_INLINE void take(const char* source, const char* source_marks, Bits<T> position) {
         UNROLLED_FOR (int v = 0; v < Count; ++v) {
             const V value = load<V>(source + v * sizeof(V));
-            if constexpr (Mode == kPoolMax) {
+            if constexpr (Mode == kPoolMax && !Marked && kIsFloat<T> && Bytes) {
+                // Without marks any NaN will do, and a mask of all ones is one.
+                values[v] = V(Marks(max_or_second(value, values[v])) | Marks(value != value));
+            } else if constexpr (Mode == kPoolMax) {
                 const auto better = beats(value, values[v]);
                 values[v] = better ? value : values[v];
                 if constexpr (Marked) marks[v] = better ? Marks{} + position : marks[v];
@@ -36,7 +39,10 @@ struct Pooler {
         }
     }
 
+    // Preconditions: those of a Pool. For kPoolMax no range is empty.
     static void run(const Pool& pool) {
+        constexpr int64_t kBytes = Count * sizeof(V);
+        const int64_t last = kBytes == sizeof(T) ? 0 : pool.plane_bytes - kBytes;
         const int64_t *to = pool.stride[0], *from = pool.stride[1], *marked = pool.stride[2];
         const int64_t step = pool.step[2], target_step = to[2], source_step = from[2], mark_step = marked[2];
         for (int64_t i = 0; i < pool.count[0]; ++i)
@@ -46,23 +52,31 @@ struct Pooler {
                 char* const targets = pool.data[0] + (z * to[0] + y * to[1]);
                 for (int64_t k = 0, x = pool.first[2]; k < pool.count[2]; ++k, ++x) {
                     const Range width = pool.ranges[2][k];
-                    Pooler state;
-                    if constexpr (Mode == kPoolMax)
-                        state.begin(pool.data[1] + (depth.first * from[0] + height.first * from[1] + width.first * source_step),
-                                    depth.first * pool.pitch[0] + height.first * pool.pitch[1] + width.first);
-                    else state.begin(nullptr, z * pool.pitch[0] + y * pool.pitch[1] + x);
-                    for (int64_t d = depth.first; d < depth.end; d += pool.step[0])
-                        for (int64_t h = height.first; h < height.end; h += pool.step[1]) {
-                            const char* row = pool.data[1] + (d * from[0] + h * from[1]);
-                            const char* marks = Mode == kPoolUnmark ? pool.data[2] + (d * marked[0] + h * marked[1]) : nullptr;
-                            const int64_t position = d * pool.pitch[0] + h * pool.pitch[1];
-                            for (int64_t w = width.first; w < width.end; w += step)
-                                state.take(row + w * source_step, Mode == kPoolUnmark ? marks + w * mark_step : nullptr, position + w);
+                    // A ragged last line overlaps the one before.
+                    for (int64_t next = 0; next < last + kBytes; next += kBytes) {
+                        const int64_t line = smaller(next, last);
+                        const char* const sources = pool.data[1] + line;
+                        Pooler state;
+                        if constexpr (Mode == kPoolMax)
+                            state.begin(sources + (depth.first * from[0] + height.first * from[1] + width.first * source_step),
+                                        depth.first * pool.pitch[0] + height.first * pool.pitch[1] + width.first);
+                        else state.begin(nullptr, z * pool.pitch[0] + y * pool.pitch[1] + x);
+                        for (int64_t d = depth.first; d < depth.end; d += pool.step[0])
+                            for (int64_t h = height.first; h < height.end; h += pool.step[1]) {
+                                const char* row = sources + (d * from[0] + h * from[1]);
+                                const char* marks =
+                                    Mode == kPoolUnmark ? pool.data[2] + (d * marked[0] + h * marked[1] + line) : nullptr;
+                                const int64_t position = d * pool.pitch[0] + h * pool.pitch[1];
+                                for (int64_t w = width.first; w < width.end; w += step)
+                                    state.take(row + w * source_step, Mode == kPoolUnmark ? marks + w * mark_step : nullptr,
+                                               position + w);
+                            }
+                        UNROLLED_FOR (int v = 0; v < Count; ++v) {
+                            const int64_t at = line + v * sizeof(V);
+                            store(targets + x * target_step + at, state.values[v]);
+                            if constexpr (Marked)
+                                store(pool.data[2] + (z * marked[0] + y * marked[1] + x * mark_step) + at, state.marks[v]);
                         }
-                    UNROLLED_FOR (int v = 0; v < Count; ++v) {
-                        store(targets + x * target_step + v * sizeof(V), state.values[v]);
-                        if constexpr (Marked)
-                            store(pool.data[2] + (z * marked[0] + y * marked[1] + x * mark_step) + v * sizeof(V), state.marks[v]);
                     }
                 }
             }
@@ -79,7 +93,7 @@ void pool_in_mode(const Pool pool) {
 
 template <class T>
 void pool(const Pool* box) {
-    if (box->whole_lines) pool_in_mode<T, kVectorBytes, 64 / sizeof(Vector<T>)>(*box);
+    if (box->plane_bytes > int64_t(sizeof(T))) pool_in_mode<T, kVectorBytes, 64 / sizeof(Vector<T>)>(*box);
     else pool_in_mode<T, 0, 1>(*box);
 }
 

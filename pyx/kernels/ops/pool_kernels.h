@@ -6,6 +6,7 @@
 namespace convdrop {
 
 // A box of a pooling's targets, on three spatial axes. Each pointer is to position (0, 0, 0), which need not exist.
+// The targets lie apart from the sources.
 struct Pool {
     char* data[3];  // the targets, the sources, and the marks or null
     int64_t stride[3][3];
@@ -13,7 +14,7 @@ struct Pool {
     int64_t first[3], count[3], step[3];
     int64_t pitch[3];  // what one position on each axis adds to a mark
     int mode;
-    bool whole_lines;  // each position holds a cache line of planes, rather than one
+    int64_t plane_bytes;  // the dense planes at each position: one element, or at least 64 bytes
 };
 
 struct PoolKernels {

@@ -24,7 +24,7 @@ cdef extern from "ops/pool_kernels.h" namespace "convdrop" nogil:
         int64_t step[3]
         int64_t pitch[3]
         int mode
-        bint whole_lines
+        int64_t plane_bytes
 
     Range range_of(const Span& span, int64_t target, int64_t size)
 

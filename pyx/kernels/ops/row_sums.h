@@ -44,20 +44,21 @@ struct SumRows<Operation, T, std::integer_sequence<int, Index...>> {
     // The lanes of one chunk, folded down to one vector.
     CONVDROP_INLINE V lanes_of(const char* const (&from)[sizeof...(Index)], int64_t first, int64_t count) {
         const V same[] = {fetch<T, true>(from[Index])...};
-        const int64_t whole = first + count - count % kSumLanes, end = first + count;
-        V sums[kVectors] = {};
-        for (; first < whole; first += kSumLanes)
-            for (int v = 0; v < kVectors; ++v)
-                sums[v] += Operation<V>::value(
-                    (kDense >> Index & 1 ? load<V>(from[Index] + (first + v * kLanes<T>)*sizeof(T)) : same[Index])...);
-        for (int v = 0; v < kVectors; ++v, first += kLanes<T>) {
-            if (first >= end) break;
-            const FirstLanes<T> part = {int(smaller(end - first, kLanes<T>))};
-            const V terms = Operation<V>::value((kDense >> Index & 1 ? part.load(from[Index] + first * sizeof(T)) : same[Index])...);
+        const int64_t rest = uint64_t(count) % kSumLanes, whole = (first + count - rest) * sizeof(T);
+        V sums[kVectors];
+        UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[v] = V{};
+        for (int64_t at = first * sizeof(T); at < whole; at += kSumLanes * sizeof(T))
+            UNROLLED_FOR (int v = 0; v < kVectors; ++v)
+                sums[v] += Operation<V>::value((kDense >> Index & 1 ? load<V>(from[Index] + at + v * sizeof(V)) : same[Index])...);
+        UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
+            if (rest <= v * kLanes<T>) continue;
+            const FirstLanes<T> part = {int(smaller(rest - v * kLanes<T>, kLanes<T>))};
+            const V terms =
+                Operation<V>::value((kDense >> Index & 1 ? part.load(from[Index] + whole + v * sizeof(V)) : same[Index])...);
             sums[v] = part.mask() ? sums[v] + terms : sums[v];
         }
-        for (int half = kVectors / 2; half > 0; half /= 2)
-            for (int v = 0; v < half; ++v) sums[v] += sums[v + half];
+        UNROLLED_FOR (int half = kVectors / 2; half > 0; half /= 2)
+            UNROLLED_FOR (int v = 0; v < half; ++v) sums[v] += sums[v + half];
         return sums[0];
     }
 
