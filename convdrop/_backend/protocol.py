@@ -112,6 +112,11 @@ class Backend(Protocol):
     def softmax(self, out: Operand, x: Operand, axis: int, logarithm: bool) -> bool:
         """The operators of `softmax` or `log_softmax` at once, on floats, or False if that would be no faster here."""
 
+    def layer_norm(
+        self, out: Operand, x: Operand, weight: Operand | float, bias: Operand | float, first_axis: int, eps: float
+    ) -> bool:
+        """Likewise those of _ops/normalize.py over the axes from `first_axis` on. `weight` and `bias` broadcast."""
+
     def batch_norm(
         self,
         out: Operand,

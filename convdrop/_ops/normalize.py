@@ -62,10 +62,14 @@ def channel_shape(x: V) -> Shape:
     return (1, x._array.shape[1]) + (1,) * (len(x._array.shape) - 2)
 
 
+def _is_recorded(*operands: V | None) -> bool:
+    return state.recording and any(each is not None and each._requires_grad for each in operands)
+
+
 def normalize_channels(x: V, mean: V, variance: V, weight: V | None, bias: V | None, eps: float) -> V:
     """By the given moments. `x` is (N, C, ...), and the others are (C,)."""
-    operands, array = (x, mean, variance, weight, bias), x._array
-    if array.size and not (state.recording and any(each is not None and each._requires_grad for each in operands)):
+    array = x._array
+    if array.size and not _is_recorded(x, mean, variance, weight, bias):
         out, given, affine = array.empty_like(), (mean._array, variance._array), (_array(weight), _array(bias))
         if array.storage.backend.batch_norm(out, array, given, affine, eps, False):
             return x._of(out)
@@ -157,3 +161,14 @@ def standardize(
     out, measured = plan.forward(x, weight, bias)
     operands = {"input": x, "weight": weight, "bias": bias}
     return record_jointly("normalization", out, operands, plan.backward, x, weight, *measured), measured
+
+
+def normalize_last_axes(x: V, axes: Shape, weight: V | None, bias: V | None, eps: float) -> V:
+    """Layer norm. `weight` and `bias` have the sizes of those axes."""
+    array = x._array
+    if array.size and not _is_recorded(x, weight, bias):
+        out, affine = array.empty_like(), (1 if weight is None else weight._array, 0 if bias is None else bias._array)
+        if array.storage.backend.layer_norm(out, array, *affine, axes[0], eps):
+            return x._of(out)
+        del out
+    return standardize(x, axes, weight, bias, (1,) * axes[0] + array.shape[axes[0] :], eps)[0]

@@ -8,7 +8,7 @@ from libc.stdlib cimport llabs
 from libc.string cimport memcpy
 
 from convdrop._native.kernels cimport ceil_div
-from convdrop._native.rows cimport Strip, describe_rows, take_means
+from convdrop._native.rows cimport PerRow, describe_rows, take_means
 from convdrop._native.runtime cimport kernels_of
 from convdrop._native.strided cimport Nest, add_loop, copy_nest
 from convdrop._native.walk cimport Layouts, Walk, extend, follow_result, locate, positions, read_operation, stored, walk_in
@@ -61,7 +61,7 @@ cdef void write_results(const Reduction* reduction, char** data, char* results, 
     """From a strip's dense `results`, which it may change. `data` points to its first row."""
     cdef int64_t row, itemsize = reduction.kernels.itemsize, stride = reduction.kept.loops[0].stride[0]
     if reduction.averages:
-        take_means(reduction.rows, results, Strip(data[1], reduction.kept.loops[0].stride[1]), width)
+        take_means(reduction.rows, results, PerRow(data[1], reduction.kept.loops[0].stride[1]), width)
     if stride == itemsize:
         memcpy(data[0], results, width * itemsize)
     else:

@@ -19,13 +19,13 @@ cdef extern from "ops/rows.h" namespace "convdrop" nogil:
         int64_t size[kMaxRowLoops]
         int64_t stride[kMaxRowLoops]
 
-    struct Strip:
+    struct PerRow:
         char* first
         int64_t step
 
     void place_probes(Rows* rows)
-    void take_means(const Rows* rows, char* totals, Strip x, int64_t width)
-    void rescale_rows(const Rows* rows, Rescaling kind, const Strip* strips, int64_t width)
+    void take_means(const Rows* rows, char* totals, PerRow x, int64_t width)
+    void rescale_rows(const Rows* rows, Rescaling kind, const PerRow* strips, int64_t width)
 
 
 cdef inline void describe_rows(Rows* rows, const Walk* summed, int slot, int itemsize) noexcept nogil:

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport llabs
 
 from convdrop._native.kernels cimport Kernels, Loop, ceil_div
-from convdrop._native.random_kernels cimport Stream, random_kernels
+from convdrop._native.random_kernels cimport PhiloxStream, random_kernels
 from convdrop._native.runtime cimport kernels_for, run_tasks, workers_for
 from convdrop._native.step cimport Step
 from convdrop._native.strided cimport Cursor, Nest, add_loop, advance, copy_nest, kMaxRank, order_by, pad_loops, read_nest, seek, volume
@@ -19,7 +19,7 @@ cdef enum:
 cdef struct Job:
     const Kernels* kernels
     const Kernels* word_kernels
-    Stream stream
+    PhiloxStream stream
     Nest nest  # in row-major order; operand 0 is the output and operand 1 the input
     int64_t tile[kMaxRank]
     int across  # the loop that is innermost in memory
@@ -158,7 +158,7 @@ cdef class DropoutStep(Step):
 
 cdef struct DrawJob:
     const Kernels* kernels
-    Stream stream
+    PhiloxStream stream
     bint normal
     char* out
     int64_t count
@@ -192,6 +192,6 @@ cdef class DrawStep(Step):
 def philox(uint64_t seed, uint64_t call, uint64_t block):
     """One block's four words, from the active instruction set."""
     cdef uint32_t words[4]
-    cdef Stream stream = Stream(seed, call, 0, 0)
+    cdef PhiloxStream stream = PhiloxStream(seed, call, 0, 0)
     random_kernels(kernels_for(4)).random_block(words, block, &stream)
     return words

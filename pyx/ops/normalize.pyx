@@ -10,7 +10,7 @@ from convdrop._native.elementwise_kernels cimport Box, elementwise_kernels, kSho
 from convdrop._native.kernels cimport Kernels, ceil_div, kSumChunk, kSumLanes
 from convdrop._native.pairwise cimport Tree, merge_trees, plant
 from convdrop._native.reduce cimport add_chunks
-from convdrop._native.rows cimport Rows, Strip, kRescaleCubes, place_probes, rescale_rows, take_means
+from convdrop._native.rows cimport Rows, PerRow, kRescaleCubes, place_probes, rescale_rows, take_means
 from convdrop._native.runtime cimport kernels_of, run_tasks, workers_for
 from convdrop._native.step cimport Step
 from convdrop._native.sum_kernels cimport sum_kernels
@@ -47,7 +47,7 @@ cdef struct Job:
     bint measures
 
 
-cdef struct Task:
+cdef struct Portion:
     const Job* job
     int64_t first, count
 
@@ -58,7 +58,7 @@ cdef int INVERSE_DEVIATION = operator_index("inverse_deviation")
 cdef int NORMALIZE = operator_index("normalize"), BACKWARD = operator_index("normalize_backward")
 
 
-cdef PerChannel apply_to(const Task* task, int operator, int count, const PerChannel** operands) noexcept nogil:
+cdef PerChannel apply_to(const Portion* task, int operator, int count, const PerChannel** operands) noexcept nogil:
     cdef PerChannel result
     cdef Box box
     cdef int slot
@@ -70,13 +70,13 @@ cdef PerChannel apply_to(const Task* task, int operator, int count, const PerCha
     return result
 
 
-cdef PerChannel apply(const Task* task, int operator, PerChannel a, PerChannel b) noexcept nogil:
+cdef PerChannel apply(const Portion* task, int operator, PerChannel a, PerChannel b) noexcept nogil:
     cdef const PerChannel* operands[2]
     operands[0], operands[1] = &a, &b
     return apply_to(task, operator, 2, operands)
 
 
-cdef PerChannel read(const Task* task, Channels vector) noexcept nogil:
+cdef PerChannel read(const Portion* task, Channels vector) noexcept nogil:
     """Zeros if there is no vector."""
     cdef PerChannel numbers
     cdef int64_t index, size = task.job.kernels.itemsize
@@ -86,23 +86,23 @@ cdef PerChannel read(const Task* task, Channels vector) noexcept nogil:
     return numbers
 
 
-cdef void write(const Task* task, Channels vector, PerChannel numbers) noexcept nogil:
+cdef void write(const Portion* task, Channels vector, PerChannel numbers) noexcept nogil:
     cdef int64_t index, size = task.job.kernels.itemsize
     for index in range(task.count if vector.data else 0):
         memcpy(vector.data + (task.first + index) * vector.channel, numbers.values + index * size, size)
 
 
-cdef inline Channels part(const Task* task, Channels planes) noexcept nogil:
+cdef inline Channels part(const Portion* task, Channels planes) noexcept nogil:
     planes.data += task.first * planes.channel
     return planes
 
 
-cdef inline Channels spread(const Task* task, PerChannel* numbers) noexcept nogil:
+cdef inline Channels spread(const Portion* task, PerChannel* numbers) noexcept nogil:
     return Channels(&numbers.values[0], 0, task.job.kernels.itemsize, 0)
 
 
 cdef void lay_out(
-    const Task* task, Operation* operation, Walk* walk, char** data, int64_t channels, int slots, const Channels* operands
+    const Portion* task, Operation* operation, Walk* walk, char** data, int64_t channels, int slots, const Channels* operands
 ) noexcept nogil:
     cdef int64_t strides[3][kSlots]
     cdef int slot
@@ -115,7 +115,7 @@ cdef void lay_out(
     extend(walk, slots, task.job.samples, strides[2])
 
 
-cdef void assign(const Task* task, int operator, int slots, const Channels* operands) noexcept nogil:
+cdef void assign(const Portion* task, int operator, int slots, const Channels* operands) noexcept nogil:
     """The first operand takes the operator's values."""
     cdef const Job* job = task.job
     cdef char* data[kSlots]
@@ -130,7 +130,7 @@ cdef void assign(const Task* task, int operator, int slots, const Channels* oper
     evaluate(&operation, &walk, data, 0, positions(&walk))
 
 
-cdef PerChannel total(const Task* task, int term, int count, const Channels* terms) noexcept nogil:
+cdef PerChannel total(const Portion* task, int term, int count, const Channels* terms) noexcept nogil:
     """Each channel's sum of an operator of `count` operands."""
     cdef const Kernels* kernels = task.job.kernels
     cdef int64_t length = task.job.samples * task.job.plane
@@ -156,18 +156,18 @@ cdef PerChannel total(const Task* task, int term, int count, const Channels* ter
     return sums
 
 
-cdef PerChannel inverse_deviation(const Task* task, PerChannel squares, PerChannel rescale) noexcept nogil:
+cdef PerChannel inverse_deviation(const Portion* task, PerChannel squares, PerChannel rescale) noexcept nogil:
     cdef const PerChannel* operands[4]
     operands[0], operands[1], operands[2], operands[3] = &squares, &task.job.count, &task.job.eps, &rescale
     return apply_to(task, INVERSE_DEVIATION, 4, operands)
 
 
-cdef PerChannel weighted(const Task* task, PerChannel inverse) noexcept nogil:
+cdef PerChannel weighted(const Portion* task, PerChannel inverse) noexcept nogil:
     cdef Channels weight = task.job.operands[kWeight]
     return apply(task, MUL, inverse, read(task, weight)) if weight.data else inverse
 
 
-cdef PerChannel measure(const Task* task, Channels x, PerChannel* mean) noexcept nogil:
+cdef PerChannel measure(const Portion* task, Channels x, PerChannel* mean) noexcept nogil:
     """Writes the moments, and returns what the distances from the mean are multiplied by."""
     cdef const Job* job = task.job
     cdef int64_t itemsize = job.kernels.itemsize
@@ -175,12 +175,12 @@ cdef PerChannel measure(const Task* task, Channels x, PerChannel* mean) noexcept
     cdef PerChannel squares, rescale
     operands[0], operands[1] = x, spread(task, mean)
     mean[0] = total(task, COPY, 1, operands)
-    take_means(&job.rows, mean.values, Strip(x.data, x.channel), task.count)
+    take_means(&job.rows, mean.values, PerRow(x.data, x.channel), task.count)
     squares = total(task, SQUARE, 2, operands)
     memset(&rescale, 0, sizeof(rescale))
-    cdef Strip[5] strips = [
-        Strip(<char*>&rescale, itemsize), Strip(x.data, x.channel), Strip(<char*>mean, itemsize), Strip(<char*>&squares, itemsize),
-        Strip(<char*>&job.eps, 0),
+    cdef PerRow[5] strips = [
+        PerRow(<char*>&rescale, itemsize), PerRow(x.data, x.channel), PerRow(<char*>mean, itemsize), PerRow(<char*>&squares, itemsize),
+        PerRow(<char*>&job.eps, 0),
     ]
     rescale_rows(&job.rows, kRescaleCubes, strips, task.count)
     write(task, job.operands[kMean], mean[0])
@@ -191,7 +191,7 @@ cdef PerChannel measure(const Task* task, Channels x, PerChannel* mean) noexcept
 
 cdef void forward_task(void* shared, int64_t index, int worker) noexcept nogil:
     cdef Job* job = <Job*>shared
-    cdef Task task = Task(job, index * job.block, min(job.block, job.channels - index * job.block))
+    cdef Portion task = Portion(job, index * job.block, min(job.block, job.channels - index * job.block))
     cdef Channels x = part(&task, job.operands[kX])
     cdef PerChannel mean, variance, scale, shift = read(&task, job.operands[kBias])
     if job.measures:
@@ -207,7 +207,7 @@ cdef void forward_task(void* shared, int64_t index, int worker) noexcept nogil:
 
 cdef void backward_task(void* shared, int64_t index, int worker) noexcept nogil:
     cdef Job* job = <Job*>shared
-    cdef Task task = Task(job, index * job.block, min(job.block, job.channels - index * job.block))
+    cdef Portion task = Portion(job, index * job.block, min(job.block, job.channels - index * job.block))
     cdef Channels x = part(&task, job.operands[kX]), c = part(&task, job.operands[kCotangent])
     cdef PerChannel mean = read(&task, job.operands[kMean]), rescale = read(&task, job.operands[kRescale])
     cdef PerChannel inverse = inverse_deviation(&task, read(&task, job.operands[kSquares]), rescale)

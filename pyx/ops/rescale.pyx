@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 
 from convdrop._native.kernels cimport ceil_div
 from convdrop._native.reduction cimport ReducingStep, Reduction, locate_rows, read_reduction
-from convdrop._native.rows cimport Rescaling, Strip, kRescaleCubes, kRescalePowers, kRescaleSquares, rescale_rows
+from convdrop._native.rows cimport Rescaling, PerRow, kRescaleCubes, kRescalePowers, kRescaleSquares, rescale_rows
 from convdrop._native.runtime cimport run_tasks, workers_for
 from convdrop._native.walk cimport Walk, bind, kSlots, positions
 
@@ -27,14 +27,14 @@ cdef void rescale_share(void* shared, int64_t task, int worker) noexcept nogil:
     cdef Job* job = <Job*>shared
     cdef const Reduction* reduction = job.reduction
     cdef char* data[kSlots]
-    cdef Strip strips[kSlots]
+    cdef PerRow strips[kSlots]
     cdef int64_t width, first = task * job.share, end = min(first + job.share, job.count)
     cdef int slot
     while first < end:
         locate_rows(reduction, job.data, first // reduction.across, first % reduction.across, data)
         width = min(reduction.across - first % reduction.across, end - first)
         for slot in range(reduction.operation.slots):
-            strips[slot] = Strip(data[slot], reduction.kept.loops[0].stride[slot])
+            strips[slot] = PerRow(data[slot], reduction.kept.loops[0].stride[slot])
         rescale_rows(reduction.rows, job.kind, strips, width)
         first += width
 

@@ -14,6 +14,7 @@ class CpuBackend:
     sum = ops.SUM
     extreme = ops.EXTREME
     softmax = ops.SOFTMAX
+    layer_norm = ops.LAYER_NORM
     batch_norm = ops.BATCH_NORM
     batch_norm_backward = ops.BATCH_NORM_BACKWARD
     pool = ops.POOL

@@ -22,8 +22,8 @@ from convdrop._native import (
     reduce,
     reduce_along,
     rescale,
+    rowwise,
     runtime,
-    softmax,
 )
 from convdrop._native.primitive import Primitive
 from convdrop._native.step import Step
@@ -62,7 +62,8 @@ SUM = Primitive(
     updates=lambda term, out, shape, operands: operands[2:3] if term in ("rescale_squares", "rescale_cubes") else (),
 )
 EXTREME = Primitive("extreme", reduce_along.extreme)
-SOFTMAX = Primitive("softmax", softmax.prepare)
+SOFTMAX = Primitive("softmax", rowwise.softmax)
+LAYER_NORM = Primitive("layer_norm", rowwise.layer_norm)
 BATCH_NORM = Primitive(
     "batch_norm",
     normalize.forward,
@@ -79,4 +80,4 @@ ARGSORT = Primitive("argsort", in_python(_argsort))
 DROPOUT = Primitive("dropout", dropout.DropoutStep, random=True)
 DRAW = Primitive("draw", dropout.DrawStep, random=True)
 
-ANY_STRIDES = frozenset({ELEMENTWISE, CHAIN, SUM, EXTREME, SOFTMAX, POOL, DROPOUT})
+ANY_STRIDES = frozenset({ELEMENTWISE, CHAIN, SUM, EXTREME, SOFTMAX, LAYER_NORM, POOL, DROPOUT})

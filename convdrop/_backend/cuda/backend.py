@@ -45,6 +45,11 @@ class CudaBackend:
     def softmax(self, out: Operand, x: Operand, axis: int, logarithm: bool) -> bool:
         return False
 
+    def layer_norm(
+        self, out: Operand, x: Operand, weight: Operand | float, bias: Operand | float, first_axis: int, eps: float
+    ) -> bool:
+        return False
+
     def batch_norm(
         self,
         out: Operand,

@@ -12,7 +12,7 @@ from convdrop._functions.reductions import with_length
 from convdrop._graph.mode import no_grad
 from convdrop._ops.inplace import check_writable
 from convdrop._ops.moments import over_root_mean_square
-from convdrop._ops.normalize import channel_shape, normalize_channels, standardize
+from convdrop._ops.normalize import channel_shape, normalize_channels, normalize_last_axes, standardize
 from convdrop._ops.operands import check_same_device
 from convdrop._ops.views import reshape
 from convdrop._program.calls import cached
@@ -156,7 +156,7 @@ def layer_norm(
     """Normalises over the last axes, whose sizes are `normalized_shape`."""
     call, x = "layer_norm", as_floats("layer_norm", "input", input)
     axes, (w, b) = _trailing_axes(call, x, normalized_shape, weight=weight, bias=bias)
-    result = standardize(x, axes, w, b, (1,) * axes[0] + x.shape[axes[0] :], real(call, "eps", eps, 0))[0]
+    result = normalize_last_axes(x, axes, w, b, real(call, "eps", eps, 0))
     return returned(result, input, weight, bias)
 
 

@@ -36,7 +36,7 @@ class WordSource {
 
     static constexpr int64_t kBatch = 4 * kBlocks * kPhiloxStreams;
 
-    explicit WordSource(const Stream& stream) : call(stream.call) {
+    explicit WordSource(const PhiloxStream& stream) : call(stream.call) {
         for (int round = 0; round < kPhiloxRounds; ++round)
             for (int half = 0; half < 2; ++half) keys[round][half] = V{} + philox_key(stream.seed, round, half);
         // Lanes take their blocks in the order that the final zip undoes.
@@ -65,14 +65,14 @@ class WordSource {
     }
 };
 
-void random_words(uint32_t* out, uint64_t first, int64_t count, const Stream* stream) {
+void random_words(uint32_t* out, uint64_t first, int64_t count, const PhiloxStream* stream) {
     WordSource(*stream).each(first, count, [out](const uint32_t* words, int64_t at, int64_t part) ALWAYS_INLINE {
         __builtin_memcpy(out + at, words, part * sizeof *words);
     });
 }
 
 // The known answers have counters beyond those of any element.
-void random_block(uint32_t* out, uint64_t block, const Stream* stream) {
+void random_block(uint32_t* out, uint64_t block, const PhiloxStream* stream) {
     uint32_t words[WordSource::kBatch];
     WordSource(*stream).generate<kPhiloxStreams>(words, block);
     __builtin_memcpy(out, words, 4 * sizeof *words);
@@ -90,7 +90,7 @@ struct KeepOrDrop {
 
 // Dropout of elements that are consecutive both in memory and in the stream.
 template <class T>
-void dropout_run(char* out, const char* x, uint64_t first, int64_t count, const Stream* stream) {
+void dropout_run(char* out, const char* x, uint64_t first, int64_t count, const PhiloxStream* stream) {
     const KeepOrDrop<T> select{stream->threshold, T(stream->scale)};
     WordSource(*stream).each(first, count, [=](const uint32_t* words, int64_t at, int64_t part) ALWAYS_INLINE {
         map_row<T, T, uint32_t>(out + at * sizeof(T), sizeof(T), x + at * sizeof(T), sizeof(T), reinterpret_cast<const char*>(words),
@@ -99,13 +99,13 @@ void dropout_run(char* out, const char* x, uint64_t first, int64_t count, const 
 }
 
 template <class T>
-void dropout_select(char* out, const char* x, const char* words, const Loop* loops, const Stream* stream) {
+void dropout_select(char* out, const char* x, const char* words, const Loop* loops, const PhiloxStream* stream) {
     map<T, T, uint32_t>(out, x, words, loops, KeepOrDrop<T>{stream->threshold, T(stream->scale)});
 }
 
 // Elements first ... first + count - 1 of `rand` or `randn`. `first` is even.
 template <class T>
-void draw(char* out, int64_t first, int64_t count, bool normal, const Stream* stream) {
+void draw(char* out, int64_t first, int64_t count, bool normal, const PhiloxStream* stream) {
     for (int64_t i = first, end = first + count; i < end; i += 2) {
         Pair pair = normal ? normal_pair(stream->seed, stream->call, i / 2)
                            : uniform_pair(stream->seed, stream->call, i / 2, sizeof(T) == 4 ? 24 : 53);

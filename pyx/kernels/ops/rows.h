@@ -16,7 +16,7 @@ struct Rows {
 };
 
 // One element for each of several rows.
-struct Strip {
+struct PerRow {
     char* first;
     int64_t step;
 };
@@ -129,7 +129,7 @@ struct StridedRow {
 
     // Takes whole vectors of rows, and returns how many rows that is. Nearly every mean lies between two probes.
     template <bool Dense>
-    static int64_t take_vectors_of_means(const Rows& rows, char* totals, Strip x, int64_t width) {
+    static int64_t take_vectors_of_means(const Rows& rows, char* totals, PerRow x, int64_t width) {
         const T count = count_as<T>(rows.count);
         const int probes = rows.probe_count;
         int64_t at = 0;
@@ -152,7 +152,7 @@ struct StridedRow {
         return at;
     }
 
-    static void take_means(const Rows& rows, char* totals, Strip x, int64_t width) {
+    static void take_means(const Rows& rows, char* totals, PerRow x, int64_t width) {
         int64_t at = (x.step == sizeof(T) ? take_vectors_of_means<true> : take_vectors_of_means<false>)(rows, totals, x, width);
         for (; at < width; ++at) {
             const char* first = x.first + at * x.step;
@@ -171,8 +171,8 @@ struct StridedRow {
     }
 
     template <Rescaling Kind>
-    static void rescale(const Rows& rows, const Strip* strips, int64_t width) {
-        const Strip scale = strips[0], x = strips[1], center = strips[2], squares = strips[3];
+    static void rescale(const Rows& rows, const PerRow* strips, int64_t width) {
+        const PerRow scale = strips[0], x = strips[1], center = strips[2], squares = strips[3];
         const T number = read(strips[4].first), count = count_as<T>(rows.count);
         for (int64_t at = 0; at < width; ++at) {
             const StridedRow row{rows, x.first + at * x.step, rows.count};
@@ -188,7 +188,7 @@ struct StridedRow {
         }
     }
 
-    static void rescale_as(const Rows& rows, Rescaling kind, const Strip* strips, int64_t width) {
+    static void rescale_as(const Rows& rows, Rescaling kind, const PerRow* strips, int64_t width) {
         if (kind == kRescaleSquares) rescale<kRescaleSquares>(rows, strips, width);
         else if (kind == kRescaleCubes) rescale<kRescaleCubes>(rows, strips, width);
         else rescale<kRescalePowers>(rows, strips, width);
@@ -198,12 +198,12 @@ struct StridedRow {
 }  // namespace
 
 // Turns the dense `totals` of `width` rows into their means.
-static inline void take_means(const Rows* rows, char* totals, Strip x, int64_t width) {
+static inline void take_means(const Rows* rows, char* totals, PerRow x, int64_t width) {
     (rows->itemsize == 4 ? StridedRow<float>::take_means : StridedRow<double>::take_means)(*rows, totals, x, width);
 }
 
 // `strips` are the result and the operands of the term in `Backend.sum`.
-static inline void rescale_rows(const Rows* rows, Rescaling kind, const Strip* strips, int64_t width) {
+static inline void rescale_rows(const Rows* rows, Rescaling kind, const PerRow* strips, int64_t width) {
     (rows->itemsize == 4 ? StridedRow<float>::rescale_as : StridedRow<double>::rescale_as)(*rows, kind, strips, width);
 }
 
