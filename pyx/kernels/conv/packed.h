@@ -1,5 +1,6 @@
 // The micro-kernel of frozen layers with channels last. Its weights were packed long ago and are in no near cache, so each
-// step prefetches a little of what comes next. A tile leaves its sums in L1, where one loop finishes tiles of every shape.
+// step prefetches a little of what comes next. The commonest tiles are finished in registers. The others leave their sums in L1,
+// where one loop finishes tiles of every shape.
 //
 // Preconditions: see PackedProduct. Output channels are dense, and need not fill their last vector.
 #pragma once
@@ -13,13 +14,29 @@ namespace {
 template <class T>
 using TileSums = Vector<T>[kMaxTilePoints][kMaxPackedWidth];
 
+// A stream that has ended stays on its own address, since a line that is in L1 is the cheapest to prefetch.
+CONVDROP_INLINE void next_range(PrefetchStream& stream) {
+    if (stream.later) --stream.later, stream.end += stream.stride, stream.at = stream.end - stream.size;
+    else stream.rate = 0, stream.at = reinterpret_cast<const char*>(&stream), stream.end = stream.at + 1;
+}
+
+// Takes the line from the other cores now. A plain prefetch would leave that to the store, and all later stores would wait.
+CONVDROP_INLINE void prefetch_to_write(const char* base, int64_t offset) {
+    const char* line = reinterpret_cast<const char*>(uintptr_t(base) + offset);
+#if defined(__x86_64__)
+    asm("prefetchw %a0" : : "p"(line));  // GCC emits it only under a flag, but every processor with AVX2 accepts it
+#else
+    __builtin_prefetch(line, 1, 2);
+#endif
+}
+
 template <class T, int Points, int Width>
 struct PackedTile {
     using V = Vector<T>;
     // A narrow tile has few FMAs to hide the loop's own instructions behind.
     static constexpr int kUnroll = Points < 5 || Width > 2 ? 1 : 4 / Width;
 
-    V sum[Points][Width];
+    V sum[Width][Points];
     const char* window[Points];
 
     ALWAYS_INLINE void step(int64_t at, const char* row) {
@@ -28,7 +45,7 @@ struct PackedTile {
         UNROLLED_FOR (int p = 0; p < Points; ++p) {
             V value = fetch<T, true>(window[p] + at);
             if constexpr (Width > 1) keep_in_register(value);
-            UNROLLED_FOR (int j = 0; j < Width; ++j) sum[p][j] = fma(value, held[j], sum[p][j]);
+            UNROLLED_FOR (int j = 0; j < Width; ++j) sum[j][p] = fma(value, held[j], sum[j][p]);
         }
     }
 
@@ -37,44 +54,93 @@ struct PackedTile {
         UNROLLED_FOR (int p = 0; p < Points; ++p) window[p] += bytes, keep_as_is(window[p]);
     }
 
-    static void run(const PackedProduct& job, const Point* points, const char* panel, TileSums<T>& sums, Stream& stream) {
-        PackedTile tile;
-        const bool resume = job.resume;
-        UNROLLED_FOR (int p = 0; p < Points; ++p) {
-            tile.window[p] = job.window + points[p].window;
-            keep_as_is(tile.window[p]);
-            UNROLLED_FOR (int j = 0; j < Width; ++j) tile.sum[p][j] = V{};
-        }
-        if (resume) {
-            UNROLLED_FOR (int p = 0; p < Points; ++p)
-                UNROLLED_FOR (int j = 0; j < Width; ++j) tile.sum[p][j] = sums[p][j];
-        }
-        const int64_t panel_step = job.panel_step, rate = stream.rate * kUnroll;
+    ALWAYS_INLINE void start(const PackedProduct& job, const Point* points) {
+        UNROLLED_FOR (int p = 0; p < Points; ++p) window[p] = job.window + points[p].window, keep_as_is(window[p]);
+    }
+
+    ALWAYS_INLINE void clear() {
+        UNROLLED_FOR (int j = 0; j < Width; ++j)
+            UNROLLED_FOR (int p = 0; p < Points; ++p) sum[j][p] = V{};
+    }
+
+    ALWAYS_INLINE void accumulate(const PackedProduct& job, const char* panel, int64_t panel_step, PrefetchStream& stream) {
+        if (stream.at >= stream.end) next_range(stream);
+        const int64_t rate = stream.rate * kUnroll;
         const char* ahead = stream.at;
         int64_t moved = 0;
         for (const Run *run = job.runs, *end = run + job.run_count; run != end; ++run) {
             const char* row = panel + run->panel;
             int64_t at = run->window, count = run->count;
             if constexpr (Width == 1 && kUnroll > 1) {
-                tile.advance(at - moved);
+                advance(at - moved);
                 moved = at + count / kUnroll * kUnroll * sizeof(T), at = 0;
             }
             if constexpr (kUnroll > 1)
                 for (; count >= kUnroll; count -= kUnroll, ahead += rate) {
                     prefetch_line<2>(ahead, 0);
-                    UNROLLED_FOR (int s = 0; s < kUnroll; ++s, row += panel_step) keep_as_is(row), tile.step(at + s * sizeof(T), row);
-                    if constexpr (Width == 1) tile.advance(kUnroll * sizeof(T));
+                    UNROLLED_FOR (int s = 0; s < kUnroll; ++s, row += panel_step) keep_as_is(row), step(at + s * sizeof(T), row);
+                    if constexpr (Width == 1) advance(kUnroll * sizeof(T));
                     else at += kUnroll * sizeof(T), keep_as_is(at);
                 }
             for (const int64_t last = at + count * sizeof(T); at != last; at += sizeof(T), row += panel_step) {
                 keep_as_is(at);
                 if constexpr (kUnroll == 1) prefetch_line<2>(ahead, 0), ahead += rate;
-                tile.step(at, row);
+                step(at, row);
             }
         }
+        if constexpr (Width == 1 && kUnroll > 1) advance(-moved);
         stream.at = ahead;
+    }
+
+    // One panel, of any width.
+    static void sum_into(const PackedProduct& job, const Point* points, const char* panel, TileSums<T>& sums) {
+        PackedTile tile;
+        tile.start(job, points);
+        tile.clear();
+        if (job.resume) {
+            UNROLLED_FOR (int p = 0; p < Points; ++p)
+                UNROLLED_FOR (int j = 0; j < Width; ++j) tile.sum[j][p] = sums[p][j];
+        }
+        tile.accumulate(job, panel, job.panel_step, *job.stream);
         UNROLLED_FOR (int p = 0; p < Points; ++p)
-            UNROLLED_FOR (int j = 0; j < Width; ++j) sums[p][j] = tile.sum[p][j];
+            UNROLLED_FOR (int j = 0; j < Width; ++j) sums[p][j] = tile.sum[j][p];
+    }
+
+    // The panels of the first `bytes` of channels, which are whole and of this width, from the first product to the final store.
+    static void run_whole(const PackedProduct& job, const Point* points, int64_t bytes, int64_t next_out) {
+        constexpr int64_t kRowBytes = Width * sizeof(V);
+        PackedTile tile;
+        tile.start(job, points);
+        const char* panel = job.panel;
+        for (int64_t at = 0; at < bytes; at += kRowBytes, panel += job.next_panel) {
+            const Epilogue* epilogue = job.epilogue;
+            char* out = job.out + at;
+            auto place = [&](int j, int p) ALWAYS_INLINE { return out + points[p].out + j * sizeof(V); };
+            auto each_line = [&](auto prefetch, int64_t distance) ALWAYS_INLINE {
+                UNROLLED_FOR (int p = 0; p < Points; ++p)
+                    UNROLLED_FOR (int line = 0; line < kRowBytes; line += 64) prefetch(place(0, p), distance + line);
+            };
+            each_line(prefetch_to_write, next_out);
+            if (epilogue && epilogue->adds_residual) each_line(prefetch_line<2>, next_out + epilogue->residual);
+            tile.clear();
+            if (job.resume) {
+                UNROLLED_FOR (int p = 0; p < Points; ++p)
+                    UNROLLED_FOR (int j = 0; j < Width; ++j) tile.sum[j][p] = load<V>(place(j, p));
+            }
+            tile.accumulate(job, panel, kRowBytes, *job.stream);
+            // The places are read again, since no register is free to hold them.
+            keep_as_is(points);
+            if (epilogue) {
+                UNROLLED_FOR (int j = 0; j < Width; ++j)
+                    UNROLLED_FOR (int p = 0; p < Points; ++p)
+                        tile.sum[j][p] = with_bias(tile.sum[j][p], load<V>(panel + j * sizeof(V)));
+                apply_epilogue<T>(tile.sum, *epilogue, job.first_channel * sizeof(T) + at, place);
+            }
+            UNROLLED_FOR (int p = 0; p < Points; ++p) {
+                char* to = place(0, p);
+                UNROLLED_FOR (int j = 0; j < Width; ++j) store(to + j * sizeof(V), tile.sum[j][p]);
+            }
+        }
     }
 };
 
@@ -85,11 +151,12 @@ struct Unfinished {
     const Point* points;
     int64_t count, sums_pitch, bias_varies;
     int64_t first_channel, channel_bytes;
-    int64_t next_out;  // from each of these outputs to one that is worth prefetching
+    int64_t next_out;     // from each of these outputs to one that is worth prefetching
+    bool has_whole_sums;  // the last vector of each pixel may be read as a whole
 };
 
 template <class T, bool Normalizes, bool AddsResidual, int Kind>
-struct Finisher {
+struct ColumnLoop {
     template <bool Whole>
     CONVDROP_INLINE void column(const Epilogue& epilogue, const Unfinished& tile, int64_t at, Stages<T>& stages, Part<T, Whole> part) {
         const Vector<T> bias = load<Vector<T>>(tile.bias + (at & tile.bias_varies));
@@ -100,10 +167,10 @@ struct Finisher {
         const Point *point = tile.points, *end = point + tile.count;
         do {
             char* to = out + point->out;
-            Vector<T> value = with_bias(part.read(sums), bias);
+            Vector<T> value = with_bias(tile.has_whole_sums ? load<Vector<T>>(sums) : part.read(sums), bias);
             if constexpr (Normalizes) value = stages.normalized(value);
             if constexpr (AddsResidual) value += part.read(to + residual), prefetch_line<2>(to + residual, next_out);
-            prefetch_line<2>(to, next_out);
+            prefetch_to_write(to, next_out);
             part.write(to, stages.template activated<Kind>(value));
         } while (sums += pitch, ++point != end);
     }
@@ -125,7 +192,7 @@ constexpr double kZeroBias[kWidestVector / sizeof(double)] = {};
 
 template <class T, int... Index>
 FinishLoop finish_loop(const Epilogue& epilogue, std::integer_sequence<int, Index...>) {
-    static constexpr FinishLoop kLoops[] = {Finisher<T, Index % 2, Index / 2 % 2, Index / 4>::run...};
+    static constexpr FinishLoop kLoops[] = {ColumnLoop<T, Index % 2, Index / 2 % 2, Index / 4>::run...};
     return kLoops[epilogue.normalizes + 2 * epilogue.adds_residual + 4 * epilogue.activation];
 }
 
@@ -162,42 +229,52 @@ void load_sums(TileSums<T>& sums, const Unfinished& tile) {
 }
 
 template <class T>
-using PackedLoop = void (*)(const PackedProduct&, const Point*, const char*, TileSums<T>&, Stream&);
+struct PackedLoops {
+    void (*sum_into)(const PackedProduct&, const Point*, const char*, TileSums<T>&);
+    void (*run_whole)(const PackedProduct&, const Point*, int64_t, int64_t);
+};
 
+// `run_whole` takes long to compile, so only float32 has it, and only for the two heights that even tiles of a large box have.
 template <class T, int Index>
-constexpr PackedLoop<T> packed_loop() {
+constexpr PackedLoops<T> packed_loops() {
     constexpr int points = Index % kMaxTilePoints + 1, width = Index / kMaxTilePoints + 1;
-    if constexpr (points <= tile_points(width) && (width == 1 || points <= kMaxWidePackedPoints))
-        return PackedTile<T, points, width>::run;
-    else return nullptr;
+    constexpr int tallest = width == 1 ? tile_points(1) : smaller(tile_points(width), kMaxWidePackedPoints);
+    using Tile = PackedTile<T, points, width>;
+    if constexpr (points > tallest) return {};
+    else if constexpr (points >= tallest - 1 && sizeof(T) == 4) return {Tile::sum_into, Tile::run_whole};
+    else return {Tile::sum_into, nullptr};
 }
 
 // Each tile of points visits all the panels, so that its window stays in L1 and whole pixels are written at a time.
 template <class T, int... Index>
 void multiply_packed_tiles(const PackedProduct& job, std::integer_sequence<int, Index...>) {
-    static constexpr PackedLoop<T> kLoops[] = {packed_loop<T, Index>()...};
+    static constexpr PackedLoops<T> kLoops[] = {packed_loops<T, Index>()...};
     static constexpr Epilogue kPlain = {};
     constexpr int64_t kBytes = sizeof(Vector<T>);
     const Epilogue& epilogue = job.epilogue ? *job.epilogue : kPlain;
     const FinishLoop finish = finish_loop<T>(epilogue);
     const int64_t channel_bytes = job.channels * sizeof(T);
-    Stream& stream = *job.stream;
+    const int64_t whole_panels = channel_bytes / job.panel_step;
     TileSums<T> sums;
     Unfinished tile = {reinterpret_cast<const char*>(sums), reinterpret_cast<const char*>(kZeroBias)};
-    tile.sums_pitch = sizeof sums[0], tile.bias_varies = job.epilogue ? -1 : 0;
+    tile.sums_pitch = sizeof sums[0], tile.bias_varies = job.epilogue ? -1 : 0, tile.has_whole_sums = true;
     in_even_tiles(job.points, job.point_count, job.height, 1, [&](int64_t size, const Point* points, int64_t tiles) {
+        auto loops = [&](int64_t bytes) { return kLoops[(bytes - 1) / kBytes * kMaxTilePoints + size - 1]; };
+        const auto run_whole = whole_panels ? loops(job.panel_step).run_whole : nullptr;
+        const int64_t done = run_whole ? whole_panels : 0;
         for (tile.count = size; tiles > 0; --tiles, points += size) {
-            const bool is_last = points + size == job.points + job.point_count;
-            tile.points = points, tile.next_out = is_last ? 0 : points[size].out - points->out;
-            const char* panel = job.panel;
-            for (int64_t at = 0; at < channel_bytes; at += job.panel_step, panel += job.next_panel) {
+            const int64_t count = job.point_count, later = points - job.points + job.lead;
+            const int64_t later_out =
+                later < count ? job.points[later].out : job.next_out + job.points[smaller(later - count, count - 1)].out;
+            tile.points = points, tile.next_out = later_out - points->out;
+            if (run_whole) run_whole(job, points, done * job.panel_step, tile.next_out);
+            const char* panel = job.panel + done * job.next_panel;
+            for (int64_t at = done * job.panel_step; at < channel_bytes; at += job.panel_step, panel += job.next_panel) {
                 tile.out = job.out + at, tile.first_channel = job.first_channel * sizeof(T) + at;
                 tile.channel_bytes = smaller(job.panel_step, channel_bytes - at);
                 if (job.epilogue) tile.bias = panel;
                 if (job.resume) load_sums<T>(sums, tile);
-                // A line that is in L1 is the cheapest to prefetch.
-                if (stream.rate == 0 || stream.at >= stream.end) stream.rate = 0, stream.at = tile.sums;
-                kLoops[(tile.channel_bytes - 1) / kBytes * kMaxTilePoints + size - 1](job, points, panel, sums, stream);
+                loops(tile.channel_bytes).sum_into(job, points, panel, sums);
                 finish(epilogue, tile);
             }
         }
