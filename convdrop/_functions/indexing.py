@@ -106,7 +106,7 @@ def _resolve(x: Tensor, items: list[Any]) -> tuple[Tensor, Selection | None]:
     sizes = [view.shape[at] for at in others]
     shape, after = (*sizes[:start], *block, *sizes[start:]), (1,) * (len(others) - start)
     check_rank(CALL, len(shape))
-    places: dict[int, int | Array] = {at: turn + len(block) * (turn >= start) for turn, at in enumerate(others)}
+    places: dict[int, int | Array] = {at: index + len(block) * (index >= start) for index, at in enumerate(others)}
     places.update({at: array.reshaped(array.shape + after) for at, array in arrays.items()})
     return view, Selection(view.shape, shape, tuple(places[at] for at in range(view.ndim)))
 

@@ -104,8 +104,8 @@ def t(input: Tensor) -> Tensor:
 def flip(input: Tensor, dims: Size) -> Tensor:
     """A copy with some axes reversed."""
     x, named = as_tensor("flip", "input", input), integers("flip", "dims", dims)
-    turned = axes("flip", named, x.ndim) if named else ()
-    return views.clone(regions.index(x, [slice(None, None, -1 if at in turned else 1) for at in range(x.ndim)]))
+    flipped = axes("flip", named, x.ndim) if named else ()
+    return views.clone(regions.index(x, [slice(None, None, -1 if at in flipped else 1) for at in range(x.ndim)]))
 
 
 def expand(input: Tensor, *sizes: Size) -> Tensor:

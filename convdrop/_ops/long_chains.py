@@ -78,10 +78,10 @@ def input_grad(out: Array, g: Array, weight: Array, bias: Array | None, geometry
         # The other outputs keep their single chains.
         out.storage.backend.conv_input_grad(out, g, weight, bias, geometry)
     split = weight.reshaped((groups, out_channels // groups, *weight.shape[1:]))
-    turned = split.permuted((0, 2, 1, *range(3, len(split.shape))))
-    turned = turned.reshaped((in_channels, out_channels // groups, *geometry.kernel))
+    transposed = split.permuted((0, 2, 1, *range(3, len(split.shape))))
+    transposed = transposed.reshaped((in_channels, out_channels // groups, *geometry.kernel))
     for phases in long:
-        target, source, taps = out, g, turned
+        target, source, taps = out, g, transposed
         for axis, phase in enumerate(phases, 2):
             target, taps = target.narrowed(axis, phase.outputs), taps.narrowed(axis, phase.taps)
             source = source.narrowed(axis, range(max(phase.start, 0), g.shape[axis]))

@@ -9,17 +9,17 @@ from convdrop._ops.views import contiguous, permute, reshape
 
 def linear(rows: V, weight: V, bias: V | None, groups: int = 1) -> V:
     """(M, groups * K) and (groups * N, K) give a row-major (M, groups * N)."""
-    (count, width), (outs, depth) = rows._array.shape, weight._array.shape
-    geometry = Geometry(count, width, outs, groups, (1,), (1,), (1,), (1,), (0,), (1,))
-    product = conv_forward(reshape(rows, (count, width, 1)), reshape(weight, (outs, depth, 1)), bias, geometry)
-    return contiguous(reshape(product, (count, outs)))
+    (count, width), (out_channels, depth) = rows._array.shape, weight._array.shape
+    geometry = Geometry(count, width, out_channels, groups, (1,), (1,), (1,), (1,), (0,), (1,))
+    product = conv_forward(reshape(rows, (count, width, 1)), reshape(weight, (out_channels, depth, 1)), bias, geometry)
+    return contiguous(reshape(product, (count, out_channels)))
 
 
 def batched(a: V, b: V) -> V:
     """(B, M, K) and (B, K, N) give (B, M, N)."""
-    (batch, count, depth), outs = a._array.shape, b._array.shape[2]
+    (batch, count, depth), out_channels = a._array.shape, b._array.shape[2]
     if not batch:
-        return mul(reshape(a, (0, count, 1)), reshape(b, (0, 1, outs)))
+        return mul(reshape(a, (0, count, 1)), reshape(b, (0, 1, out_channels)))
     rows = reshape(permute(a, (1, 0, 2)), (count, batch * depth))
-    product = linear(rows, reshape(permute(b, (0, 2, 1)), (batch * outs, depth)), None, batch)
-    return contiguous(permute(reshape(product, (count, batch, outs)), (1, 0, 2)))
+    product = linear(rows, reshape(permute(b, (0, 2, 1)), (batch * out_channels, depth)), None, batch)
+    return contiguous(permute(reshape(product, (count, batch, out_channels)), (1, 0, 2)))

@@ -96,7 +96,7 @@ def overwrite(x: V, selection: Selection, values: V) -> V:
 
 
 def _survivors(selection: Selection, like: Array) -> Array:
-    turns = np.arange(np.prod(selection.shape, dtype=int)).reshape(selection.shape)
-    numbers = _host.upload("index assignment", turns, int64, like.storage.backend)
+    order = np.arange(np.prod(selection.shape, dtype=int)).reshape(selection.shape)
+    numbers = _host.upload("index assignment", order, int64, like.storage.backend)
     last = scatter_into(like.empty_like(dtype=int64), selection, numbers, add=False)
     return elementwise("eq", gathered(last, selection), numbers, result=bool_)

@@ -21,6 +21,6 @@ cdef inline char* next_slot(const Tree* tree) noexcept nogil:
 
 
 cpdef int64_t slots_needed(int64_t chunks, int64_t parts) noexcept nogil
-cdef void plant(Tree* tree, const Kernels* kernels, char* slots, int64_t slot_bytes, int64_t count) noexcept nogil
+cdef void start_tree(Tree* tree, const Kernels* kernels, char* slots, int64_t slot_bytes, int64_t count) noexcept nogil
 cdef void push_chunk(Tree* tree, int64_t chunk) noexcept nogil
 cdef char* merge_trees(Tree* trees, int64_t count) noexcept nogil

@@ -18,7 +18,7 @@ cpdef int64_t slots_needed(int64_t chunks, int64_t parts) noexcept nogil:
     return max(1, min(longest, levels if parts == 1 else 2 * levels))
 
 
-cdef void plant(Tree* tree, const Kernels* kernels, char* slots, int64_t slot_bytes, int64_t count) noexcept nogil:
+cdef void start_tree(Tree* tree, const Kernels* kernels, char* slots, int64_t slot_bytes, int64_t count) noexcept nogil:
     tree.kernels, tree.slots, tree.slot_bytes, tree.count, tree.depth = kernels, slots, slot_bytes, count, 0
 
 

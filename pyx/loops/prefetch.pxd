@@ -18,11 +18,11 @@ cdef extern from "conv/prefetch.h" namespace "convdrop" nogil:
         Stripe stripes[kMaxStripes]
 
 
-cdef inline void clear_prefetches(Prefetch* ahead) noexcept nogil:
-    ahead.next = ahead.end = ahead.stripes
-    ahead.pieces = ahead.rate = ahead.credit = 0
+cdef inline void clear_prefetches(Prefetch* prefetch) noexcept nogil:
+    prefetch.next = prefetch.end = prefetch.stripes
+    prefetch.pieces = prefetch.rate = prefetch.credit = 0
 
 
 cdef void list_prefetches(
-    Prefetch* ahead, int64_t most_pieces, const char* start, const int64_t* strides, const int64_t* sizes, int64_t steps
+    Prefetch* prefetch, int64_t most_pieces, const char* start, const int64_t* strides, const int64_t* sizes, int64_t steps
 ) noexcept nogil

@@ -7,7 +7,7 @@ from convdrop._native.strided cimport Cursor, Nest, add_loop, advance, kAxes, or
 
 
 cdef void list_prefetches(
-    Prefetch* ahead, int64_t most_pieces, const char* start, const int64_t* strides, const int64_t* sizes, int64_t steps
+    Prefetch* prefetch, int64_t most_pieces, const char* start, const int64_t* strides, const int64_t* sizes, int64_t steps
 ) noexcept nogil:
     """Adds a part of an operand, as far as the list has space, and spreads the whole list over `steps` steps of a tile."""
     cdef Nest nest
@@ -37,10 +37,10 @@ cdef void list_prefetches(
             rows, nest.loops[level] = nest.loops[level], rows
     cdef int64_t last = max(0, (lead + row - 1) // 64 * 64 + 64 - kPieceBytes), pieces = 1 + ceil_div(last, kPieceBytes)
     seek(&nest, 0, &cursor)
-    while ahead.end != ahead.stripes + kMaxStripes and ahead.pieces + pieces <= most_pieces:
-        count = min(rows.size, (most_pieces - ahead.pieces) // pieces)
-        ahead.end[0] = Stripe(start + cursor.offset[0], 0, last, count, rows.stride[0])
-        ahead.end, ahead.pieces = ahead.end + 1, ahead.pieces + count * pieces
+    while prefetch.end != prefetch.stripes + kMaxStripes and prefetch.pieces + pieces <= most_pieces:
+        count = min(rows.size, (most_pieces - prefetch.pieces) // pieces)
+        prefetch.end[0] = Stripe(start + cursor.offset[0], 0, last, count, rows.stride[0])
+        prefetch.end, prefetch.pieces = prefetch.end + 1, prefetch.pieces + count * pieces
         if not advance(&nest, first, &cursor):
             break
-    ahead.rate = ceil_div(ahead.pieces * kPieceCredit, steps)
+    prefetch.rate = ceil_div(prefetch.pieces * kPieceCredit, steps)

@@ -49,7 +49,7 @@ cdef class ReducingStep(Step):
 
 
 cdef void locate_rows(const Reduction* reduction, char** origin, int64_t outer, int64_t first, char** data) noexcept nogil:
-    """Points `data` to row `first` of the innermost kept loop, in turn `outer` of the others."""
+    """Points `data` to row `first` of the innermost kept loop, at index `outer` of the others."""
     cdef int64_t index[3]
     cdef int slot
     for slot in range(reduction.operation.slots):

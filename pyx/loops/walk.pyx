@@ -113,7 +113,7 @@ cdef void extend(Walk* walk, int slots, int64_t size, const int64_t* strides) no
 
 
 cdef void follow_result(Walk* walk, const Layouts* layouts) noexcept nogil:
-    """The loops over all the axes, in the order of the result's memory. Without any, loop 0 still reads as one turn."""
+    """The loops over all the axes, in the order of the result's memory. Without any, loop 0 still has size 1."""
     cdef int order[kMaxRank]
     cdef int axis, place
     for axis in range(layouts.rank):

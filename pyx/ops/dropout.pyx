@@ -85,10 +85,10 @@ cdef void drop(void* shared, int64_t task, int worker) noexcept nogil:
     cdef uint64_t first = job.first
     cdef int64_t start, tiles, distance = 1
     cdef int64_t index[kMaxRank]
-    cdef int level, turn
+    cdef int level, step
     # Neighbouring tasks are neighbours in memory.
-    for turn in range(job.nest.depth):
-        level = job.across if turn == 0 else turn - (turn <= job.across)
+    for step in range(job.nest.depth):
+        level = job.across if step == 0 else step - (step <= job.across)
         tiles = ceil_div(job.nest.loops[level].size, job.tile[level])
         index[level], task = task % tiles, task // tiles
     tile.depth = job.nest.depth

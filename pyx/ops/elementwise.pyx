@@ -47,7 +47,7 @@ cdef void copy_slice(void* shared, int64_t task, int worker) noexcept nogil:
 cdef void copy_in_slices(Job* job, int workers) noexcept nogil:
     """A copy kernel gets all the loops at once, since a range of positions could leave it too few rows to transpose.
 
-    The loop that is cut is the outermost that gives each task enough turns, or else the longest.
+    The loop that is cut is the outermost that gives each task enough iterations, or else the longest.
     """
     cdef const Level* loops = &job.walk.loops[0]
     cdef int64_t grain, tasks = 1 if workers == 1 else 4 * workers

@@ -8,7 +8,7 @@ from libc.string cimport memcpy, memset
 
 from convdrop._native.elementwise_kernels cimport Box, elementwise_kernels, kShortestRow
 from convdrop._native.kernels cimport Kernels, ceil_div, kSumChunk, kSumLanes
-from convdrop._native.pairwise cimport Tree, merge_trees, plant
+from convdrop._native.pairwise cimport Tree, merge_trees, start_tree
 from convdrop._native.reduce cimport add_chunks
 from convdrop._native.rows cimport Rows, PerRow, kRescaleCubes, place_probes, rescale_rows, take_means
 from convdrop._native.runtime cimport kernels_of, run_tasks, workers_for
@@ -148,7 +148,7 @@ cdef PerChannel total(const Portion* task, int term, int count, const Channels* 
     lay_out(task, &operation, &walk, data, 1, 1 + count, operands)
     operation.kernel, operation.sums = sum_kernels(kernels).terms[term].add, True
     for _ in range(task.count):
-        plant(&tree, kernels, <char*>tree_slots, sizeof(int64_t), 1)
+        start_tree(&tree, kernels, <char*>tree_slots, sizeof(int64_t), 1)
         add_chunks(&tree, &operation, &walk, data, length, 0, ceil_div(length, kSumChunk))
         memcpy(data[0], merge_trees(&tree, 1), kernels.itemsize)
         for slot in range(1 + count):

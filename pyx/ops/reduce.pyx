@@ -9,7 +9,7 @@ from libc.string cimport memcpy, memset
 
 from convdrop._native.kernels cimport ceil_div, kSumChunk, kSumLanes
 from convdrop._native.memory cimport whole_lines
-from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, plant, push_chunk, slots_needed
+from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, start_tree, push_chunk, slots_needed
 from convdrop._native.reduce_across cimport sum_across
 from convdrop._native.reduce_along cimport sum_along
 from convdrop._native.reduction cimport ReducingStep, Reduction, is_constant_along_rows, locate_rows, read_reduction, write_results
@@ -123,7 +123,7 @@ cdef void sum_part(void* shared, int64_t task, int worker) noexcept nogil:
     cdef char* scratch = job.scratch + worker * kSumChunk * job.reduction.kernels.itemsize
     cdef Tree* tree = &job.trees[owner]
     cdef int64_t first = job.chunks * part // job.parts, end = job.chunks * (part + 1) // job.parts
-    plant(tree, job.reduction.kernels, job.slots + owner * job.tree_bytes, job.width * job.reduction.kernels.itemsize, width)
+    start_tree(tree, job.reduction.kernels, job.slots + owner * job.tree_bytes, job.width * job.reduction.kernels.itemsize, width)
     if job.reduction.operation.sums:
         add_chunks(tree, &job.reduction.operation, job.reduction.summed, data, job.reduction.length, first, end)
     else:

@@ -9,7 +9,7 @@ from libc.string cimport memcpy
 from convdrop._native.elementwise_kernels cimport Box, kShortestRow
 from convdrop._native.kernels cimport ceil_div, kSumChunk, kSumLanes
 from convdrop._native.memory cimport whole_lines
-from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, plant, push_chunk, slots_needed
+from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, start_tree, push_chunk, slots_needed
 from convdrop._native.reduction cimport ReducingStep, Reduction, locate_rows, write_results
 from convdrop._native.runtime cimport run_tasks, workers_for
 from convdrop._native.step cimport Step
@@ -35,7 +35,7 @@ cdef struct Job:
     # Set by each run.
     char* data[kSlots]
     char* scratch
-    char* chunk_sums  # by outer turn, chunk and column; null if each row is one chunk
+    char* chunk_sums  # by outer index, chunk and column; null if each row is one chunk
 
 
 cdef int64_t locate_strip(const Job* job, int64_t outer, int64_t strip, char** data, int64_t* first) noexcept nogil:
@@ -82,7 +82,7 @@ cdef void merge_chunks(void* shared, int64_t task, int worker) noexcept nogil:
     cdef int64_t first, column, chunk, row, outer = task // job.strips, itemsize = job.reduction.kernels.itemsize
     cdef int64_t width = locate_strip(job, outer, task % job.strips, data, &first)
     cdef Tree tree
-    plant(&tree, job.reduction.kernels, job.scratch + worker * job.worker_bytes, job.pitch, width)
+    start_tree(&tree, job.reduction.kernels, job.scratch + worker * job.worker_bytes, job.pitch, width)
     for column in range(job.columns):
         for chunk in range(job.chunks):
             sums = chunk_sums_at(job, outer, chunk, first) + column * itemsize

@@ -14,7 +14,6 @@ from convdrop._native.reduction cimport (
 )
 from convdrop._native.rows cimport PerRow, kRescaleCubes, rescale_rows, take_means
 from convdrop._native.runtime cimport Task, run_tasks, workers_for
-from convdrop._native.step cimport Step
 from convdrop._native.sum_kernels cimport sum_kernels
 from convdrop._native.walk cimport Operation, Walk, bind, kSlots, operator_index, positions, run_box
 

@@ -14,7 +14,7 @@ from convdrop._native.depthwise_weight_grad cimport DepthwiseLayout, DepthwiseSu
 from convdrop._native.igemm_kernels cimport Point, Run, kPointLanes
 from convdrop._native.kernels cimport Kernels, kWeightGradChunk
 from convdrop._native.memory cimport whole_lines
-from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, plant, push_chunk
+from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, start_tree, push_chunk
 from convdrop._native.panels cimport Panels, Tables, add_points, add_run, add_vectors, multiply_panels, pack_panels
 from convdrop._native.prefetch cimport list_prefetches, clear_prefetches
 from convdrop._native.runtime cimport kernels_for, run_tasks
@@ -317,7 +317,7 @@ cdef void sum_part(void* shared, int64_t task, int index) noexcept nogil:
     cdef Tree* tree = &job.trees[owner]
     cdef SumsBlock block
     locate_block(job, task % blocks, &block)
-    plant(tree, job.kernels, job.slots + owner * job.tree_bytes, tiling.result_bytes, tiling.result_bytes // job.kernels.itemsize)
+    start_tree(tree, job.kernels, job.slots + owner * job.tree_bytes, tiling.result_bytes, tiling.result_bytes // job.kernels.itemsize)
     sum_boxes(job, worker, &block, tree, start, end)
     if tiling.parts == 1:
         write_block(job, block.index, index)

@@ -26,7 +26,7 @@ struct TransposingTile {
     // A block of steps, but for the first `skipped`.
     ALWAYS_INLINE void add_block(int64_t& at, int64_t window_step, const char* planes, int64_t plane_stride, int64_t skipped) {
         V factors[kColumns];
-        Transposer::load_turned(factors, planes, plane_stride);
+        Transposer::load_transposed(factors, planes, plane_stride);
         UNROLLED_FOR (int s = 0; s < kColumns; ++s)
             if (s >= skipped) step(at, factors[s]), at += window_step;
     }

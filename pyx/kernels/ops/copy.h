@@ -8,7 +8,7 @@ namespace {
 
 // The hardware prefetcher is slow to start on each of many short rows that lie apart.
 // Returns how far ahead in `loop` to prefetch rows of `reach` bytes, or 0 if there is no need.
-CONVDROP_INLINE int64_t lead_over(int64_t reach, const Loop& loop) {
+CONVDROP_INLINE int64_t prefetch_lead(int64_t reach, const Loop& loop) {
     return reach >= 0 && reach <= 2048 && loop.size > 1 && loop.stride[1] > reach + 64 ? (1 + 2048 / (reach + 64)) * loop.stride[1] : 0;
 }
 
@@ -24,7 +24,7 @@ struct Copier {
     static void rows(char* to, const char* from, const Loop* loops, Block block) {
         const Loop middle = loops[1], outer = loops[2];
         const int64_t last = loops[0].size - kCount, reach = loops[0].size * loops[0].stride[1];
-        const int64_t lead = middle.stride[1] == reach ? lead_over(middle.size * reach, outer) : lead_over(reach, middle);
+        const int64_t lead = middle.stride[1] == reach ? prefetch_lead(middle.size * reach, outer) : prefetch_lead(reach, middle);
         for (int64_t k = 0; k < outer.size; ++k, to += outer.stride[0], from += outer.stride[1]) {
             char* row = to;
             const char* source = from;
@@ -61,8 +61,8 @@ struct Copier {
         }
     }
 
-    // kCount source rows of kColumns, as kColumns vectors. Loading by halves does one round of shuffles for nothing.
-    CONVDROP_INLINE void load_turned(V (&v)[kColumns], const char* from, int64_t from_row) {
+    // kCount source rows of kColumns, as kColumns vectors. Loading by halves saves one round of shuffles.
+    CONVDROP_INLINE void load_transposed(V (&v)[kColumns], const char* from, int64_t from_row) {
         UNROLLED_FOR (int i = 0; i < kColumns; ++i) {
             if (i) from += from_row * (i % kPart ? 1 : kPart + 1);
             keep_as_is(from);
@@ -82,7 +82,7 @@ struct Copier {
     template <int Gap = 1, int First = 0>
     CONVDROP_INLINE void transpose_block(char* to, int64_t to_row, const char* from, int64_t from_row) {
         V v[kColumns];
-        load_turned(v, from, from_row);
+        load_transposed(v, from, from_row);
         UNROLLED_FOR (int i = First; i < kColumns; i += Gap) {
             if (i > First) to += to_row;
             keep_as_is(to);
@@ -98,8 +98,9 @@ struct Copier {
         const Loop across = loops[!AlongSource], along = loops[AlongSource], outer = loops[2];
         const int64_t from_row = loops[0].stride[1], to_row = loops[1].stride[0], far_row = across.stride[kFar];
         const int64_t reach = along.size * Gap * kSize, last = along.size - kStep;
-        // The rows of a band may lie end to end, as the taps of a weight do. Then the outer loop is what scatters.
-        const int64_t bunched = AlongSource && far_row == reach ? lead_over(smaller(across.size, kLine) * reach, outer) : 0;
+        // The rows of a band may lie end to end, as the taps of a weight do. Then only the outer loop jumps, so the prefetch follows
+        // it.
+        const int64_t bunched = AlongSource && far_row == reach ? prefetch_lead(smaller(across.size, kLine) * reach, outer) : 0;
         const int64_t lead = bunched ? bunched : far_row > reach && reach * outer.size <= 4096 ? kLine * far_row : 0;
         for (int64_t band = 0; band < across.size; band += kLine)
             for (int64_t k = 0; k < outer.size; ++k) {
@@ -108,10 +109,10 @@ struct Copier {
                 for (int64_t next = 0; next < along.size; next += kStep) {
                     const int64_t at = smaller(next, last);
                     if (lead && next * Gap % kLine == 0) {
-                        int64_t ahead = band * far_row + next * Gap * kSize + lead;
-                        UNROLLED_FOR (int row = 0; row < kLine; ++row, ahead += far_row) {
-                            keep_as_is(ahead);
-                            prefetch_line(AlongSource ? from_band : to_band, ahead);
+                        int64_t upcoming = band * far_row + next * Gap * kSize + lead;
+                        UNROLLED_FOR (int row = 0; row < kLine; ++row, upcoming += far_row) {
+                            keep_as_is(upcoming);
+                            prefetch_line(AlongSource ? from_band : to_band, upcoming);
                         }
                     }
                     UNROLLED_FOR (int offset = 0; offset < kLine; offset += kPiece) {
@@ -153,6 +154,7 @@ struct Copier {
     }
 };
 
+// Preconditions: the source lies apart from the destination, or is exactly it. The loops are in the order that `copy_nest` gives.
 template <class T, bool AlongSource>
 void copy(char* to, const char* from, const char*, const Loop* loops) {
     if constexpr (kVectorBytes >= 64)
@@ -171,6 +173,7 @@ void copy(char* to, const char* from, const char*, const Loop* loops) {
         }
 }
 
+// Preconditions: the values are dense floats.
 template <class T>
 bool all_finite(const char* values, int64_t bytes) {
     // x - x is +0 for a finite x, and NaN otherwise.

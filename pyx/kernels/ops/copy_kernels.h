@@ -5,7 +5,7 @@
 namespace convdrop {
 
 struct CopyKernels {
-    Elementwise pack, copy;                    // the same, but a transpose streams through its source, or its destination
+    Elementwise pack, copy;                    // in a transpose, `pack` walks the source in order and `copy` the destination
     Elementwise gather, scatter, scatter_add;  // `b` holds offsets in elements, into `a` for the first and into `out` otherwise
     bool (*all_finite)(const char* values, int64_t bytes);  // for floats
 };

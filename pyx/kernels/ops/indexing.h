@@ -14,6 +14,7 @@ CONVDROP_INLINE void each_row(char* out, const char* a, const char* offsets, con
                 offsets + k * outer.stride[2] + j * middle.stride[2]);
 }
 
+// Preconditions: each int64 offset leads to an element of the source, which lies apart from `out`.
 template <class T>
 void gather(char* out, const char* source, const char* offsets, const Loop* loops) {
     constexpr int64_t kSize = sizeof(T);
@@ -28,6 +29,7 @@ void gather(char* out, const char* source, const char* offsets, const Loop* loop
     });
 }
 
+// Preconditions: each int64 offset leads to an element of `out`, which no other thread writes.
 template <class T, bool Add>
 void scatter(char* out, const char* values, const char* offsets, const Loop* loops) {
     constexpr int64_t kSize = sizeof(T);

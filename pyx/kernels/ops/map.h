@@ -13,7 +13,7 @@ CONVDROP_INLINE void map_row(char* out, int64_t out_stride, const char* a, int64
         store<Out>(out + i * out_stride, function(load<A>(a + i * a_stride), load<B>(b + i * b_stride)));
 }
 
-// `out` may be exactly `a` or `b`, but must not overlap them in any other way.
+// Preconditions: `out` is exactly `a` or `b`, or apart from them.
 template <class Out, class A, class B, class Function>
 CONVDROP_INLINE void map(char* out, const char* a, const char* b, const Loop* loops, Function function) {
     const Loop inner = loops[0], middle = loops[1], outer = loops[2];
@@ -32,6 +32,7 @@ CONVDROP_INLINE void map(char* out, const char* a, const char* b, const Loop* lo
         }
 }
 
+// Preconditions: `total` is dense, and apart from the values.
 template <class T>
 void accumulate(char* total, const char* values, int64_t stride, int64_t count) {
     auto add = [](T a, T b) { return a + b; };
@@ -39,6 +40,7 @@ void accumulate(char* total, const char* values, int64_t stride, int64_t count) 
     else map_row<T, T, T>(total, sizeof(T), total, sizeof(T), values, stride, count, add);
 }
 
+// Preconditions: the values are dense, and at most kSumChunk.
 template <class T>
 void sum_chunk(char* total, const char* values, int64_t count) {
     constexpr int kVectors = kSumLanes / kLanes<T>;

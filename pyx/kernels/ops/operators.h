@@ -75,6 +75,7 @@ struct Apply<Operation, T, Out(In...)> {
         }
     }
 
+    // Preconditions: those of an Operator.
     static void run(const Box* box) {
         static constexpr Sweeper kSweeper = {sweep, 1 + sizeof...(In), {sizeof(Out), sizeof(In)...}};
         sweep_box(*box, kSweeper);

@@ -71,7 +71,7 @@ void random_words(uint32_t* out, uint64_t first, int64_t count, const PhiloxStre
     });
 }
 
-// The known answers have counters beyond those of any element.
+// One block by its counter. Philox's published test vectors use counters that no element's index reaches.
 void random_block(uint32_t* out, uint64_t block, const PhiloxStream* stream) {
     uint32_t words[WordSource::kBatch];
     WordSource(*stream).generate<kPhiloxStreams>(words, block);
@@ -88,7 +88,7 @@ struct KeepOrDrop {
     }
 };
 
-// Dropout of elements that are consecutive both in memory and in the stream.
+// Preconditions: the elements are consecutive both in memory and in the stream, and `out` is exactly `x` or apart from it.
 template <class T>
 void dropout_run(char* out, const char* x, uint64_t first, int64_t count, const PhiloxStream* stream) {
     const KeepOrDrop<T> select{stream->threshold, T(stream->scale)};
@@ -98,12 +98,13 @@ void dropout_run(char* out, const char* x, uint64_t first, int64_t count, const 
     });
 }
 
+// Preconditions: those of `map`, with one uint32 of `words` for each element.
 template <class T>
 void dropout_select(char* out, const char* x, const char* words, const Loop* loops, const PhiloxStream* stream) {
     map<T, T, uint32_t>(out, x, words, loops, KeepOrDrop<T>{stream->threshold, T(stream->scale)});
 }
 
-// Elements first ... first + count - 1 of `rand` or `randn`. `first` is even.
+// Elements first ... first + count - 1 of `rand` or `randn`. Preconditions: `first` is even, and `out` points to element 0.
 template <class T>
 void draw(char* out, int64_t first, int64_t count, bool normal, const PhiloxStream* stream) {
     for (int64_t i = first, end = first + count; i < end; i += 2) {

@@ -62,7 +62,8 @@ struct SumRows<Operation, T, std::integer_sequence<int, Index...>> {
         return sums[0];
     }
 
-    // Loop 0 runs along a row, and is dense. Loop 1 runs over the rows, and is dense in the result.
+    // Preconditions: loop 0 runs along a row of fewer than 2^kMostLevels chunks, and is dense. Loop 1 runs over the rows, and is
+    // dense in the result.
     static void along(const Box* box) {
         const int64_t length = box->size[0], stride[] = {box->stride[1 + Index][1]...};
         for (int64_t row = 0; row < box->size[1]; row += kLanes<T>) {
@@ -86,8 +87,8 @@ struct SumRows<Operation, T, std::integer_sequence<int, Index...>> {
         }
     }
 
-    // Loop 0 runs over the rows, of which there are at least kShortestRow, and is dense in every slot. Loop 1 runs along
-    // one chunk. `scratch` is aligned, and takes kSumLanes elements for each row, with the rows rounded up to kShortestRow.
+    // Preconditions: loop 0 runs over the rows, of which there are at least kShortestRow, and is dense in every slot. Loop 1 runs
+    // along one chunk. `scratch` holds kSumLanes elements for each row, with the rows rounded up to kShortestRow.
     static void across(const Box* box, char* scratch) {
         const int64_t count = box->size[1], stride[] = {box->stride[1 + Index][1]...};
         const int64_t last = (box->size[0] - kLanes<T>)*sizeof(T), pitch = (last + 2 * sizeof(V) - 1) / sizeof(V) * sizeof(V);
@@ -116,7 +117,7 @@ struct SumRows<Operation, T, std::integer_sequence<int, Index...>> {
     }
 };
 
-// The loops are as in SumRows::along. A NaN wins, and of equal elements the first.
+// A NaN wins, and of equal elements the first. Preconditions: the loops are as in SumRows::along, and no row is empty.
 template <class T, bool Largest>
 void extremes(const Box* box) {
     using V = Vector<T>;
@@ -144,7 +145,7 @@ void extremes(const Box* box) {
         for (int64_t i = rows; i < kLanes<T>; ++i) lanes[i] = V{};
         char* const found = box->data[0] + row * sizeof(T);
         store_first<T>(found, fold_each<T>(lanes, [=](V a, V b) ALWAYS_INLINE { return a != a ? a : better(a, b); }), rows);
-        // Only zeros are equal without having the same bits.
+        // The lanes lose the order of equal elements. That shows only in a zero's sign, so the first zero is looked up.
         for (int64_t i = 0; i < rows; ++i) {
             if (load<T>(found + i * sizeof(T)) != 0) continue;
             const char* zero = first + i * stride;

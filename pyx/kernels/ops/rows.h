@@ -15,7 +15,7 @@ struct Rows {
     int64_t probes[kProbes];  // a few elements, spread evenly
 };
 
-// One element for each of several rows.
+// One element for each row of a strip.
 struct PerRow {
     char* first;
     int64_t step;
@@ -55,7 +55,7 @@ struct StridedRow {
 
     static void write(char* to, T value) { memcpy(to, &value, sizeof value); }
 
-    // Visits the start of each turn of the innermost loop, for as long as `visit` returns true.
+    // Visits the start of each run of the innermost loop, for as long as `visit` returns true.
     template <class Visit>
     void each_run(Visit visit) const {
         int64_t index[kMaxRowLoops], offset = 0;

@@ -16,7 +16,7 @@ struct TermKernels {
 
 struct SumKernels {
     TermKernels terms[kOperatorCount];  // for floats
-    Operator maxima, minima;            // likewise
+    Operator maxima, minima;            // for floats
     void (*accumulate)(char* total, const char* values, int64_t stride, int64_t count);
     void (*sum_chunk)(char* total, const char* values, int64_t count);
 };
