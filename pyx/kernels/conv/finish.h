@@ -20,18 +20,32 @@ struct Part {
 
     ALWAYS_INLINE LaneMask mask() const { return (1u << bytes / sizeof(T)) - 1; }
 
+    // Without masks, a part moves in pieces of fixed sizes: a call to memcpy would take longer than the tile's products.
     ALWAYS_INLINE V read(const char* from) const {
-        if constexpr (Whole) return load<V>(from);
-        else if constexpr (kMaskRegisters > 0) return load_masked<V>(from, mask());
-        V value = {};
-        __builtin_memcpy(&value, from, bytes);
-        return value;
+        if constexpr (Whole) {
+            return load<V>(from);
+        } else if constexpr (kMaskRegisters > 0) {
+            return load_masked<V>(from, mask());
+        } else {
+            V value = {};
+            UNROLLED_FOR (int lane = 0; lane < kLanes<T> - 1; ++lane) {
+                if (lane * int64_t(sizeof(T)) == bytes) break;
+                value[lane] = load<T>(from + lane * sizeof(T));
+            }
+            return value;
+        }
     }
 
     ALWAYS_INLINE void write(char* to, V value) const {
-        if constexpr (Whole) store(to, value);
-        else if constexpr (kMaskRegisters > 0) store_masked(to, mask(), value);
-        else __builtin_memcpy(to, &value, bytes);
+        if constexpr (Whole) {
+            store(to, value);
+        } else if constexpr (kMaskRegisters > 0) {
+            store_masked(to, mask(), value);
+        } else {
+            const char* from = reinterpret_cast<const char*>(&value);
+            UNROLLED_FOR (int piece = sizeof(V) / 2; piece >= int(sizeof(T)); piece /= 2)
+                if (bytes & piece) __builtin_memcpy(to, from, piece), to += piece, from += piece;
+        }
     }
 };
 
@@ -78,22 +92,31 @@ struct Stages {
     }
 };
 
-// Finishes a few vectors of the same channels in registers. The epilogue has no residual.
-template <class T, int Count>
-CONVDROP_INLINE void apply_epilogue(Vector<T> (&values)[Count], const Epilogue& epilogue, int64_t channel) {
+// Applies an epilogue to a tile of biased sums in registers. Column j is the vector of channels that starts `channel` + j vectors on,
+// and `place(j, p)` is where a value will be stored. All the residuals are read before any of those stores, whose addresses often
+// have the same low bits, so that no load waits for one.
+template <class T, int Width, int Points, class Place>
+CONVDROP_INLINE void apply_epilogue(Vector<T> (&values)[Width][Points], const Epilogue& epilogue, int64_t channel, Place place) {
+    using V = Vector<T>;
     Stages<T> stages;
+    auto activate = [&](auto kind) ALWAYS_INLINE {
+        stages.load_limits(epilogue);
+        UNROLLED_FOR (int j = 0; j < Width; ++j)
+            UNROLLED_FOR (int p = 0; p < Points; ++p) values[j][p] = stages.template activated<kind.value>(values[j][p]);
+    };
     if (epilogue.normalizes) {
-        stages.load_affine(epilogue, channel, Part<T, true>{});
-        UNROLLED_FOR (int i = 0; i < Count; ++i) values[i] = stages.normalized(values[i]);
+        UNROLLED_FOR (int j = 0; j < Width; ++j) {
+            stages.load_affine(epilogue, channel + j * sizeof(V), Part<T, true>{});
+            UNROLLED_FOR (int p = 0; p < Points; ++p) values[j][p] = stages.normalized(values[j][p]);
+        }
     }
-    stages.load_limits(epilogue);
-    if (epilogue.activation == kClamp) {
-        UNROLLED_FOR (int i = 0; i < Count; ++i) values[i] = stages.template activated<kClamp>(values[i]);
-    } else if (epilogue.activation == kRelu) {
-        UNROLLED_FOR (int i = 0; i < Count; ++i) values[i] = stages.template activated<kRelu>(values[i]);
-    } else if (epilogue.activation == kLeak) {
-        UNROLLED_FOR (int i = 0; i < Count; ++i) values[i] = stages.template activated<kLeak>(values[i]);
+    if (epilogue.adds_residual) {
+        UNROLLED_FOR (int p = 0; p < Points; ++p)
+            UNROLLED_FOR (int j = 0; j < Width; ++j) values[j][p] += load<V>(place(j, p) + epilogue.residual);
     }
+    if (epilogue.activation == kClamp) activate(std::integral_constant<int, kClamp>{});
+    else if (epilogue.activation == kRelu) activate(std::integral_constant<int, kRelu>{});
+    else if (epilogue.activation == kLeak) activate(std::integral_constant<int, kLeak>{});
 }
 
 }  // namespace
