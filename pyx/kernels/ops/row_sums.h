@@ -44,24 +44,26 @@ struct SumRows<Operation, T, std::integer_sequence<int, Index...>> {
     // The lanes of one chunk, folded down to one vector.
     CONVDROP_INLINE V lanes_of(const char* const (&from)[sizeof...(Index)], int64_t first, int64_t count) {
         const V same[] = {fetch<T, true>(from[Index])...};
-        const int64_t whole = first + count - count % kSumLanes, end = first + count;
-        V sums[kVectors] = {};
-        for (; first < whole; first += kSumLanes)
-            for (int v = 0; v < kVectors; ++v)
-                sums[v] += Operation<V>::value(
-                    (kDense >> Index & 1 ? load<V>(from[Index] + (first + v * kLanes<T>)*sizeof(T)) : same[Index])...);
-        for (int v = 0; v < kVectors; ++v, first += kLanes<T>) {
-            if (first >= end) break;
-            const FirstLanes<T> part = {int(smaller(end - first, kLanes<T>))};
-            const V terms = Operation<V>::value((kDense >> Index & 1 ? part.load(from[Index] + first * sizeof(T)) : same[Index])...);
+        const int64_t rest = uint64_t(count) % kSumLanes, whole = (first + count - rest) * sizeof(T);
+        V sums[kVectors];
+        UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[v] = V{};
+        for (int64_t at = first * sizeof(T); at < whole; at += kSumLanes * sizeof(T))
+            UNROLLED_FOR (int v = 0; v < kVectors; ++v)
+                sums[v] += Operation<V>::value((kDense >> Index & 1 ? load<V>(from[Index] + at + v * sizeof(V)) : same[Index])...);
+        UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
+            if (rest <= v * kLanes<T>) continue;
+            const FirstLanes<T> part = {int(smaller(rest - v * kLanes<T>, kLanes<T>))};
+            const V terms =
+                Operation<V>::value((kDense >> Index & 1 ? part.load(from[Index] + whole + v * sizeof(V)) : same[Index])...);
             sums[v] = part.mask() ? sums[v] + terms : sums[v];
         }
-        for (int half = kVectors / 2; half > 0; half /= 2)
-            for (int v = 0; v < half; ++v) sums[v] += sums[v + half];
+        UNROLLED_FOR (int half = kVectors / 2; half > 0; half /= 2)
+            UNROLLED_FOR (int v = 0; v < half; ++v) sums[v] += sums[v + half];
         return sums[0];
     }
 
-    // Loop 0 runs along a row, and is dense. Loop 1 runs over the rows, and is dense in the result.
+    // Preconditions: loop 0 runs along a row of fewer than 2^kMostLevels chunks, and is dense. Loop 1 runs over the rows, and is
+    // dense in the result.
     static void along(const Box* box) {
         const int64_t length = box->size[0], stride[] = {box->stride[1 + Index][1]...};
         for (int64_t row = 0; row < box->size[1]; row += kLanes<T>) {
@@ -85,8 +87,8 @@ struct SumRows<Operation, T, std::integer_sequence<int, Index...>> {
         }
     }
 
-    // Loop 0 runs over the rows, of which there are at least kShortestRow, and is dense in every slot. Loop 1 runs along
-    // one chunk. `scratch` is aligned, and takes kSumLanes elements for each row, with the rows rounded up to kShortestRow.
+    // Preconditions: loop 0 runs over the rows, of which there are at least kShortestRow, and is dense in every slot. Loop 1 runs
+    // along one chunk. `scratch` holds kSumLanes elements for each row, with the rows rounded up to kShortestRow.
     static void across(const Box* box, char* scratch) {
         const int64_t count = box->size[1], stride[] = {box->stride[1 + Index][1]...};
         const int64_t last = (box->size[0] - kLanes<T>)*sizeof(T), pitch = (last + 2 * sizeof(V) - 1) / sizeof(V) * sizeof(V);
@@ -115,7 +117,7 @@ struct SumRows<Operation, T, std::integer_sequence<int, Index...>> {
     }
 };
 
-// The loops are as in SumRows::along. A NaN wins, and of equal elements the first.
+// A NaN wins, and of equal elements the first. Preconditions: the loops are as in SumRows::along, and no row is empty.
 template <class T, bool Largest>
 void extremes(const Box* box) {
     using V = Vector<T>;
@@ -143,7 +145,7 @@ void extremes(const Box* box) {
         for (int64_t i = rows; i < kLanes<T>; ++i) lanes[i] = V{};
         char* const found = box->data[0] + row * sizeof(T);
         store_first<T>(found, fold_each<T>(lanes, [=](V a, V b) ALWAYS_INLINE { return a != a ? a : better(a, b); }), rows);
-        // Only zeros are equal without having the same bits.
+        // The lanes lose the order of equal elements. That shows only in a zero's sign, so the first zero is looked up.
         for (int64_t i = 0; i < rows; ++i) {
             if (load<T>(found + i * sizeof(T)) != 0) continue;
             const char* zero = first + i * stride;
