@@ -6,8 +6,9 @@ from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 
 from convdrop._native.memory cimport Buffer, allocate, whole_lines
-from convdrop._native.runtime cimport run_tasks, workers_for
+from convdrop._native.runtime cimport run_in_one_region, run_tasks, workers_for
 from convdrop._native.step cimport Step
+from convdrop._native.step import PythonStep
 from convdrop._native.sync cimport nanoseconds
 
 
@@ -15,6 +16,7 @@ cdef enum:
     kAbsolute = -2  # the offset is an address
     kArena = -1
     kSignalPeriod = 100_000_000  # nanoseconds between looks for Ctrl-C
+    kMostShortSteps = 16  # a program of up to this many neither looks for Ctrl-C nor holds a parallel region
 
 
 ABSOLUTE, ARENA = kAbsolute, kArena
@@ -30,6 +32,30 @@ cdef struct Instruction:
     int64_t count
 
 
+cdef struct Progress:
+    PyObject* program
+    char** slots
+    char* scratch
+    int64_t index
+    int status
+
+
+ctypedef int (*Unchecked)(Progress* progress) noexcept nogil
+
+
+cdef int run_until_signals_are_due(Progress* progress) except -1 nogil:
+    cdef int64_t due = nanoseconds() + kSignalPeriod
+    while progress.index < (<Program>progress.program).count and nanoseconds() < due:
+        (<Program>progress.program).run_one(progress.index, progress.slots, progress.scratch)
+        progress.index += 1
+    return 0
+
+
+cdef void run_keeping_exception(void* shared) noexcept nogil:
+    """An exception stays set, for the caller to raise once it has left the parallel region."""
+    (<Progress*>shared).status = (<Unchecked><void*>run_until_signals_are_due)(<Progress*>shared)
+
+
 @cython.no_gc_clear
 cdef class Program(Step):
     """`instructions` pairs each step with a (slot, offset) for each of its operands.
@@ -43,6 +69,7 @@ cdef class Program(Step):
     cdef Buffer tables
     cdef Instruction* instructions
     cdef int64_t count, arena_offset, steps_offset
+    cdef bint calls_python
 
     def __init__(self, instructions, int64_t arena_bytes=0, kept=None):
         cdef int64_t index = 0, bindings = 0, most = 0, scratch = 0
@@ -51,6 +78,7 @@ cdef class Program(Step):
         self.steps, self.kept, self.count = tuple([each[0] for each in instructions]), kept, len(instructions)
         for step, operands in instructions:
             bindings, most, scratch = bindings + len(operands), max(most, len(operands)), max(scratch, step.scratch_bytes)
+        self.calls_python = any([isinstance(step, PythonStep) for step in self.steps])
         self.tables = allocate(self.count * sizeof(Instruction) + bindings * sizeof(Binding))
         self.instructions = <Instruction*>self.tables.data
         cdef Binding* binding = <Binding*>(self.instructions + self.count)
@@ -77,14 +105,22 @@ cdef class Program(Step):
         return (<Step>instruction.step).run(operands, scratch + self.steps_offset)
 
     cdef int run(self, char** slots, char* scratch) except -1 nogil:
-        cdef int64_t index, looked = nanoseconds() if self.count > 16 else 0
-        for index in range(self.count):
-            self.run_one(index, slots, scratch)
-            if looked and nanoseconds() - looked > kSignalPeriod:
-                with gil:
-                    PyErr_CheckSignals()
-                looked = nanoseconds()
-        return 0
+        cdef Progress progress = Progress(<PyObject*>self, slots, scratch, 0, 0)
+        cdef int64_t index
+        if self.count <= kMostShortSteps:
+            for index in range(self.count):
+                self.run_one(index, slots, scratch)
+            return 0
+        while True:
+            if self.calls_python:
+                # Inside a parallel region, PyTorch's operations would run on one thread.
+                run_keeping_exception(&progress)
+            else:
+                run_in_one_region(run_keeping_exception, &progress)
+            if progress.status or progress.index == self.count:
+                return progress.status
+            with gil:
+                PyErr_CheckSignals()
 
     def timed(self, *addresses):
         """Runs it, and gives the nanoseconds that each step took."""
@@ -105,14 +141,8 @@ cdef class Program(Step):
         return type(self).__basicsize__ + self.tables.capacity + sum([step.__sizeof__() for step in self.steps])
 
 
-cdef struct Job:
-    PyObject* program
-    char** slots
-    char* scratch
-
-
 cdef void run_instruction(void* shared, int64_t index, int worker) noexcept nogil:
-    cdef Job* job = <Job*>shared
+    cdef Progress* job = <Progress*>shared
     (<Program>job.program).run_one(index, job.slots, job.scratch + worker * (<ParallelProgram>job.program).worker_bytes)
 
 
@@ -128,6 +158,6 @@ cdef class ParallelProgram(Program):
         self.scratch_bytes = self.workers * self.worker_bytes
 
     cdef int run(self, char** slots, char* scratch) except -1 nogil:
-        cdef Job job = Job(<PyObject*>self, slots, scratch)
+        cdef Progress job = Progress(<PyObject*>self, slots, scratch, 0, 0)
         run_tasks(run_instruction, &job, self.count, self.workers)
         return 0

@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t
 from convdrop._native.igemm_kernels cimport igemm_kernels, kMaxTileWidth
 from convdrop._native.kernels cimport FloatMode, Kernels, enter_standard_mode, is_intel, set_float_mode
 from convdrop._native.openmp cimport kHasOpenMp
-from convdrop._native.scheduler cimport kMaxThreads, restart, schedule
+from convdrop._native.scheduler cimport kMaxThreads, restart, schedule, schedule_together
 from convdrop._native.sync cimport pthread_atfork
 
 
@@ -110,3 +110,8 @@ cdef int workers_for(int64_t work, int64_t least_each) noexcept nogil:
 cdef void run_tasks(Task task, void* job, int64_t count, int workers) noexcept nogil:
     """Calls task(job, i, worker) for each i < count, with worker < workers. Neighbours tend to share a worker."""
     schedule(task, job, count, workers, thread_count)
+
+
+cdef void run_in_one_region(Body body, void* argument) noexcept nogil:
+    """Calls body(argument) here. Its calls of `run_tasks` share one parallel region, and so save OpenMP's two barriers each."""
+    schedule_together(body, argument, thread_count)

@@ -5,8 +5,8 @@ from libc.stdint cimport int64_t
 from convdrop._native.governor cimport Governor
 from convdrop._native.kernels cimport FloatMode, enter_standard_mode, set_float_mode, take_next
 from convdrop._native.sync cimport nanoseconds
-from convdrop._native.team cimport keep_team, run_on_team, try_lock, unlock
-from convdrop._native.torch_pool cimport can_borrow_pool, run_on_pool
+from convdrop._native.team cimport keep_team, run_on_pool_or_guests, run_on_team, try_lock, unlock, with_guests
+from convdrop._native.torch_pool cimport can_borrow_pool
 
 
 cdef extern from *:
@@ -101,7 +101,7 @@ cdef bint run_in_parallel(Task task, void* job, int64_t first, int64_t end, int 
         shares[worker].next = first + count * worker // loop.workers
         shares[worker].end = first + count * (worker + 1) // loop.workers
     if borrows:
-        run_on_pool(threads, work_through, &loop)
+        run_on_pool_or_guests(threads, loop.workers, work_through, &loop)
     else:
         run_on_team(loop.workers, work_through, &loop)
     cdef int64_t now = nanoseconds()
@@ -124,3 +124,35 @@ cdef void schedule(Task task, void* job, int64_t count, int workers, int threads
             task(job, index, 0)
             index += 1
     set_float_mode(found)
+
+
+cdef struct Loops:
+    Body body
+    void* argument
+    int64_t time
+
+
+cdef void run_and_time(void* shared, int thread) noexcept nogil:
+    cdef Loops* loops = <Loops*>shared
+    cdef int64_t start = nanoseconds()
+    loops.body(loops.argument)
+    loops.time = nanoseconds() - start
+
+
+cdef void schedule_together(Body body, void* argument, int threads) noexcept nogil:
+    """`run_in_one_region`, for a process whose thread count is `threads`. convdrop's own team never leaves its region."""
+    cdef Loops loops = Loops(body, argument, 0)
+    cdef int64_t now, start = nanoseconds()
+    cdef bint borrows = False
+    if threads > 1 and try_lock():
+        borrows = can_borrow_pool(threads, start) and governor.allowed(threads, start) == threads
+        unlock()
+    if not borrows:
+        body(argument)
+        return
+    with_guests(threads, run_and_time, &loops)
+    if try_lock():
+        # The loops do not wait for a thread that is not running, but the region's end does.
+        now = nanoseconds()
+        governor.record(threads, 1, 0, now - start - loops.time, now)
+        unlock()

@@ -5,6 +5,8 @@ Here the caller opens a gate, works, closes it, and waits only for the workers t
 
 The region belongs to a thread of its own, so it has a thread pool of its own: other OpenMP users cannot resize that, and
 a forked child can start a new one. That thread does no tasks: it holds OpenMP's first place, where the caller works.
+
+For the length of a program, the threads of PyTorch's pool may form a *guest* team, with the same gate.
 """
 
 from libc.stdint cimport int64_t, uint32_t
@@ -14,6 +16,7 @@ from convdrop._native.openmp cimport Work, omp_set_dynamic, run_parallel
 from convdrop._native.sync cimport (
     atomic_read, atomic_replace, atomic_sub, atomic_swap, atomic_write, cpu_relax, nanoseconds, pthread_atfork, sleep_on, wake,
 )
+from convdrop._native.torch_pool cimport run_on_pool
 
 
 cdef extern from "<pthread.h>" nogil:
@@ -21,6 +24,13 @@ cdef extern from "<pthread.h>" nogil:
         pass
     int pthread_create(pthread_t* thread, const void* attributes, void* (*run)(void*) noexcept nogil, void* argument)
     int pthread_detach(pthread_t thread)
+
+
+cdef extern from *:
+    """
+    static thread_local void* guests = nullptr;
+    """
+    void* guests  # the Team that this thread has made of its pool
 
 
 cdef extern from "<sched.h>" nogil:
@@ -174,13 +184,19 @@ cdef void* lead(void* shared) noexcept nogil:
     return NULL
 
 
+cdef Team* new_team(int size) noexcept nogil:
+    cdef Team* team = <Team*>calloc(1, sizeof(Team) + (1 + size) * sizeof(Mailbox))
+    if team != NULL:
+        team.size, team.mailboxes, team.needed = size, <Mailbox*>(team + 1) + 1, True
+    return team
+
+
 cdef Team* start_team(int size) noexcept nogil:
     """Null if the system refuses the memory or the thread."""
     cdef pthread_t leader
-    cdef Team* team = <Team*>calloc(1, sizeof(Team) + (1 + size) * sizeof(Mailbox))
+    cdef Team* team = new_team(size)
     if team == NULL:
         return NULL
-    team.size, team.mailboxes, team.needed = size, <Mailbox*>(team + 1) + 1, True
     if pthread_create(&leader, NULL, lead, team):
         free(team)
         return NULL
@@ -198,18 +214,61 @@ cdef void keep_team(int size) noexcept nogil:
         atomic_write(&current.needed, True)
 
 
+cdef void run_on(Team* team, int workers, Work work, void* argument) noexcept nogil:
+    cdef int thread
+    team.work, team.argument = work, argument
+    atomic_write(&team.gate, kOpen)
+    for thread in range(1, min(workers, team.size)):
+        post(&team.mailboxes[thread], kCalled)
+    work(argument, 0)
+    close(&team.gate)
+
+
 cdef void run_on_team(int workers, Work work, void* argument) noexcept nogil:
     """Calls work(argument, 0) here, and work(argument, thread) on any of the team's threads that come in time.
 
     It sends for those below `workers`, but one that an earlier call sent for may come too, and any may come twice.
     """
-    cdef int thread
     if current == NULL:
         work(argument, 0)
+    else:
+        run_on(current, workers, work, argument)
+
+
+cdef struct Visit:
+    Team* team
+    Work body
+    void* argument
+
+
+cdef void host_or_serve(void* shared, int thread) noexcept nogil:
+    global guests
+    cdef Visit* visit = <Visit*>shared
+    if thread:
+        serve(visit.team, thread)
         return
-    current.work, current.argument = work, argument
-    atomic_write(&current.gate, kOpen)
-    for thread in range(1, workers):
-        post(&current.mailboxes[thread], kCalled)
-    work(argument, 0)
-    close(&current.gate)
+    guests = visit.team
+    visit.body(visit.argument, 0)
+    guests = NULL
+    for thread in range(1, visit.team.size):
+        post(&visit.team.mailboxes[thread], kDismissed)
+
+
+cdef void with_guests(int threads, Work body, void* argument) noexcept nogil:
+    """Calls body(argument, 0) here, inside one region of this thread's pool."""
+    cdef Visit visit = Visit(NULL, body, argument)
+    if guests == NULL:
+        visit.team = new_team(threads)
+    if visit.team == NULL:
+        body(argument, 0)
+    else:
+        run_on_pool(threads, host_or_serve, &visit)
+        free(visit.team)
+
+
+cdef void run_on_pool_or_guests(int threads, int workers, Work work, void* argument) noexcept nogil:
+    """As `run_on_team`, on this thread's pool."""
+    if guests == NULL:
+        run_on_pool(threads, work, argument)
+    else:
+        run_on(<Team*>guests, workers, work, argument)

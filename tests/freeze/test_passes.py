@@ -109,7 +109,8 @@ def summary(graph):
     return names_in(graph), [node.writes[0].strides for node in graph.nodes], len(slots)
 
 
-@pytest.mark.parametrize("name", PASSES)
+# Strips need larger layers, which tests/conv/test_strips.py has.
+@pytest.mark.parametrize("name", [name for name in PASSES if name != "run in strips"])
 def test_each_pass_changes_the_graph_and_no_bit(name, network):
     assert summary(graph_of(network, (1, 8, 12, 12), [name])) != summary(graph_of(network, (1, 8, 12, 12)))
 

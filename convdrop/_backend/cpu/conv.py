@@ -18,7 +18,17 @@ from convdrop._native import cache, conv_step, runtime
 from convdrop._native.primitive import Primitive
 from convdrop._native.step import Step
 
-__all__ = ["FORWARD", "INPUT_GRAD", "WEIGHT_GRAD", "Packed", "can_finish", "get_tuning", "packed", "set_tuning", "strips"]
+__all__ = [
+    "FORWARD",
+    "INPUT_GRAD",
+    "WEIGHT_GRAD",
+    "Packed",
+    "can_finish",
+    "get_tuning",
+    "packed",
+    "set_tuning",
+    "strips",
+]
 
 # The Python objects that a cached step keeps alive: its key, and what its fallback needs.
 _OVERHEAD_BYTES = 2048
@@ -38,8 +48,21 @@ def set_tuning(tuning: planner.Tuning) -> None:
         cache.clear()
 
 
-def _plan(which: ConvPass, geometry: Geometry, x: Operand, w: Operand, y: Operand, threads: int | None = None, *, may_skip: bool, is_packed: bool = False) -> planner.Plan:
-    strides, machine = (x.strides, w.strides, y.strides), planner.running_machine(_tuning, threads or runtime.get_num_threads())
+def _plan(
+    which: ConvPass,
+    geometry: Geometry,
+    x: Operand,
+    w: Operand,
+    y: Operand,
+    threads: int | None = None,
+    *,
+    may_skip: bool,
+    is_packed: bool = False,
+) -> planner.Plan:
+    strides, machine = (
+        (x.strides, w.strides, y.strides),
+        planner.running_machine(_tuning, threads or runtime.get_num_threads()),
+    )
     plan = planner.plan_convolution(which, geometry, strides, x.dtype.itemsize, machine, may_skip, is_packed)
     requests.note(which, geometry, plan)
     return plan

@@ -27,7 +27,9 @@ STRIPS = Primitive("conv_strips", _prepared)
 
 
 def _is_packable(node: Node) -> bool:
-    return node.primitive.name == "conv_forward" and all(each is None or each.is_constant for each in node.arguments[2:4])
+    return node.primitive.name == "conv_forward" and all(
+        each is None or each.is_constant for each in node.arguments[2:4]
+    )
 
 
 def _feeds(editor: Editor, at: int, later: int) -> bool:
