@@ -81,7 +81,7 @@ def _prepare(
     """`x`, `w` and `y` are shaped like the forward pass's input, weight and output. `bias_stride` is in elements."""
     finish = finish and layouts_of(finish)
     key: Any = cache.key_of(
-        (which, geometry, x.strides, w.strides, y.strides, x.dtype, bias_stride, finish and key_of(finish), may_skip)
+        (which, geometry, x.strides, w.strides, y.strides, x.dtype, bias_stride, key_of(finish), may_skip)
     )
     step: Step | None = cache.find(key)
     if step is None:

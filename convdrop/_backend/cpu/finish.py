@@ -4,7 +4,7 @@ The chain's first links become an *epilogue* (kernels/conv/epilogue.h) if they h
 are dense. The rest go through the operator table, one task's outputs at a time.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from convdrop._backend.cpu.in_python import Placed
@@ -59,7 +59,7 @@ def layouts_of(chain: Chain) -> Chain:
     return tuple([(name, tuple([layout_of(a) if _is_array(a) else a for a in operands])) for name, operands in chain])  # type: ignore[arg-type]
 
 
-def key_of(layouts: Chain) -> Hashable:
+def key_of(layouts: Chain) -> tuple[Any, ...]:
     """Numbers go by their text, since 0.0 equals -0.0 and NaN equals nothing."""
     return tuple([(name, *[repr(a) if _is_number(a) else a for a in operands]) for name, operands in layouts])
 

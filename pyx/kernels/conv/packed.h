@@ -116,12 +116,13 @@ struct PackedTile {
             const Epilogue* epilogue = job.epilogue;
             char* out = job.out + at;
             auto place = [&](int j, int p) ALWAYS_INLINE { return out + points[p].out + j * sizeof(V); };
-            auto each_line = [&](auto prefetch, int64_t distance) ALWAYS_INLINE {
+            UNROLLED_FOR (int p = 0; p < Points; ++p)
+                UNROLLED_FOR (int line = 0; line < kRowBytes; line += 64) prefetch_to_write(place(0, p), next_out + line);
+            if (epilogue && epilogue->adds_residual) {
+                const int64_t next_residual = next_out + epilogue->residual;
                 UNROLLED_FOR (int p = 0; p < Points; ++p)
-                    UNROLLED_FOR (int line = 0; line < kRowBytes; line += 64) prefetch(place(0, p), distance + line);
-            };
-            each_line(prefetch_to_write, next_out);
-            if (epilogue && epilogue->adds_residual) each_line(prefetch_line<2>, next_out + epilogue->residual);
+                    UNROLLED_FOR (int line = 0; line < kRowBytes; line += 64) prefetch_line<2>(place(0, p), next_residual + line);
+            }
             tile.clear();
             if (job.resume) {
                 UNROLLED_FOR (int p = 0; p < Points; ++p)

@@ -512,4 +512,4 @@ class MaskedLanes(Igemm):
         return ceil_div(problem.positions * round_up(stretch, problem.vector) // stretch, problem.vector)
 
 
-STRATEGIES = ChannelLanes, PointLanes, GroupLanes, MaskedLanes
+STRATEGIES: tuple[type[Igemm], ...] = ChannelLanes, PointLanes, GroupLanes, MaskedLanes

@@ -405,4 +405,4 @@ class GroupLanesWeightGrad(IgemmWeightGrad):
         return side(problem.in_channels, problem.planar_source), side(problem.out_channels, problem.planar_output)
 
 
-STRATEGIES = ChannelLanesWeightGrad, PointLanesWeightGrad, GroupLanesWeightGrad
+STRATEGIES: tuple[type[IgemmWeightGrad], ...] = ChannelLanesWeightGrad, PointLanesWeightGrad, GroupLanesWeightGrad
