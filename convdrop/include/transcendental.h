@@ -156,7 +156,19 @@ CONVDROP_INLINE T logistic(T x) {
     return times_power_of_two(ratio, negative ? parts.power : T(0));
 }
 
-// For a positive, finite x = m * 2^k with m near 1: log(m) = 2 atanh((m - 1) / (m + 1)).
+// log(2^k * (1 + f)), for a whole k and an f near 0: log(1 + f) = 2 atanh(f / (2 + f)).
+template <class T, class F = Format<T>>
+CONVDROP_INLINE Wide<T> logarithm_of_reduced(T k, T f) {
+    Wide<T> s = quotient(Wide<T>{f, 0}, ordered_sum(T(2), f)), whole = exact_product(k, T(F::kLn2));
+    T z = s.high * s.high;
+    T series = polynomial<F::kSingle ? 5 : 11>(z, 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15, 2. / 17, 2. / 19, 2. / 21,
+                                               2. / 23);
+    T tail = fused(s.high * z, series, 2 * fused(s.low, z, s.low));
+    Wide<T> sum = ordered_sum(whole.high, 2 * s.high);
+    return ordered_sum(sum.high, tail + (sum.low + fused(k, F::kLn2Rest, whole.low)));
+}
+
+// For a positive, finite x.
 template <class T>
 CONVDROP_INLINE Wide<T> logarithm_parts(T x) {
     using F = Format<T>;
@@ -164,13 +176,7 @@ CONVDROP_INLINE Wide<T> logarithm_parts(T x) {
     auto lowest = bits_of(T(0.7071067811865476)), bits = bits_of(subnormal ? x * F::kUnit : x) + (bits_of(T(1)) - lowest);
     T k = same_bits<T>(bits >> F::kFractionBits | bits_of(F::kUnit)) - (F::kUnit + F::kBias) - (subnormal ? T(F::kFractionBits) : T(0));
     T f = same_bits<T>((bits & (bits_of(F::kSmallestNormal) - 1)) + lowest) - 1;
-    Wide<T> s = quotient(Wide<T>{f, 0}, ordered_sum(T(2), f)), whole = exact_product(k, F::kLn2);
-    T z = s.high * s.high;
-    T series = polynomial<F::kSingle ? 5 : 11>(z, 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15, 2. / 17, 2. / 19, 2. / 21,
-                                               2. / 23);
-    T tail = fused(s.high * z, series, 2 * fused(s.low, z, s.low));
-    Wide<T> sum = ordered_sum(whole.high, 2 * s.high);
-    return ordered_sum(sum.high, tail + (sum.low + fused(k, F::kLn2Rest, whole.low)));
+    return logarithm_of_reduced(k, f);
 }
 
 // `usual` if x is positive and finite, or else any logarithm's value at x.

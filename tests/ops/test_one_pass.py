@@ -19,6 +19,7 @@ PHASED = {
     "tanh": cd.tanh,
     "sigmoid": cd.sigmoid,
     "silu": silu,
+    "softplus": lambda x: F.softplus(x, 0.7, 9),
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, "tanh"),
 }

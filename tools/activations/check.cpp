@@ -1,5 +1,6 @@
 // Runs each kernel of pyx/kernels/ops/activations.h on every float32, against its definition in convdrop/include.
 #include <stdio.h>
+#include <string.h>
 
 #include "ops/operators.h"
 
@@ -9,20 +10,21 @@ namespace {
 constexpr int kRun = 4096;
 
 // A NaN's sign and payload are outside the contract.
-template <template <class> class Operation>
-bool matches(const char* name) {
+template <template <class> class Operation, class... Number>
+bool matches(const char* name, Number... numbers) {
     int64_t wrong = 0;
 #pragma omp parallel for schedule(dynamic, 256) reduction(+ : wrong)
     for (int64_t first = 0; first < int64_t(1) << 32; first += kRun) {
         float x[kRun], found[kRun];
         for (int i = 0; i < kRun; ++i) x[i] = same_bits<float>(uint32_t(first + i));
-        const Box box = {
-            {reinterpret_cast<char*>(found), reinterpret_cast<char*>(x)}, {kRun, 1, 1}, {{sizeof(float)}, {sizeof(float)}}};
+        Box box = {{}, {kRun, 1, 1}, {{sizeof(float)}, {sizeof(float)}}};
+        float* const slots[] = {found, x, &numbers...};
+        __builtin_memcpy(box.data, slots, sizeof slots);
         Apply<Operation, float>::run(&box);
         int in_run = 0;
 #pragma omp simd reduction(+ : in_run)
         for (int i = 0; i < kRun; ++i) {
-            const float defined = Operation<float>::value(x[i]);
+            const float defined = Operation<float>::value(x[i], numbers...);
             in_run += (bits_of(found[i]) != bits_of(defined)) & ((found[i] == found[i]) | (defined == defined));
         }
         wrong += in_run;
@@ -34,18 +36,24 @@ bool matches(const char* name) {
 
 template <template <class> class Operation>
 bool matches_if_phased(const char* name) {
-    if constexpr (kHasPhases<Operation>) return matches<Operation>(name);
+    // Softplus differs from its definition only in the function of x * beta, so one beta and no threshold cover it.
+    if constexpr (std::is_same_v<Operation<float>, Operator_softplus<float>>)
+        return matches<Operation>(name, 1.f, Format<float>::kInfinity);
+    else if constexpr (kHasPhases<Operation>) return matches<Operation>(name);
     else return true;
 }
 
-bool all_match() {
-    bool all = true;
-#define CONVDROP_CHECK(types, Result, name, ...) all &= matches_if_phased<Operator_##name>(#name);
+// Of the operator with this name, or with null of all.
+bool all_match(const char* only) {
+    bool all = true, any = false;
+#define CONVDROP_CHECK(types, Result, name, ...) \
+    if (kHasPhases<Operator_##name> && (!only || !strcmp(only, #name))) any = true, all &= matches_if_phased<Operator_##name>(#name);
     CONVDROP_ELEMENTWISE(CONVDROP_CHECK)
-    return all;
+    if (!any) fprintf(stderr, "%s has no kernel in activations.h. Pass the name of one that has, or none.\n", only);
+    return all && any;
 }
 
 }  // namespace
 }  // namespace convdrop
 
-int main() { return !convdrop::all_match(); }
+int main(int, char** arguments) { return !convdrop::all_match(arguments[1]); }

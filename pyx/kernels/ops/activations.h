@@ -1,4 +1,4 @@
-// The commonest transcendental operators in float32. Each is a chain of 30 to 60 dependent instructions, more than a processor
+// The common transcendental operators in float32. Each is a chain of 30 to 60 dependent instructions, more than a processor
 // looks past, so it is cut into phases, and each phase is a loop of its own over a batch of vectors in L1.
 //
 // include/ defines these functions. Where a step here differs, it says why the result has the same bits for every float32.
@@ -11,13 +11,13 @@
 namespace convdrop {
 namespace {
 
-// A specialisation holds what one vector passes from phase to phase: `start(x)`, `advance<0>()` to `advance<kMiddle - 1>()`,
+// A specialisation holds what one vector passes from phase to phase: `start(operands)`, `advance<0>()` to `advance<kMiddle - 1>()`,
 // and `finish()`, which gives the operator's values.
 template <template <class> class Operation>
 struct Phases {};
 
-template <class Function>
-void sweep_in_phases(const Sweep& sweep);
+template <class Function, int... Index>
+void sweep_in_phases(const Sweep& sweep, std::integer_sequence<int, Index...>);
 
 template <template <class> class Operation, class = void>
 constexpr bool kHasPhases = false;
@@ -46,7 +46,7 @@ CONVDROP_INLINE Floats from_bits(Vector<uint32_t> bits) { return Vector<float>(b
 CONVDROP_INLINE Floats magnitude(Floats a) { return from_bits(a.bits() & 0x7FFFFFFFu); }
 CONVDROP_INLINE Floats minus_magnitude(Floats a) { return from_bits(a.bits() | 0x80000000u); }
 CONVDROP_INLINE Floats times_sign_of(Floats a, Floats of) { return from_bits(a.bits() ^ (of.bits() & 0x80000000u)); }
-CONVDROP_INLINE Floats if_below(Floats x, float limit, Floats a, Floats b) { return x.v < limit ? a.v : b.v; }
+CONVDROP_INLINE Floats if_below(Floats x, Floats limit, Floats a, Floats b) { return x.v < limit.v ? a.v : b.v; }
 // These two keep a NaN.
 CONVDROP_INLINE Floats at_most(Floats a, Floats limit) { return min_or_second(limit.v, a.v); }
 CONVDROP_INLINE Floats at_least(Floats a, Floats limit) { return max_or_second(limit.v, a.v); }
@@ -240,42 +240,76 @@ struct Phases<Operator_gelu> : ErfcPhases {
     }
 };
 
-template <class Function, int... Phase>
-CONVDROP_INLINE void advance_all(Function* first, Function* end, std::integer_sequence<int, Phase...>) {
-    const auto run = [=](auto phase) ALWAYS_INLINE {
-        _Pragma("GCC unroll 1") for (Function* block = first; block < end; block += kShortestRow / kLanes<float>)
-            UNROLLED_FOR (int v = 0; v < kShortestRow / kLanes<float>; ++v) block[v]
-                .template advance<phase>();
-    };
-    (run(std::integral_constant<int, Phase>{}), ...);
+template <>
+struct Phases<Operator_softplus> {
+    static constexpr int kMiddle = 3;
+    ExponentialPhases<49> parts;
+    Floats x, beta, threshold, decay, logarithm;
+
+    ALWAYS_INLINE void start(Floats a, Floats its_beta, Floats its_threshold) {
+        x = a, beta = its_beta, threshold = its_threshold;
+        parts.reduce(at_least(minus_magnitude(x * beta), -110));
+    }
+    template <int Phase>
+    ALWAYS_INLINE void advance() {
+        if constexpr (Phase == 0) {
+            parts.expand();
+        } else if constexpr (Phase == 1) {
+            decay = rounded(parts.mantissa()) * parts.scale * 0x1p-49f;
+        } else {
+            // `logarithm_of_one_plus`. The sum is in [1, 2], so one comparison finds its power of two.
+            constexpr float kRootOfTwo = 2 * 0.7071067811865476f;
+            const Wide<Floats> sum = ordered_sum(Floats(1), decay);
+            const Floats k = if_below(sum.high, kRootOfTwo, 0, 1), f = fused(sum.high, fused(k, -0.5f, 1), -1);
+            const Wide<Floats> log = logarithm_of_reduced<Floats, Format<float>>(k, f);
+            logarithm = if_below(1, sum.high, log.high + (log.low + sum.low / sum.high), decay);
+        }
+    }
+    ALWAYS_INLINE Floats finish() const {
+        const Floats scaled = x * beta;
+        return if_below(threshold, scaled, x, (if_below(0, scaled, scaled, 0) + logarithm) / beta);
+    }
+};
+
+template <int Phase = 0, class Function>
+CONVDROP_INLINE void advance_all(Function* first, Function* end) {
+    if constexpr (Phase < Function::kMiddle) {
+#pragma GCC unroll 1
+        for (Function* state = first; state < end; ++state) state->template advance<Phase>();
+        advance_all<Phase + 1>(first, end);
+    }
 }
 
-// Preconditions: the sweep has one operand, and it and the result are float32.
-template <class Function>
-void sweep_in_phases(const Sweep& sweep) {
+// Preconditions: the result and the operands are float32.
+template <class Function, int... Index>
+void sweep_in_phases(const Sweep& sweep, std::integer_sequence<int, Index...>) {
     constexpr int kPerBlock = kShortestRow / kLanes<float>, kBatch = 16;
-    const int64_t count = sweep.count, out_step = sweep.step[0], step = sweep.step[1], prefetch = sweep.prefetch[0];
-    const int64_t out_skip = sweep.row_step[0] - count * out_step, skip = sweep.row_step[1] - count * step;
+    const int64_t count = sweep.count, prefetch = sweep.prefetch[0];
+    const int64_t out_step = sweep.step[0], out_skip = sweep.row_step[0] - count * out_step;
+    const int64_t step[] = {sweep.step[1 + Index]...}, skip[] = {sweep.row_step[1 + Index] - count * step[Index]...};
     Function states[kBatch * kPerBlock];
     char* targets[kBatch];
     char* out = sweep.at[0];
-    const char* from = sweep.at[1];
+    const char* from[] = {sweep.at[1 + Index]...};
     for (int64_t left = count * sweep.rows, in_row = count; left > 0; left -= kBatch) {
         const int blocks = smaller(left, kBatch);
-        _Pragma("GCC unroll 1") for (int block = 0; block < blocks; ++block) {
+#pragma GCC unroll 1
+        for (int block = 0; block < blocks; ++block) {
             UNROLLED_FOR (int v = 0; v < kPerBlock; ++v)
-                states[block * kPerBlock + v].start(load<Vector<float>>(from + v * kVectorBytes));
-            // Memory is idle through the middle phases, unless they have the next batch to bring in.
-            prefetch_line(from, kBatch * step);
+                states[block * kPerBlock + v].start(load<Vector<float>>(from[Index] + v * kVectorBytes)...);
+            // Memory would be idle through the middle phases, so they bring in what comes next.
+            prefetch_line(from[0], kBatch * step[0]);
             prefetch_line(out, 0);
             prefetch_line<2>(out, prefetch);
             targets[block] = out;
-            out += out_step, from += step;
-            if (!--in_row) in_row = count, out += out_skip, from += skip;
+            out += out_step, ((from[Index] += step[Index]), ...);
+            if (!--in_row) in_row = count, out += out_skip, ((from[Index] += skip[Index]), ...);
         }
-        advance_all(states, states + blocks * kPerBlock, std::make_integer_sequence<int, Function::kMiddle>{});
-        _Pragma("GCC unroll 1") for (int block = 0; block < blocks; ++block) UNROLLED_FOR (int v = 0; v < kPerBlock; ++v)
-            store(targets[block] + v * kVectorBytes, states[block * kPerBlock + v].finish().v);
+        advance_all(states, states + blocks * kPerBlock);
+#pragma GCC unroll 1
+        for (int block = 0; block < blocks; ++block)
+            UNROLLED_FOR (int v = 0; v < kPerBlock; ++v)
+                store(targets[block] + v * kVectorBytes, states[block * kPerBlock + v].finish().v);
     }
 }
 

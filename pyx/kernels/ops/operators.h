@@ -67,7 +67,7 @@ struct Apply<Operation, T, Out(In...)> {
         constexpr unsigned kUsual = kVectorBytes ? kUsuallyMoving<Operation> : 0;
         constexpr auto kOperands = std::make_integer_sequence<int, sizeof...(In)>{};
         if constexpr (std::is_same_v<T, float> && kHasPhases<Operation>) {
-            sweep_in_phases<Phases<Operation>>(sweep);
+            sweep_in_phases<Phases<Operation>>(sweep, kOperands);
         } else {
             if constexpr (kUsual)
                 if (sweep.moving == kUsual) return rows<kUsual>(sweep, kOperands);
