@@ -1,10 +1,11 @@
 """The CPU's three convolution primitives, and the first two with their weights packed ahead of time.
 
-A `finish` is a chain whose Value(0) is the biased convolution. Its arrays broadcast to the output, and lie apart from it.
+A `finish` is a chain whose Value(0) is the biased convolution. Its arrays broadcast to the output, and do not
+overlap it.
 """
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from convdrop._backend.cpu import planner, requests
@@ -17,7 +18,17 @@ from convdrop._native import cache, conv_step, runtime
 from convdrop._native.primitive import Primitive
 from convdrop._native.step import Step
 
-__all__ = ["FORWARD", "INPUT_GRAD", "WEIGHT_GRAD", "Packed", "can_finish", "get_tuning", "packed", "set_tuning"]
+__all__ = [
+    "FORWARD",
+    "INPUT_GRAD",
+    "WEIGHT_GRAD",
+    "Packed",
+    "can_finish",
+    "get_tuning",
+    "packed",
+    "set_tuning",
+    "strips",
+]
 
 # The Python objects that a cached step keeps alive: its key, and what its fallback needs.
 _OVERHEAD_BYTES = 2048
@@ -37,9 +48,22 @@ def set_tuning(tuning: planner.Tuning) -> None:
         cache.clear()
 
 
-def _plan(which: ConvPass, geometry: Geometry, x: Operand, w: Operand, y: Operand, **options: bool) -> planner.Plan:
-    strides, machine = (x.strides, w.strides, y.strides), planner.running_machine(_tuning, runtime.get_num_threads())
-    plan = planner.plan_convolution(which, geometry, strides, x.dtype.itemsize, machine, **options)
+def _plan(
+    which: ConvPass,
+    geometry: Geometry,
+    x: Operand,
+    w: Operand,
+    y: Operand,
+    threads: int | None = None,
+    *,
+    may_skip: bool,
+    is_packed: bool = False,
+) -> planner.Plan:
+    strides, machine = (
+        (x.strides, w.strides, y.strides),
+        planner.running_machine(_tuning, threads or runtime.get_num_threads()),
+    )
+    plan = planner.plan_convolution(which, geometry, strides, x.dtype.itemsize, machine, may_skip, is_packed)
     requests.note(which, geometry, plan)
     return plan
 
@@ -54,10 +78,10 @@ def _prepare(
     finish: Chain,
     may_skip: bool = True,
 ) -> Step:
-    """`x`, `w` and `y` are shaped like the forward pass's input, weight and output. The bias's stride counts elements."""
+    """`x`, `w` and `y` are shaped like the forward pass's input, weight and output. `bias_stride` is in elements."""
     finish = finish and layouts_of(finish)
     key: Any = cache.key_of(
-        (which, geometry, x.strides, w.strides, y.strides, x.dtype, bias_stride, finish and key_of(finish), may_skip)
+        (which, geometry, x.strides, w.strides, y.strides, x.dtype, bias_stride, key_of(finish), may_skip)
     )
     step: Step | None = cache.find(key)
     if step is None:
@@ -119,18 +143,20 @@ def packed(
     geometry: Geometry,
     finish: Chain = (),
     finite: bool | None = None,
+    threads: int | None = None,
 ) -> Packed | None:
     """FORWARD or INPUT_GRAD for fixed values of `w` and `bias`, or None if packing them would gain nothing.
 
     Only those two need real addresses. `finite` is that of an earlier result for the same `w`, and saves reading it.
+    The step is for `threads`, or for as many as are set.
     """
     which: ConvPass = "forward" if primitive is FORWARD else "input_grad"
     x, y = (source, out) if primitive is FORWARD else (out, source)
-    plan = _plan(which, geometry, x, w, y, may_skip=finite is not False, is_packed=True)
+    plan = _plan(which, geometry, x, w, y, threads, may_skip=finite is not False, is_packed=True)
     if plan.calls[0].packing is not None and plan.calls[0].skips_padding and finite is None:
         finite = _is_finite(w)
         if not finite:
-            plan = _plan(which, geometry, x, w, y, may_skip=False, is_packed=True)
+            plan = _plan(which, geometry, x, w, y, threads, may_skip=False, is_packed=True)
     call = plan.calls[0]
     if call.packing is None:
         return None
@@ -142,7 +168,12 @@ def packed(
         size=runner.packed_bytes,
         pack=lambda address: runner.pack_into(address, w.address, *bias_place),
         unpack=runner.unpack_from,
-        description=f"{plan.strategy} {'x'.join(map(str, next(iter(call.tiles.values()))))}",
+        description=" ".join([plan.strategy, *["x".join(map(str, sizes)) for sizes in call.tiles.values()]]),
         step=make_step(plan, layout_of(out), None, layouts_of(finish), None),
         finite=finite,
     )
+
+
+def strips(layers: Sequence[Geometry], itemsize: int) -> list[planner.Strip]:
+    """How to cut each sample of consecutive forward layers. Empty if they are better run whole."""
+    return planner.plan_strips(layers, itemsize, planner.running_machine(_tuning, runtime.get_num_threads()))
