@@ -4,12 +4,14 @@ import argparse
 import platform
 from pathlib import Path
 
+import parallel
 from inference import PEERS, Inference
 from report import draw_chart
 from suites import Bench
 
 DEFAULT = ["layers", "dropout"]
 FROZEN = ["models", "first_call", "model_memory"]
+PARALLEL = ["shards", "record"]
 SUITES = [
     *FROZEN,
     *DEFAULT,
@@ -26,6 +28,7 @@ SUITES = [
     "networks",
     "memory",
     "converted",
+    *PARALLEL,
 ]
 
 
@@ -67,7 +70,10 @@ def main() -> None:
         print(f"{processor()}, {bench.ours.ask('isa')}, {options.threads} threads, best of {options.rounds} turns.")
         print(f"convdrop {bench.ours.ask('version')}, PyTorch {bench.torch.ask('version')}.")
         for suite in suites:
-            getattr(inference if suite in FROZEN else bench, suite)()
+            if suite in PARALLEL:
+                getattr(parallel, suite)(options.threads, options.rounds)
+            else:
+                getattr(inference if suite in FROZEN else bench, suite)()
         if other:
             bench.against()
         if options.chart and "models" in suites:
