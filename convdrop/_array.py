@@ -142,21 +142,32 @@ def _result_layout(name: str, layouts: tuple[tuple[Shape, Strides], ...]) -> tup
 
 def elementwise(name: str, *operands: Array | float, result: DType | None = None) -> Array:
     """The operator's T is the dtype of the last array, which is also the result's unless one is given."""
-    arrays = [operand for operand in operands if type(operand) is Array]
-    shape, strides = _result_layout(name, tuple([(array.shape, array.strides) for array in arrays]))
-    dtype, backend = arrays[-1].dtype, arrays[-1].storage.backend
+    layouts = []
+    for operand in operands:
+        if type(operand) is Array:
+            layouts.append((operand.shape, operand.strides))
+            last = operand
+    shape, strides = _result_layout(name, tuple(layouts))
+    dtype, backend = last.dtype, last.storage.backend
     out = Array.empty(backend, dtype if result is None else result, shape, strides)
     if 0 not in shape:
         backend.elementwise(name, dtype, out, _flags(operands) if dtype is bool_ else operands)
     return out
 
 
+@lru_cache(maxsize=4096)
+def _sum_layout(term: str, axes: Shape, layouts: tuple[tuple[Shape, Strides], ...]) -> tuple[Shape, Shape, Strides]:
+    """The shape of the terms, then the result's shape and strides."""
+    shape, strides = _result_layout(term, layouts)
+    kept = tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
+    return shape, kept, _layout.strides_like(kept, shape, strides)
+
+
 def summed(term: str, axes: Shape, *operands: Array) -> Array:
     """The sum of an operator's values, with size 1 on `axes`."""
-    shape, strides = _result_layout(term, tuple([(array.shape, array.strides) for array in operands]))
-    kept = tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
+    shape, kept, strides = _sum_layout(term, axes, tuple([(array.shape, array.strides) for array in operands]))
     backend = operands[0].storage.backend
-    out = Array.empty(backend, operands[0].dtype, kept, _layout.strides_like(kept, shape, strides))
+    out = Array.empty(backend, operands[0].dtype, kept, strides)
     if 0 in shape:
         return out.fill(0)
     backend.sum(term, out, shape, operands)

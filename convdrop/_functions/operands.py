@@ -66,6 +66,11 @@ def common_dtype(operands: list[Any]) -> DType:
 
 def promoted(call: str, *values: Any, floats: bool = False, dtype: DType | None = None) -> tuple[DType, list[Any]]:
     """Operands on one device and in one dtype: the given one, or else their common one. `floats` rules out integers."""
+    if dtype is None and len(values) == 2 and isinstance(values[0], Variable) and isinstance(values[1], Variable):
+        # The commonest call needs none of what follows, which costs a fifth of a small one.
+        a, b = values[0]._array, values[1]._array
+        if a.dtype is b.dtype and a.dtype.kind == "f" and a.shape == b.shape and a.storage.backend is b.storage.backend:
+            return a.dtype, list(values)
     operands = [as_operand(call, value) for value in values]
     tensors = [each for each in operands if isinstance(each, Variable)]
     if not tensors:

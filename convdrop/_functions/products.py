@@ -10,13 +10,14 @@ from convdrop._core.arguments import number
 from convdrop._functions.operands import as_floats
 from convdrop._ops import matmul as ops
 from convdrop._ops.operands import check_same_kind
-from convdrop._ops.views import expand, permute, reshape
+from convdrop._ops.views import contiguous, expand, permute, reshape
 
 if TYPE_CHECKING:
     from convdrop._tensor import Tensor
 
 
-def multiplied(call: str, input: Tensor, other: Tensor, rank: int | None = None) -> Tensor:
+def multiplied(call: str, input: Tensor, other: Tensor, rank: int | None = None, row_major: bool = True) -> Tensor:
+    """Without `row_major`, a batch of results stays in the layout in which it is computed."""
     a, b = as_floats(call, "the left operand", input), as_floats(call, "the right operand", other)
     check_same_kind(call, "the left operand", a, "the right", b)
     if rank and not (a.ndim == b.ndim == rank and a.shape[:-2] == b.shape[:-2]):
@@ -32,7 +33,8 @@ def multiplied(call: str, input: Tensor, other: Tensor, rank: int | None = None)
         reshape(expand(each, batch + sides), (prod(batch), *sides))
         for each, sides in ((a, (prod(rows), depth)), (b, (depth, *columns)))
     )
-    return reshape(ops.batched(left, right), batch + rows + columns)
+    product = ops.batched(left, right)
+    return reshape(contiguous(product) if row_major else product, batch + rows + columns)
 
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:

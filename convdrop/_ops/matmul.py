@@ -16,10 +16,10 @@ def linear(rows: V, weight: V, bias: V | None, groups: int = 1) -> V:
 
 
 def batched(a: V, b: V) -> V:
-    """(B, M, K) and (B, K, N) give (B, M, N)."""
+    """(B, M, K) and (B, K, N) give (B, M, N), with M outermost in memory. An `a` in that order is not copied."""
     (batch, count, depth), out_channels = a._array.shape, b._array.shape[2]
     if not batch:
         return mul(reshape(a, (0, count, 1)), reshape(b, (0, 1, out_channels)))
     rows = reshape(permute(a, (1, 0, 2)), (count, batch * depth))
     product = linear(rows, reshape(permute(b, (0, 2, 1)), (batch * out_channels, depth)), None, batch)
-    return contiguous(permute(reshape(product, (count, batch, out_channels)), (1, 0, 2)))
+    return permute(reshape(product, (count, batch, out_channels)), (1, 0, 2))

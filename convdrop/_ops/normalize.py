@@ -13,8 +13,8 @@ from convdrop._ops.moments import centered_product, count_of, inverse_deviation,
 from convdrop._ops.operator import Operator
 from convdrop._ops.views import reshape, sum_axes, sum_to
 
-# With smaller planes, a copy of the moments for each channel would cost more than it saves.
-_LEAST_SPREAD_PLANE = 8
+# With a smaller plane or input, a copy of the moments for each channel would cost more than it saves.
+_LEAST_SPREAD_PLANE, _LEAST_SPREAD_INPUT = 8, 1 << 13
 
 # (x - mean) * scale + shift
 _normalize: Operator = Operator(
@@ -106,8 +106,9 @@ class _Standardization(NamedTuple):
             factors = inverse._array, reshape(weight, affine)._array, rescale._array
             return elementwise("normalize_weighted", array, mean._array, *factors, shift)
         scale = mul(_weighted(inverse, weight, affine), rescale)
-        if self.axes == (2, 3) and len(affine) == 4 and array.shape[2] > 1 and array.shape[3] >= _LEAST_SPREAD_PLANE:
-            # With a value for each channel of a group, a channels-last row is all the channels rather than one group's.
+        is_grouped = self.axes == (2, 3) and len(affine) == 4 and array.shape[2] > 1
+        if is_grouped and array.shape[3] >= _LEAST_SPREAD_PLANE and array.size >= _LEAST_SPREAD_INPUT:
+            # With moments for each channel, a channels-last loop runs over all the channels rather than one group's.
             channels = (*array.shape[:3], 1)
             mean, scale = (_spread(each, channels) for each in (mean, scale))
         return _apply(x, mean, scale, bias, affine)._array

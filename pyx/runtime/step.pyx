@@ -3,6 +3,10 @@
 from convdrop._native.memory cimport Buffer, allocate, whole_lines
 
 
+cdef enum:
+    kMostOnStack = 16
+
+
 cdef class Step:
     """A subclass works everything out in `__init__`, from shapes, strides and numbers alone, and sets `scratch_bytes`.
 
@@ -18,8 +22,13 @@ cdef class Step:
         """With scratch from the pool."""
         cdef Py_ssize_t index, count = len(addresses)
         cdef int64_t table_bytes = whole_lines(count * sizeof(char*))
-        cdef Buffer memory = allocate(table_bytes + self.scratch_bytes)
-        cdef char** operands = <char**>memory.data
+        cdef Buffer memory
+        cdef char* on_stack[kMostOnStack]
+        cdef char** operands = on_stack
+        # An aligned allocation would be a tenth of a small call.
+        if self.scratch_bytes or count > kMostOnStack:
+            memory = allocate(table_bytes + self.scratch_bytes)
+            operands = <char**>memory.data
         for index in range(count):
             operands[index] = <char*><size_t>addresses[index]
         with nogil:

@@ -11,6 +11,7 @@ from convdrop._backend import HOST, cache
 from convdrop._native import runtime
 from convdrop.nn._functional.activation import hardsigmoid, hardswish, silu
 from convdrop.nn._functional.normalization import layer_norm
+from convdrop.nn._functional.resampling import upsample_nearest
 from devices import tensor_on
 
 PHASED = {
@@ -134,3 +135,16 @@ def test_channels_last_pooling_equals_planar_pooling_with_indices(channels, isa)
         assert_same_bits(F.max_pool2d(last, 3, 2, 1), maxima)
         assert_same_bits(F.max_pool2d(last, 3, 2, 1, return_indices=True)[1], indices)
         assert_same_bits(F.avg_pool2d(last, 2), F.avg_pool2d(planar, 2))
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 7), (2, 17, 3, 4), (1, 3, 2, 3, 4)])
+def test_upsampling_keeps_channels_last_and_its_bits(shape):
+    rng, found = np.random.default_rng(2), []
+    values, slopes = rng.standard_normal(shape), rng.standard_normal((*shape[:2], *(3 * size for size in shape[2:])))
+    for laid in (values, np.moveaxis(np.moveaxis(values, 1, -1).copy(), -1, 1)):
+        x = cd.from_numpy(laid).requires_grad_()
+        y = upsample_nearest(x, 3)
+        assert (y.stride(1) == 1) is (x.stride(1) == 1)
+        found.append((y.detach(), *cd.autograd.grad(y, x, cd.from_numpy(slopes))))
+    for pair in zip(*found, strict=True):
+        assert_same_bits(*pair)

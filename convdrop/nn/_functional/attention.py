@@ -8,6 +8,7 @@ from convdrop._core.arguments import flag, number
 from convdrop._core.dtypes import bool_, int64
 from convdrop._functions.arithmetic import where
 from convdrop._functions.operands import as_floats, as_tensor, common_dtype
+from convdrop._functions.products import multiplied
 from convdrop._host import upload
 from convdrop._ops.operands import check_same_device
 from convdrop._random import Generator
@@ -34,7 +35,8 @@ def _check_operands(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | No
 
 
 def _weights(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float) -> Tensor:
-    scores = query @ key.transpose(-2, -1) * scale
+    # The product with the values reads the scores in the layout in which this one writes them.
+    scores = multiplied("matmul", query, key.transpose(-2, -1), row_major=False) * scale
     if is_causal:
         backend = scores._array.storage.backend
         rows, columns = (scores._of(upload(_CALL, range(size), int64, backend)) for size in scores.shape[-2:])
@@ -44,7 +46,9 @@ def _weights(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, s
     scores = where(mask, scores, -inf) if mask.dtype is bool_ else scores + mask
     # As in PyTorch, a query whose keys are all masked gives zeros, where softmax would give NaN.
     all_masked = scores.detach().amax(-1, True) == -inf
-    return where(all_masked, 0, where(all_masked, 0, scores).softmax(-1))
+    if scores.requires_grad:
+        scores = where(all_masked, 0, scores)  # keeps that NaN out of the gradients
+    return where(all_masked, 0, scores.softmax(-1))
 
 
 def scaled_dot_product_attention(

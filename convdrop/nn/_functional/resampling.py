@@ -7,6 +7,7 @@ from convdrop._core.arguments import check_elements, integers, per_axis
 from convdrop._core.dtypes import int64
 from convdrop._functions.operands import as_tensor
 from convdrop._ops.operands import check_same_device
+from convdrop._ops.views import contiguous
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.operands import Same, TensorLike, returned
 
@@ -26,7 +27,11 @@ def upsample_nearest(input: Same, scale_factor: int | Sequence[int]) -> Same:
     shape = (*leading, *map(prod, pairs))
     check_elements(call, shape)
     spread = x.reshape(*leading, *[each for size, _ in pairs for each in (size, 1)])
-    return returned(spread.expand(*leading, *[each for pair in pairs for each in pair]).reshape(shape), input)
+    spread = spread.expand(*leading, *[each for pair in pairs for each in pair])
+    if x.shape[1] > 1 and x.stride(1) == 1 and max(factors) > 1:
+        # The result stays channels last, so that whole pixels are copied rather than transposed.
+        spread = contiguous(spread, (0, *range(2, spread.ndim), 1))
+    return returned(spread.reshape(shape), input)
 
 
 def resample_nearest(input: Same, *sources: TensorLike) -> Same:

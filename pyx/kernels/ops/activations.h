@@ -57,7 +57,7 @@ CONVDROP_INLINE Floats divided(Wide<Floats> a, Wide<Floats> b, Floats inverse) {
     return first + (fused(first, -b.high, a.high) + fused(first, -b.low, a.low)) * inverse;
 }
 
-// `exponential_parts` of an argument within 110 of zero, as 2^power * (1 + r + correction). `scale` is 2^(power + Offset), so that
+// `exponential_parts` of a bounded argument, as 2^power * (1 + r + correction). `scale` is 2^(power + Offset), so that
 // it is a normal number where 2^power is not. Offset is odd: with the exponent's bias it is even, and ties round as they did.
 template <int Offset>
 struct ExponentialPhases {
@@ -94,7 +94,8 @@ struct Phases<Operator_exp> {
     Floats last_factor;
 
     ALWAYS_INLINE void start(Floats x) {
-        parts.reduce(at_most(at_least(x, -110), 110));
+        // At the lower bound the scale below is +0. So the -inf of a masked score gives 0 without underflow, which is slow.
+        parts.reduce(at_most(at_least(x, -121.3f), 110));
         // The powers span more than the normal range, so 2^power is two factors. Only the second product can round.
         last_factor = if_below(x, 0, 0x1p-48f, 0x1p48f);
         parts.scale = from_bits(parts.scale.bits() - last_factor.bits());
