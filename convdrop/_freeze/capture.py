@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from convdrop._backend import StandardFloatMode, Tracing
 from convdrop._freeze import nested
 from convdrop._freeze.library import Library
-from convdrop._freeze.memory import Overlap, bytes_at, operand_at, overlaps, values_at
+from convdrop._freeze.memory import Overlap, are_close, bytes_at, operand_at, overlaps, values_at
 from convdrop._freeze.prepared import Prepared, Returned
 from convdrop._freeze.replicas import replicas
 from convdrop._freeze.state import State, global_generators
@@ -32,11 +32,23 @@ def values_of(library: Library, tensor: Any) -> bytes:
     return values_at(library.address(tensor), library.layout(tensor))
 
 
+def _agree(first: _Run, second: _Run) -> bool:
+    """An operation that stays in PyTorch need not repeat its last bits."""
+    if first[2:] == second[2:]:
+        return True
+    if not first.watch.inexact or first[2:4] != second[2:4]:
+        return False
+    pairs = zip(first.returned, first.results, second.results, strict=True)
+    return all(are_close(a, b, each.layout[2]) for each, a, b in pairs)
+
+
 class Capture:
     """`parts` are the model's own objects, which nothing else changes. One thread may use it at a time."""
 
     def __init__(self, library: Library, model: Callable[..., Any], parts: Sequence[Any]) -> None:
         self.library, self.model, self._state, self.constants = library, model, State(library, parts), Constants()
+        # Whether two calls have been seen to agree. A graph, which has no parts, has no state either.
+        self._repeats = not parts
         memories = [library.memory(part) for part in parts if isinstance(part, library.tensor)]
         self.weights = Weights(self.constants, [each for each in memories if each])
 
@@ -68,6 +80,7 @@ class Capture:
         finally:
             self._state.restore()
         graph = optimize(run.watch.graph, self.constants, without)
+        run.watch.forget()
         self.weights.note(graph)
         # Before the program takes its own memory.
         self.weights.release()
@@ -90,21 +103,30 @@ class Capture:
         return prepared, results if trial is tensors else prepared.run(tensors, list(map(library.address, tensors)))
 
     def _settled_run(self, structure: nested.Structure, tensors: Sequence[Any]) -> _Run:
-        """A model may fill a cache, or compute a weight into an attribute. A second call must then change nothing."""
+        """A model may fill a cache, or compute a weight into an attribute. A second call must then change nothing.
+
+        The first shape always gets a second call, which shows state and generators that lie outside the model.
+        """
         generators = global_generators()
         first = self._checked_run(structure, tensors)
         changes, drawn = self._state.changes(), global_generators()
-        if not changes and drawn == generators:
+        if self._repeats and not changes and drawn == generators:
             return first
         second = self._checked_run(structure, tensors)
-        later, differ = self._state.changes(), first[2:] != second[2:]
+        second.watch.forget()
+        later, differ = self._state.changes(), not _agree(first, second)
         # Another thread may be the one that draws.
         if generators != drawn != global_generators() and (differ or threading.active_count() == 1):
             first.watch.reject_whole("the model draws random numbers from Python or NumPy")
-        if later != changes or (differ and not first.watch.inexact):
+        if later != changes or differ:
             unsettled = [pair for place, pair in {**changes, **later}.items() if changes.get(place) != later.get(place)]
             names = ", ".join([name for name, _ in unsettled or changes.values()])
-            first.watch.reject_whole(f"each call changes the model's state ({names})")
+            first.watch.reject_whole(
+                f"each call changes the model's state ({names})"
+                if names
+                else "two calls on the same input differ, so the model has state elsewhere, or draws random numbers"
+            )
+        self._repeats = True
         return first
 
     def _checked_run(self, structure: nested.Structure, tensors: Sequence[Any]) -> _Run:

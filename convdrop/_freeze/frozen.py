@@ -78,14 +78,23 @@ class Frozen(Shared):
     def _returned(self, call: Call, prepared: Prepared, results: list[Any]) -> list[Any]:
         return results
 
+    def _is_input(self, value: object) -> bool:
+        if self._library.is_input(value):
+            return True
+        if hasattr(type(value), "__dlpack__"):
+            # As a plain value, it would have a program prepared for each of its contents.
+            raise nested.Opaque(f"another library's {type(value).__name__}")
+        return False
+
     def _call_of(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Call:
         library = self._library
         try:
-            structure, inputs = nested.flattened((arguments, options), library.is_input)
+            structure, inputs = nested.flattened((arguments, options), self._is_input)
         except nested.Opaque as error:
-            raise TypeError(
+            raise nested.Opaque(
                 f"{library.call}: {error} is among the arguments, and a frozen model cannot tell when it changes. "
-                "Pass tensors and plain values, or bind it with functools.partial before freezing."
+                f"Pass {library.tensor.__module__.partition('.')[0]}'s tensors and plain values, or bind it with "
+                "functools.partial before freezing."
             ) from None
         tensors, settings = library.accepted(inputs)
         layouts, addresses = tuple(map(library.layout, tensors)), list(map(library.address, tensors))

@@ -20,6 +20,11 @@ class Library(Protocol):
     def is_input(self, value: object) -> bool:
         """Whether an argument's values may change from call to call."""
 
+    def check_module(self, module: Any) -> None:
+        """Refuses one that cannot be traced."""
+
+    def is_training(self, module: Any) -> bool: ...
+
     def accepted(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Hashable]:
         """The tensors that a program can read, and whatever else of the caller's state the model may depend on."""
 

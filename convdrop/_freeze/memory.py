@@ -72,6 +72,14 @@ def values_at(address: int, layout: Layout) -> bytes:
     return bits.tobytes()
 
 
+def are_close(values: bytes, others: bytes, dtype: Any) -> bool:
+    """Whether two results of `values_at` differ by no more than rounding could explain. Only floats are judged."""
+    if _name_of(dtype) not in ("float32", "float64"):
+        return True
+    a, b = (np.nan_to_num(np.frombuffer(each, _name_of(dtype)), posinf=0, neginf=0) for each in (values, others))
+    return bool(np.abs(a / 2 - b / 2).max(initial=0) <= 1e-3 * np.abs(a).max(initial=0))
+
+
 class Overlap(NamedTuple):
     """Tensors whose bytes may be among each other's. Offsets lead from the lowest byte to each first element."""
 

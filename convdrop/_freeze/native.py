@@ -33,9 +33,15 @@ class _Native:
     def is_input(self, value: object) -> bool:
         return isinstance(value, Tensor | np.ndarray)
 
+    def check_module(self, module: Module) -> None:
+        pass
+
+    def is_training(self, module: Module) -> bool:
+        return module.training
+
     def _check_device(self, name: str, tensor: Tensor) -> None:
         if tensor._array.storage.backend is not HOST:
-            raise NotImplementedError(
+            raise Refusal(
                 f"freeze: {name} is on {tensor.device}, and frozen models run on the CPU alone. "
                 "Call .cpu() on it, or use the model as it is."
             )

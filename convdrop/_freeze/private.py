@@ -8,9 +8,10 @@ import io
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from types import (
     CellType,
     CodeType,
@@ -24,6 +25,7 @@ from types import (
 from typing import Any, NamedTuple
 
 from convdrop._freeze.library import Library
+from convdrop._freeze.watch import Refusal
 
 _LIBRARIES = frozenset(["convdrop", "numpy", "torch", *sys.stdlib_module_names]) - {"__main__", "test"}
 _SHARED = (type, ModuleType, io.IOBase, type(threading.Lock()), type(threading.RLock()))
@@ -93,7 +95,7 @@ def _referents(value: Any) -> Iterable[Any]:
         return list(value.values())
     if isinstance(value, list | tuple | set | frozenset | deque):
         return list(value)
-    if isinstance(value, _SHARED) or isinstance(value, Shared):
+    if isinstance(value, (*_SHARED, Shared)):
         return ()
     if type(value).__module__.partition(".")[0] in sys.stdlib_module_names and not isinstance(value, SimpleNamespace):
         return ()
@@ -121,11 +123,18 @@ def _survey(root: object, library: Library) -> tuple[dict[int, Any], set[int]]:
     return reached, holders
 
 
-def _check_mode(library: Library, model: object, modules: Iterable[Any]) -> None:
-    training = [each for each in modules if each.training]
+def _check_modules(library: Library, model: object, modules: Sequence[Any]) -> None:
+    for module in modules:
+        library.check_module(module)
+    owner: Any = getattr(model, "__self__", model)
+    paths = {id(each): path for path, each in owner.named_modules()} if hasattr(owner, "named_modules") else {}
+    # A library may wrap a function in a module without weights, which the model's `eval()` does not reach.
+    training = [
+        each
+        for each in filter(library.is_training, modules)
+        if id(each) in paths or any(True for _ in chain(each.parameters(), each.buffers()))
+    ]
     if training:
-        owner = getattr(model, "__self__", model)
-        paths = {id(each): path for path, each in owner.named_modules()} if isinstance(owner, library.module) else {}  # type: ignore[attr-defined]
         first = min(training, key=lambda each: len(paths.get(id(each), "")))
         name = f"{paths[id(first)]} ({type(first).__name__})" if paths.get(id(first)) else type(first).__name__
         raise ValueError(
@@ -135,7 +144,7 @@ def _check_mode(library: Library, model: object, modules: Iterable[Any]) -> None
 
 def private_copy(library: Library, model: Callable[..., Any]) -> Private:
     reached, holders = _survey(model, library)
-    _check_mode(library, model, [each for each in reached.values() if isinstance(each, library.module)])
+    _check_modules(library, model, [each for each in reached.values() if isinstance(each, library.module)])
     memo: dict[int, Any] = {key: value for key, value in reached.items() if isinstance(value, _SHARED)}
     functions = [
         each for key, each in reached.items() if type(each) is FunctionType and (key in holders or each is model)
@@ -165,6 +174,8 @@ def private_copy(library: Library, model: Callable[..., Any]) -> Private:
             twin.__defaults__, twin.__kwdefaults__ = held(function.__defaults__), held(function.__kwdefaults__)
             twin.__globals__.update({name: held(value) for name, value in _globals_of(function).items()})
         duplicate = copy.deepcopy(model, memo)
+    except Refusal:
+        raise
     except (TypeError, RuntimeError, copy.Error) as error:
         raise TypeError(
             f"{library.call}: the model cannot be copied ({error}). Remove that part, or give its class a __deepcopy__."

@@ -6,6 +6,7 @@ from math import prod
 from statistics import median
 from typing import Any
 
+from convdrop._backend import fusing
 from convdrop._core.geometry import Geometry
 from convdrop._core.layout import axis_order
 from convdrop._freeze import peaks
@@ -19,7 +20,7 @@ def _found(kind: type, values: Sequence[Any]) -> Iterator[Any]:
     for value in values:
         if isinstance(value, kind):
             yield value
-        elif isinstance(value, tuple | list) and not isinstance(value, View):
+        elif isinstance(value, tuple | list) and not isinstance(value, View | fusing.Packed):
             yield from _found(kind, value)
 
 
@@ -81,15 +82,13 @@ def _heading(prepared: Prepared) -> str:
     )
 
 
-def _kernel(step: object) -> str:
-    """A step that has a plan prints it."""
-    return "" if type(step).__repr__ is object.__repr__ else repr(step)
+def _kernel(node: Node) -> str:
+    return ", ".join([each.description for each in _found(fusing.Packed, node.arguments)])
 
 
 def explanation(prepared: Prepared) -> str:
-    steps = zip(prepared.graph.nodes, prepared.program.steps, strict=True)
-    rows = [(str(at), _describe(node), _result(node), _kernel(step)) for at, (node, step) in enumerate(steps)]
-    lines = [_heading(prepared), _table([("", "step", "result", ""), *rows], "><<<")]
+    rows = [(str(at), _describe(node), _result(node), _kernel(node)) for at, node in enumerate(prepared.graph.nodes)]
+    lines = [_heading(prepared), _table([("", "step", "result", "kernel"), *rows], "><<<")]
     if prepared.inexact:
         lines += ["These run in PyTorch, and may change bits:", *[f"  {each}" for each in prepared.inexact]]
     return "\n".join(lines)
@@ -110,17 +109,17 @@ def profile(prepared: Prepared, tensors: Sequence[Any], addresses: Sequence[int]
         runs.append(prepared.program.timed(*operands))
     times = [max(median(each), 1) for each in zip(*runs, strict=True)]
     total, nodes = sum(times), prepared.graph.nodes
-    rows = [("", "step", "result", "µs", "of all", "GFLOP/s", "GB/s", "of peak", "")]
+    rows = [("", "step", "result", "µs", "of all", "GFLOP/s", "GB/s", "of peak", "", "kernel")]
     kinds: dict[str, float] = {}
     for at, (node, taken) in enumerate(zip(nodes, times, strict=True)):
         least, peak = _limit(node)
         rates = f"{_flops(node) / taken:.1f}" if _flops(node) else "", f"{_bytes(node) / taken:.1f}"
         shares = f"{taken / 1e3:.1f}", f"{taken / total:.1%}", *rates, f"{least / taken:.0%}"
-        rows.append((str(at), _describe(node), _result(node), *shares, peak))
+        rows.append((str(at), _describe(node), _result(node), *shares, peak, _kernel(node)))
         kinds[node.primitive.name] = kinds.get(node.primitive.name, 0) + taken
     parts = [f"{name} {taken / 1e6:.2f}" for name, taken in sorted(kinds.items(), key=lambda pair: -pair[1])]
     products = {node.writes[0].dtype for node in nodes if _flops(node)}
     ceilings = [f"The FMA peak in {dtype} is {peaks.flops(dtype):.0f} GFLOP/s." for dtype in products]
     return "\n".join(
-        [_heading(prepared), _table(rows, "><<>>>>><"), f"{total / 1e6:.2f} ms: {', '.join(parts)}.", *ceilings]
+        [_heading(prepared), _table(rows, "><<>>>>><<"), f"{total / 1e6:.2f} ms: {', '.join(parts)}.", *ceilings]
     )

@@ -31,10 +31,11 @@ class State:
         self._library = library
         self._mappings: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
         self._others: list[tuple[Any, list[Any]]] = []
+        # A model may assign to a weight's `.data`, as a masked convolution does.
+        tensors = [each for each in parts if isinstance(each, library.tensor) and library.memory(each)]
+        self._tensors: list[tuple[Any, Any, Hashable]] = [(each, each.data, self._seal(each)) for each in tensors]  # type: ignore[attr-defined]
         # These cannot be put back, so a change is found again on each later call.
-        self._sealed = [
-            (each, self._seal(each)) for each in parts if isinstance(each, (library.tensor, np.ndarray, *_GENERATORS))
-        ]
+        self._sealed = [(each, self._seal(each)) for each in parts if isinstance(each, (np.ndarray, *_GENERATORS))]
         for part in parts:
             if isinstance(part, dict):
                 self._mappings.append(("", part, dict(part)))
@@ -48,7 +49,7 @@ class State:
 
     def _seal(self, value: Any) -> Hashable:
         if isinstance(value, self._library.tensor):
-            return self._library.memory(value) and (self._library.address(value), self._library.layout(value))
+            return self._library.address(value), self._library.layout(value)
         return zlib.crc32(value.tobytes() if isinstance(value, np.ndarray) else pickle.dumps(value))
 
     @staticmethod
@@ -76,9 +77,13 @@ class State:
             if len(found := self._items(part)) != len(items) or not all(map(is_, found, items)):
                 yield at, "a nonlocal variable" if isinstance(part, CellType) else f"a {type(part).__name__}", found
 
+    def _moved(self) -> list[tuple[Any, Any]]:
+        return [(tensor, data) for tensor, data, seal in self._tensors if self._seal(tensor) != seal]
+
     def changes(self) -> dict[Hashable, tuple[str, Hashable]]:
         """For each place that has changed, its name and something that stands for its new value."""
-        return {place: (name, self._summary(value)) for place, name, value in self._changed()}
+        moved = [(id(each), f"a weight of shape {tuple(each.shape)}", each) for each, _ in self._moved()]
+        return {place: (name, self._summary(value)) for place, name, value in [*self._changed(), *moved]}
 
     def _summary(self, value: object) -> Hashable:
         library = self._library
@@ -94,6 +99,8 @@ class State:
         ]
 
     def restore(self) -> None:
+        for tensor, data in self._moved():
+            tensor.data = data
         for place in {place[0] if isinstance(place, tuple) else ~place for place, _, _ in self._changed()}:  # type: ignore[operator]
             if place >= 0:
                 _, now, before = self._mappings[place]

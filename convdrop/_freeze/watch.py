@@ -13,7 +13,7 @@ from convdrop._backend import Primitive
 from convdrop._backend.protocol import Operand
 from convdrop._freeze.memory import byte_extent, bytes_at, raw
 from convdrop._program.constants import Constants
-from convdrop._program.graph import operands_in
+from convdrop._program.graph import Graph, operands_in
 from convdrop._program.trace import Trace
 
 _OWN_CODE = (f"{Path(__file__).parents[1]}/", contextlib.__file__)
@@ -46,6 +46,10 @@ class Watch(Trace):
         self.inexact: list[str] = []
         # The function that the model has called, where the trace only sees its parts.
         self.function: str | None = None
+
+    def forget(self) -> None:
+        """A trace refers to itself, so the constants of its graph would otherwise wait for the cycle collector."""
+        self.graph = Graph()
 
     def where(self) -> str:
         """The innermost module, and the nearest line of the user's."""

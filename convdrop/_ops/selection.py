@@ -5,7 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from convdrop import _host
-from convdrop._array import Array, elementwise, summed
+from convdrop._array import Array, Storage, elementwise, summed
+from convdrop._backend import HOST, Primitive, PythonStep, Step, Tracing, active_trace
+from convdrop._backend.protocol import Operand
 from convdrop._core.dtypes import bool_, int64
 from convdrop._core.layout import Shape
 from convdrop._graph.record import record
@@ -43,14 +45,34 @@ def count_true(flags: Array) -> int:
     return total
 
 
+def _check_range(call: str, name: str, indices: Array, least: int, size: int) -> None:
+    values = _host.to_numpy(indices)
+    if wrong := values[(values < least) | (values >= size)][:1].tolist():
+        raise IndexError(f"{call}: {name} holds {wrong[0]}, but the axis has size {size}. Use {least} to {size - 1}.")
+
+
+def _prepare_check(indices: Operand, limits: tuple[str, str, int, int]) -> Step:
+    (call, name, least, size), layout = limits, (indices.shape, indices.strides, int64)
+
+    def check(address: int) -> None:
+        with Tracing(None):
+            _check_range(call, name, Array(Storage(HOST, None), address, *layout), least, size)
+
+    return PythonStep(check, 1)
+
+
+# In a program, the check is a step, so that it is made on every run.
+_CHECK_RANGE = Primitive("check_indices", _prepare_check, writes=lambda indices, limits: ())
+
+
 def checked_indices(call: str, name: str, indices: Array, size: int, from_end: bool) -> Array:
     """A copy with every index in [0, size). With `from_end`, negative ones count from the end."""
     least = -size if from_end else 0
     inside = elementwise("clamp", indices, least, size - 1)
-    if count_true(elementwise("ne", inside, indices, result=bool_)) or (indices.size and not size):
-        values = _host.to_numpy(indices)
-        wrong = values[(values < least) | (values >= size)].flat[0]
-        raise IndexError(f"{call}: {name} holds {wrong}, but the axis has size {size}. Use {least} to {size - 1}.")
+    if active_trace() is not None and indices.storage.backend is HOST:
+        _CHECK_RANGE(indices, (call, name, least, size))
+    elif count_true(elementwise("ne", inside, indices, result=bool_)) or (indices.size and not size):
+        _check_range(call, name, indices, least, size)
     return elementwise("remainder", inside, size) if from_end else inside
 
 

@@ -137,11 +137,12 @@ def packed(
         return None
     runner, problem = call.runner(call), call.problem
     bias_place = (0, 0) if bias is None else (bias.address, bias.strides[0] * bias.dtype.itemsize)
+    places = w.address, *bias_place  # numbers, which do not keep the weights alive
     sizes = problem.groups, problem.in_channels, problem.out_channels, *[axis.taps for axis in problem.axes]
     return Packed(
         key=(call.packing, problem.itemsize, problem.vector, sizes, problem.packed_strides()),
         size=runner.packed_bytes,
-        pack=lambda address: runner.pack_into(address, w.address, *bias_place),
+        pack=lambda address: runner.pack_into(address, *places),
         unpack=runner.unpack_from,
         description=" ".join([plan.strategy, *["x".join(map(str, sizes)) for sizes in call.tiles.values()]]),
         step=make_step(plan, layout_of(out), None, layouts_of(finish), None),

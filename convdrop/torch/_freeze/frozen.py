@@ -14,15 +14,9 @@ from convdrop.torch._freeze.library import Torch
 
 class FrozenTorch(Frozen):
     def _private(self, model: Callable[..., Any]) -> Private:
+        self._library.check_module(model)
         with torch.inference_mode(False), _compat.without_function_modes():
-            private = super()._private(model)
-        for part in [model, *private.parts]:
-            if isinstance(part, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-                raise TypeError(
-                    "freeze: the model holds TorchScript, whose calls cannot be routed. "
-                    "Pass the Python module that it was made from."
-                )
-        return private
+            return super()._private(model)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:

@@ -33,6 +33,18 @@ class Torch:
     def is_input(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
 
+    def check_module(self, module: object) -> None:
+        if isinstance(module, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            raise TypeError(
+                "freeze: the model holds TorchScript, whose calls cannot be routed. "
+                "Pass the Python module that it was made from."
+            )
+
+    def is_training(self, module: torch.nn.Module) -> bool:
+        """A graph has its mode written into it. An exported one refuses `eval()`, for its parts too."""
+        is_part = type(module) is torch.nn.Module or type(module).__module__.startswith("torch.export")
+        return module.training and not is_part and not isinstance(module, torch.fx.GraphModule)
+
     def _check(self, name: str, tensor: torch.Tensor) -> None:
         if not tensor.is_cpu:
             raise Refusal(
@@ -55,7 +67,7 @@ class Torch:
             if is_recording and tensor.requires_grad:
                 raise Refusal(
                     f"freeze: the input of shape {tuple(tensor.shape)} requires a gradient, which a frozen model "
-                    "cannot give. Pass its .detach(), make the call under torch.no_grad(), or use convdrop.torch.convert."
+                    "cannot give. Pass its .detach(), call under torch.no_grad(), or use convdrop.torch.convert."
                 )
             tensors.append(resolved(tensor))
         autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
@@ -96,7 +108,8 @@ class Torch:
         for tensor in tensors:
             # Weight norm's hook leaves a weight that has a history, which `deepcopy` refuses.
             twin = copy.deepcopy(tensor if tensor.is_leaf else tensor.detach(), memo)
-            twin.grad, memo[id(tensor)] = None, twin.requires_grad_(False)
+            # ATen's matmul chooses its kernel, and so its bits, by `requires_grad`, even under no_grad.
+            twin.grad, memo[id(tensor)] = None, twin.requires_grad_(tensor.requires_grad)
 
     def run(self, function: Callable[[], Any], watch: Watch | None) -> Any:
         is_recording = self.is_transparent and torch.is_grad_enabled()
@@ -116,7 +129,8 @@ class Torch:
             return result
 
     def result(self, tensor: torch.Tensor, watch: Watch) -> torch.Tensor:
-        if not is_plain(tensor) or tensor.requires_grad:
+        is_differentiable = tensor.requires_grad if self.is_transparent else tensor.grad_fn is not None
+        if not is_plain(tensor) or is_differentiable:
             watch.reject_whole("the model returns a tensor that requires a gradient, or is not a plain one on the CPU")
         result: torch.Tensor = watched(lambda: resolved(tensor), watch, False, False)
         return result

@@ -8,12 +8,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from convdrop._backend import HOST, Tracing
-from convdrop._freeze.memory import bytes_at
+from convdrop._freeze.memory import bytes_at, values_at
 from convdrop._freeze.watch import Watch
 from convdrop.torch import _audit, _compat
 from convdrop.torch._exact import BY_MEMORY, objection, reads_memory_order
 from convdrop.torch._freeze import callbacks, lowering
-from convdrop.torch._freeze.tensors import has_memory, is_plain, operand_of, tensors_in
+from convdrop.torch._freeze.tensors import has_memory, is_plain, layout_of, operand_of, tensors_in
 
 _READS = "reads values that depend on the input"
 
@@ -160,11 +160,13 @@ class _Operations(_compat.TorchDispatchMode):
         for tensor in filter(has_memory, tensors):
             watch.use(operand_of(tensor))
         is_variable = any(_is_variable(watch, each) for each in tensors)
-        for tensor in filter(has_memory, written):
-            if not watch.is_own(operand_of(tensor)):
-                watch.reject(f"{label} changes the model's state")
+        lasting = [each for each in written if has_memory(each) and not watch.is_own(operand_of(each))]
         if torch.Tag.nondeterministic_seeded in func.tags and not _is_switched_off(func, args, options):
             return self._draw(func, args, options, written, is_variable)
+        if lasting:
+            if is_variable or len(written) > 1 or written[0] is not args[0]:
+                watch.reject(f"{label} changes the model's state")
+            return self._without_effect(func, args, options)
         if not is_variable:
             return self._constant(func, args, options, written, tensors)
         if torch.Tag.data_dependent_output in func.tags:
@@ -177,6 +179,15 @@ class _Operations(_compat.TorchDispatchMode):
                 callbacks.record(watch, func, args, options, written, [])
             return self._judged(func, args, options)
         return self._variable(func, args, options, written, tensors)
+
+    def _without_effect(self, func: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        """A write to a weight is tried on a copy. One that changes nothing, such as masking it again, is allowed."""
+        with Tracing(None):
+            copy = args[0].detach().clone()
+            func(copy, *args[1:], **options)
+        if len({values_at(each.data_ptr(), layout_of(each)) for each in (args[0], copy)}) > 1:
+            self._watch.reject(f"{func.overloadpacket} changes the model's state")
+        return args[0]
 
     def _sizes_vary(self, name: str, args: Sequence[Any], options: dict[str, Any]) -> bool:
         if name == "index":
