@@ -23,8 +23,8 @@ CONVDROP_INLINE void next_range(PrefetchStream& stream) {
 // Takes the line from the other cores now. A plain prefetch would leave that to the store, and all later stores would wait.
 CONVDROP_INLINE void prefetch_to_write(const char* base, int64_t offset) {
     const char* line = reinterpret_cast<const char*>(uintptr_t(base) + offset);
-#if defined(__x86_64__)
-    asm("prefetchw %a0" : : "p"(line));  // GCC emits it only under a flag, but every processor with AVX2 accepts it
+#if defined(__x86_64__) && defined(__AVX2__)
+    asm("prefetchw %0" : : "m"(*line));  // GCC emits it only under a flag, but every processor with AVX2 accepts it
 #else
     __builtin_prefetch(line, 1, 2);
 #endif
@@ -116,12 +116,13 @@ struct PackedTile {
             const Epilogue* epilogue = job.epilogue;
             char* out = job.out + at;
             auto place = [&](int j, int p) ALWAYS_INLINE { return out + points[p].out + j * sizeof(V); };
-            auto each_line = [&](auto prefetch, int64_t distance) ALWAYS_INLINE {
+            UNROLLED_FOR (int p = 0; p < Points; ++p)
+                UNROLLED_FOR (int line = 0; line < kRowBytes; line += 64) prefetch_to_write(place(0, p), next_out + line);
+            if (epilogue && epilogue->adds_residual) {
+                const int64_t next_residual = next_out + epilogue->residual;
                 UNROLLED_FOR (int p = 0; p < Points; ++p)
-                    UNROLLED_FOR (int line = 0; line < kRowBytes; line += 64) prefetch(place(0, p), distance + line);
-            };
-            each_line(prefetch_to_write, next_out);
-            if (epilogue && epilogue->adds_residual) each_line(prefetch_line<2>, next_out + epilogue->residual);
+                    UNROLLED_FOR (int line = 0; line < kRowBytes; line += 64) prefetch_line<2>(place(0, p), next_residual + line);
+            }
             tile.clear();
             if (job.resume) {
                 UNROLLED_FOR (int p = 0; p < Points; ++p)
