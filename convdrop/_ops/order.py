@@ -3,9 +3,8 @@
 from math import prod
 
 from convdrop._array import Array, elementwise
-from convdrop._backend.protocol import Span
 from convdrop._core.dtypes import int64
-from convdrop._core.windows import Windows
+from convdrop._core.windows import Span, Windows
 from convdrop._ops import pool
 from convdrop._ops.selection import along_axis, gathered
 

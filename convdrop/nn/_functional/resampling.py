@@ -5,6 +5,7 @@ from math import prod
 
 from convdrop._core.arguments import check_elements, integers, per_axis
 from convdrop._core.dtypes import int64
+from convdrop._core.layout import Shape
 from convdrop._functions.operands import as_tensor
 from convdrop._ops.operands import check_same_device
 from convdrop._ops.views import contiguous
@@ -21,12 +22,14 @@ def _input(call: str, input: object) -> Tensor:
 
 def upsample_nearest(input: Same, scale_factor: int | Sequence[int]) -> Same:
     """Repeats each element a whole number of times along each spatial axis."""
-    call, x = "upsample_nearest", _input("upsample_nearest", input)
+    call = "upsample_nearest"
+    x: Tensor = _input(call, input)
     factors = per_axis(call, "scale_factor", integers(call, "scale_factor", scale_factor), x.ndim - 2, 1)
-    leading, pairs = x.shape[:2], list(zip(x.shape[2:], factors, strict=True))
+    leading: Shape = x.shape[:2]
+    pairs: list[tuple[int, int]] = list(zip(x.shape[2:], factors, strict=True))
     shape = (*leading, *map(prod, pairs))
     check_elements(call, shape)
-    spread = x.reshape(*leading, *[each for size, _ in pairs for each in (size, 1)])
+    spread: Tensor = x.reshape(*leading, *[each for size, _ in pairs for each in (size, 1)])
     spread = spread.expand(*leading, *[each for pair in pairs for each in pair])
     if x.shape[1] > 1 and x.stride(1) == 1 and max(factors) > 1:
         # The result stays channels last, so that whole pixels are copied rather than transposed.
