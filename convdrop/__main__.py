@@ -91,7 +91,9 @@ def _demo(folder: Path, steps: int, seed: int, device: str) -> None:
 
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     program = options.program if options.module is None else [*options.module, *options.program]
-    target, *arguments = (program[1:] if program[:1] == ["--"] else program) or parser.error("name a script or -m MODULE")
+    target, *arguments = (program[1:] if program[:1] == ["--"] else program) or parser.error(
+        "name a script or -m MODULE"
+    )
     if options.strict and options.no_routing:
         parser.error("--strict needs routing. Drop one of --strict and --no-routing")
     if options.module is None and not Path(target).exists():

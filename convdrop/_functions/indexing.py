@@ -111,8 +111,12 @@ def _resolve(x: Tensor, items: list[Any]) -> tuple[Tensor, Selection | None]:
     return view, Selection(view.shape, shape, tuple(places[at] for at in range(view.ndim)))
 
 
+def resolved(x: Tensor, key: Any) -> tuple[Tensor, Selection | None]:
+    return _resolve(x, _items(x, key))
+
+
 def get(x: Tensor, key: Any) -> Tensor:
-    view, chosen = _resolve(x, _items(x, key))
+    view, chosen = resolved(x, key)
     return view if chosen is None else selection.gather(view, chosen)
 
 

@@ -48,6 +48,11 @@ def as_floats(call: str, name: str, value: Any) -> Tensor:
     return x
 
 
+def uploaded(values: Any, like: Tensor, dtype: DType | None = None) -> Tensor:
+    """A constant on a tensor's device, and by default in its dtype."""
+    return like._of(_host.upload("a constant", values, dtype or like.dtype, like._array.storage.backend))
+
+
 def as_operand(call: str, value: Any) -> Any:
     """A tensor, or one of Python's own numbers."""
     if isinstance(value, Variable):

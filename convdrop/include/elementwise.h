@@ -4,6 +4,7 @@
 #include "arithmetic.h"
 #include "distributions.h"
 #include "error_function.h"
+#include "trigonometric.h"
 
 // clang-format off
 #define CONVDROP_ELEMENTWISE(X) \
@@ -49,6 +50,9 @@
     X(kFloats, T, erfc, (T a), complementary_error(a)) \
     X(kFloats, T, tanh, (T a), hyperbolic_tangent(a)) \
     X(kFloats, T, sigmoid, (T a), logistic(a)) \
+    X(kFloats, T, near_sine, (T a, T quarters), near_sine(a, quarters)) \
+    X(kFloats, T, mended_sine, (T near_value, T a, T quarters), mended_sine(near_value, a, quarters)) \
+    X(kFloats, T, atan2, (T y, T x), angle_of(y, x)) \
     X(kFloats, T, cosine_of_turns, (T a), point_on_circle((a >= 0) & (a <= 1) ? a : 0).even) \
     X(kFloats, T, elu, (T a, T alpha), a > 0 ? a : alpha * rounded(exponential_minus_one(a))) \
     X(kFloats, T, gelu, (T a), saturated_below(a) * normal_cdf(a)) \

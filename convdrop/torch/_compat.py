@@ -75,7 +75,7 @@ with _assuming("its private names exist"):
 
     _C: Any = torch._C
     # The native functions behind torch.nn.functional.
-    native_nn = _C._nn
+    native_nn, native_functions = _C._nn, _C._VariableFunctions
     function_mode_count, function_mode_at = _C._len_torch_function_stack, _C._get_function_stack_at
     push_function_mode, _pop_function_mode = _C._push_on_torch_function_stack, _C._pop_torch_function_stack
     dispatch_mode_count, _dispatch_mode_at = _C._len_torch_dispatch_stack, _C._get_dispatch_stack_at

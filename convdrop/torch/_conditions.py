@@ -10,18 +10,13 @@ import torch
 from convdrop._core.arguments import is_number
 from convdrop.torch import _nearest
 from convdrop.torch._binding import Arguments, Options
-from convdrop.torch._crossing import DTYPES
+from convdrop.torch._half import is_narrow
 
 Prepared = tuple[Arguments, Options] | None
 
 
 def needs_gradient(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()
-
-
-def if_true_division(*arguments: Any, rounding_mode: str | None = None, **options: Any) -> Prepared:
-    """Unless it has a `rounding_mode`."""
-    return None if rounding_mode else (arguments, options)
 
 
 def if_operands(*arguments: Any, **options: Any) -> Prepared:
@@ -39,26 +34,69 @@ def if_vector_norm(input: torch.Tensor, ord: Any = None, dim: Any = None, *rest:
     return ((input, 2 if ord is None else ord, dim, *rest), options) if ord is None or axes == 1 else None
 
 
-# These are exact in PyTorch, but choose between 0 and -0 by layout. Half precision is left to it, and not refused.
+def if_eps_is_in_range(*arguments: Any, **options: Any) -> Prepared:
+    """Unless `eps` is negative."""
+    return None if any(type(each) is float and each < 0 for each in arguments) else (arguments, options)
 
 
-def if_wide(*arguments: Any, **options: Any) -> Prepared:
-    """Unless it is in half precision."""
-    floats = [each.dtype for each in arguments if isinstance(each, torch.Tensor) and each.is_floating_point()]
-    return (arguments, options) if all(dtype in DTYPES for dtype in floats) else None
+def if_has_channels(input: torch.Tensor, *rest: Any) -> Prepared:
+    """Unless `eps` is negative, or the input is an empty vector."""
+    return None if input.shape == (0,) else if_eps_is_in_range(input, *rest)
+
+
+def if_in_floats(*arguments: Any, **options: Any) -> Prepared:
+    """Unless its `dtype` is whole."""
+    return (arguments, options) if (options.get("dtype") or torch.float32).is_floating_point else None
+
+
+def if_divisor_is_positive(*arguments: Any) -> Prepared:
+    """Unless the divisor is negative."""
+    return None if len(arguments) > 6 and (arguments[6] or 0) < 0 else (arguments, {})
+
+
+def if_to_decimals(input: torch.Tensor, **options: Any) -> Prepared:
+    """If it has `decimals`."""
+    return ((input,), options) if options else None
+
+
+def if_added(
+    input: torch.Tensor, dim: int, index: torch.Tensor, src: Any = None, *rest: Any, **options: Any
+) -> Prepared:
+    """Unless it multiplies."""
+    multiplies = "prod" in rest or options.get("reduce") == "multiply"
+    return None if multiplies else ((input, dim, index, src, *rest), options)
+
+
+def if_interpolated(
+    is_cubic: bool, antialias: bool, input: torch.Tensor, size: Any, align: bool, *scales: Any
+) -> Prepared:
+    """Always."""
+    axes = _nearest.axes_of(input, size, *scales)
+    if axes is None:
+        return None
+    return (input, [each.after for each in axes], [each.scale_factor for each in axes], align, is_cubic, antialias), {}
+
+
+def if_centred(input: torch.Tensor, *sizes: Any) -> Prepared:
+    """Always."""
+    axes = _nearest.axes_of(input, *sizes)
+    return None if axes is None else ((input, None, *_nearest.centred_sources(input, axes)), {})
+
+
+# These are exact in PyTorch, but choose between 0 and -0 by layout.
 
 
 def if_no_indices(input: torch.Tensor, *rest: Any) -> Prepared:
-    """Unless it returns indices, or is in half precision.
+    """Unless it returns indices.
 
     Along one axis, PyTorch takes the first of equal elements in any layout.
     """
-    return if_wide(input, *rest) if not rest or isinstance(rest[0], torch.Tensor) else None
+    return ((input, *rest), {}) if not rest or isinstance(rest[0], torch.Tensor) else None
 
 
 def if_tensor_bounds(input: torch.Tensor, *bounds: Any) -> Prepared:
-    """If a bound is a tensor, and none is in half precision."""
-    return if_wide(input, *bounds) if any(isinstance(each, torch.Tensor) for each in bounds) else None
+    """If a bound is a tensor."""
+    return ((input, *bounds), {}) if any(isinstance(each, torch.Tensor) for each in bounds) else None
 
 
 # These are exact in PyTorch, but their gradients are sums. They are routed only when such a sum will follow.
@@ -69,6 +107,11 @@ def if_differentiated(*arguments: Any, **options: Any) -> Prepared:
     return (arguments, options) if needs_gradient(arguments[0]) else None
 
 
+def if_any_differentiated(*arguments: Any) -> Prepared:
+    """If an operand needs a gradient."""
+    return (arguments, {}) if any(map(needs_gradient, arguments)) else None
+
+
 def if_broadcast(*arguments: Any, **options: Any) -> Prepared:
     """If the shapes differ, and an operand needs a gradient."""
     tensors = [each for each in (*arguments, *options.values()) if isinstance(each, torch.Tensor)]
@@ -76,9 +119,26 @@ def if_broadcast(*arguments: Any, **options: Any) -> Prepared:
     return (arguments, options) if spread else None
 
 
+def if_dense_gradient(weight: torch.Tensor, indices: Any, *rest: Any) -> Prepared:
+    """If the weight needs a gradient, and not a sparse one."""
+    return None if any(rest[2:]) else if_differentiated(weight, indices, *rest[:2])
+
+
+def if_gathered(input: torch.Tensor, dim: int, index: torch.Tensor, *, sparse_grad: bool = False) -> Prepared:
+    """If the input needs a gradient, and not a sparse one."""
+    return None if sparse_grad else if_differentiated(input, dim, index)
+
+
+def if_broadcast_or_mixed(*arguments: Any, **options: Any) -> Prepared:
+    """If the shapes differ and an operand needs a gradient, or half precision meets a number or another dtype."""
+    kinds = {getattr(each, "dtype", None) for each in arguments}
+    is_mixed = len(kinds) > 1 and any(map(is_narrow, kinds)) and if_operands(*arguments)
+    return (arguments, options) if is_mixed else if_broadcast(*arguments, **options)
+
+
 def if_scaled_or_broadcast(*arguments: Any, **options: Any) -> Prepared:
-    """If `alpha` is not 1, or the shapes differ and an operand needs a gradient."""
-    return (arguments, options) if options.get("alpha", 1) != 1 else if_broadcast(*arguments, **options)
+    """If `alpha` is not 1, or where `mul` is."""
+    return (arguments, options) if options.get("alpha", 1) != 1 else if_broadcast_or_mixed(*arguments, **options)
 
 
 def if_margins_repeat(input: torch.Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Prepared:
@@ -107,4 +167,4 @@ def if_resampled(input: torch.Tensor, *sizes: Any) -> Prepared:
     factors = [axis.whole_factor for axis in axes]
     if all(factors):
         return (input, factors), {}
-    return if_wide(input, None, *_nearest.sources(input, axes))
+    return (input, None, *_nearest.sources(input, axes)), {}

@@ -41,7 +41,9 @@ def _draws(*names: str) -> Callable[[Rewrite], Rewrite]:
 
 
 def _is_ours(tensor: torch.Tensor, needs_floats: bool = True) -> bool:
-    is_plain = type(tensor) in PLAIN and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    is_plain = (
+        type(tensor) in PLAIN and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    )
     is_real = tensor.is_floating_point() or not (needs_floats or tensor.is_complex())
     return is_plain and is_real and (tensor.is_cpu or tensor.is_cuda)
 
@@ -93,7 +95,9 @@ def _uniform(tensor: torch.Tensor, low: Any = 0, to: Any = 1, generator: Any = N
     return _into(tensor, values)
 
 
-def _fill(function: Callable[..., Any], needs_floats: bool, tensor: torch.Tensor, *parameters: Any, **named: Any) -> Any:
+def _fill(
+    function: Callable[..., Any], needs_floats: bool, tensor: torch.Tensor, *parameters: Any, **named: Any
+) -> Any:
     if not _is_ours(tensor, needs_floats):
         return NotImplemented
     generator = named.pop("generator", None)

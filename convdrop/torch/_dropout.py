@@ -40,7 +40,7 @@ def if_dropping(input: torch.Tensor, p: float, train: bool) -> Prepared:
     return ((input, p), _stream("dropout")) if train and probability("dropout", p) else None
 
 
-def if_ungrouped(
+def with_a_stream(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -51,8 +51,6 @@ def if_ungrouped(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Prepared:
-    """Unless `enable_gqa` is set."""
-    if enable_gqa:
-        return None
+    """Always."""
     stream = _stream("scaled_dot_product_attention") if dropout_p else {}
-    return (query, key, value, attn_mask, dropout_p, is_causal), {"scale": scale, **stream}
+    return (query, key, value, attn_mask, dropout_p, is_causal), {"scale": scale, "enable_gqa": enable_gqa, **stream}

@@ -25,6 +25,7 @@ _MOVES = _names("""
     flip lift_fresh lift_fresh_copy masked_select narrow_copy permute pixel_shuffle pixel_unshuffle resize resize_as
     roll rot90 select select_backward select_scatter set slice slice_backward slice_scatter split split_with_sizes
     squeeze stack t transpose tril triu unbind unsafe_split unsafe_split_with_sizes unsqueeze view _local_scalar_dense
+    view_as_real view_as_complex _pack_padded_sequence
     _neg_view _reshape_alias _to_copy _unsafe_view record_stream is_pinned _pin_memory is_same_size
 """)
 _CREATES = _names("""
@@ -93,6 +94,36 @@ def _chooses_by_layout(name: str, arguments: Sequence[Any], operands: Sequence[t
     return name in ("maximum", "minimum", "amax", "amin")
 
 
+def _is_settled(name: str, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> bool:
+    """Whether a call of an operation that is not always exact leaves PyTorch no choice."""
+    if name == "sort":
+        return bool(options.get("stable"))
+    if name.startswith(("adaptive_max_pool", "fractional_max_pool")) and name.endswith("d") and "backward" not in name:
+        return bool(arguments[0].is_contiguous() and arguments[0].is_cpu and not arguments[0].requires_grad)
+    if name == "sum":
+        return bool(arguments[0].numel() == result.numel() and not arguments[0].is_complex())
+    if name == "scatter" and "reduce" not in options and arguments[2].dim():
+        places = arguments[2].sort(arguments[1]).values.movedim(arguments[1], 0)
+        return not isinstance(arguments[3], torch.Tensor) or bool((places[1:] != places[:-1]).all())
+    if name in ("index_put", "_index_put_impl") and not any(arguments[3:4]):
+        indices, values = [each for each in arguments[1] if each is not None], arguments[2]
+        if (
+            values.requires_grad
+            and torch.is_grad_enabled()
+            and values.numel() != arguments[0].detach()[_key(arguments[1])].numel()
+        ):
+            return False
+        if values.numel() == 1 or all(each.dtype is torch.bool for each in indices):
+            return True
+        positions = torch.arange(result.numel(), device=result.device).view(result.shape)[_key(arguments[1])]
+        return bool(positions.unique().numel() == positions.numel())
+    return name == "scatter" and "reduce" not in options
+
+
+def _key(indices: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([slice(None) if each is None else each for each in indices])
+
+
 def objection(operation: Any, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> str | None:
     """Why this call, or its gradient, may change bits. None if it cannot."""
     if operation.namespace in _BOOKKEEPING:
@@ -117,6 +148,8 @@ def objection(operation: Any, arguments: Sequence[Any], options: dict[str, Any],
             return CHOOSES
     elif name and name not in _UNSETTLED and not name.startswith(_ROUND_INTEGERS) and all(map(_is_whole, dtypes)):
         return ROUNDS if name == "arange" and any(type(each) is float for each in arguments) else None
+    if _is_settled(name, arguments, options, result):
+        return None
     if _chooses_by_layout(name, arguments, operands, result):
         return CHOOSES
     differentiated = [tensor for tensor in operands if tensor.requires_grad and torch.is_grad_enabled()]
@@ -129,8 +162,11 @@ def objection(operation: Any, arguments: Sequence[Any], options: dict[str, Any],
             or "decimals" in options
             or (name in ("add", "sub", "rsub") and arguments[2:] not in ((), (1,)))
         )
-        narrow = any(not _is_whole(dtype) and dtype not in (torch.float32, torch.float64) for dtype in dtypes)
-        if name in _POINTWISE and (scaled or narrow):
+        floats = {dtype for dtype in dtypes if not _is_whole(dtype)}
+        # Whether a number is first rounded to half precision depends on the device.
+        mixed = name in ("add", "sub", "rsub", "mul") and (len(operands) < 2 or len(dtypes) > 1)
+        exact = {torch.float32, torch.float64, *([] if mixed else [torch.float16, torch.bfloat16])}
+        if name in _POINTWISE and (scaled or not floats <= exact):
             return ROUNDS
         return SUMS_GRADIENT if any(tensor.numel() < results[0].numel() for tensor in differentiated) else None
     return None if name in _MOVES or name in _CREATES or name in _DECIDES else ROUNDS

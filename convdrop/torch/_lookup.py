@@ -1,9 +1,10 @@
 """Finds what to do with one of PyTorch's functions, or with the ATen operator of the same name."""
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NamedTuple
 
-from convdrop.torch import _compat, _draws, _foreach  # noqa: F401  (they add their rewrites)
+from convdrop.torch import _compat, _draws, _foreach, _fused, _indexing, _sequences  # noqa: F401  (they add their rewrites)
 from convdrop.torch._rewrites import REWRITES
 from convdrop.torch._route import Route
 from convdrop.torch._table import NAMESPACES, ROUTES
@@ -16,7 +17,16 @@ class Handler(NamedTuple):
     rewrite: Callable[..., Any] | None
 
 
-_FUNCTIONS = [*ROUTES, *[getattr(each, name) for name in REWRITES for each in NAMESPACES if hasattr(each, name)]]
+def calls_natives(function: Any) -> bool:
+    """Whether it is written in Python, and checks its arguments before it calls the native functions of the table."""
+    return type(function) is FunctionType and (
+        function.__module__ in ("torch.nn.functional", "torch.nn.init", "torch.functional")
+        or function in (torch.Tensor.norm, torch.Tensor.stft, torch.Tensor.istft)
+    )
+
+
+_NAMED = [*ROUTES, *[getattr(each, name) for name in REWRITES for each in NAMESPACES if hasattr(each, name)]]
+_FUNCTIONS = [each for each in _NAMED if not calls_natives(each)]
 _BY_FUNCTION: dict[Any, Handler | None] = {
     each: Handler(each.__name__, ROUTES.get(each), REWRITES.get(each.__name__)) for each in _FUNCTIONS
 }

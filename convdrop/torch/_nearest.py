@@ -52,6 +52,17 @@ def sources(input: torch.Tensor, axes: list[ResizedAxis]) -> list[torch.Tensor]:
     return found
 
 
+def centred_sources(input: torch.Tensor, axes: list[ResizedAxis]) -> list[torch.Tensor]:
+    """The same for the mode "nearest-exact", which samples at the centres of the result's elements."""
+    found = []
+    for before, after, scale_factor in axes:
+        with StandardFloatMode():
+            scale = np.float32(1 / scale_factor) if scale_factor else np.float32(before) / np.float32(after)
+            places = ((np.arange(after) + 0.5) * float(scale)).astype(np.float32)
+        found.append(torch.from_numpy(np.minimum(places.astype(np.int64), before - 1)).to(input.device))
+    return found
+
+
 def memory_format_of(input: torch.Tensor) -> torch.memory_format:
     """That of PyTorch's result."""
     last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(input.dim())

@@ -3,6 +3,7 @@
 Each function takes the call's arguments, and gives NotImplemented to leave the call as it is.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,7 +25,7 @@ REWRITES: dict[str, Callable[..., Any]] = {}
 Rewrite = Callable[..., Any]
 
 
-def _exact(*names: str) -> Callable[[Rewrite], Rewrite]:
+def exact(*names: str) -> Callable[[Rewrite], Rewrite]:
     """For a function that only makes exact calls. It gets the arguments as they were given."""
 
     def register(function: Rewrite) -> Rewrite:
@@ -52,7 +53,7 @@ def _routed(name: str) -> Callable[[Rewrite], Rewrite]:
 # PyTorch fills a tensor with random numbers in the order of its memory.
 
 
-@_exact("randint_like")
+@exact("randint_like")
 def _randint_like(input: torch.Tensor, *bounds: Any, **options: Any) -> Any:
     memory_format, requires_grad = options.pop("memory_format", None), options.pop("requires_grad", False)
     if input.layout is not torch.strided or "out" in options:
@@ -64,14 +65,14 @@ def _randint_like(input: torch.Tensor, *bounds: Any, **options: Any) -> Any:
     return drawn.requires_grad_() if requires_grad else drawn
 
 
-@_exact("random_")
+@exact("random_")
 def _random(tensor: torch.Tensor, *bounds: Any, **options: Any) -> Any:
     if tensor.is_contiguous():
         return NotImplemented
     return tensor.copy_(tensor.new_empty(tensor.shape).random_(*bounds, **options))
 
 
-@_exact("linspace")
+@exact("linspace")
 def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, out: Any = None, **options: Any) -> Any:
     """In float64, with a rounding after each operation. Each half is measured from its own end."""
     start, end = (each.item() if type(each) in PLAIN and not each.dim() else each for each in (start, end))
@@ -86,6 +87,25 @@ def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, out: Any =
     index = torch.arange(steps, device="cpu").double()
     values = torch.where(index < max(steps // 2, 1), index * step + first, (index - (steps - 1)) * step + last)
     return torch.empty(int(steps), dtype=dtype, **options).copy_(values).requires_grad_(requires_grad)
+
+
+@exact("arange")
+def _arange(*bounds: Any, dtype: Any = None, out: Any = None, **options: Any) -> Any:
+    """Where a bound or the dtype is not whole: `start + index * step` in float64, with a rounding after each."""
+    named = {name: options.pop(name) for name in ("start", "end", "step") if name in options}
+    positions = ("end",) if len(bounds) == 1 and "end" not in named else ("start", "end", "step")
+    given = {"start": 0, "step": 1, **dict(zip(positions, bounds, strict=False)), **named}
+    numbers = [each.item() if type(each) in PLAIN else each for each in map(given.get, ("start", "end", "step"))]
+    dtype = dtype or (torch.get_default_dtype() if any(isinstance(each, float) for each in numbers) else torch.int64)
+    if out is not None or not dtype.is_floating_point or not all(map(is_number, numbers)) or is_tracing():
+        return NotImplemented
+    (start, end, step), requires_grad = map(float, numbers), options.pop("requires_grad", False)
+    with StandardFloatMode():
+        count = (end - start) / step if step else -1
+    if not 0 <= count < 2**62:
+        return NotImplemented
+    values = torch.arange(math.ceil(count), device="cpu").double() * step + start
+    return torch.empty(len(values), dtype=dtype, **options).copy_(values).requires_grad_(requires_grad)
 
 
 def _upsample_nearest(name: str, inside: Rewrite, arguments: Arguments, options: Options) -> Any:
@@ -118,12 +138,12 @@ def _may_be_copied(tensor: torch.Tensor) -> bool:
     )
 
 
-@_exact("contiguous")
+@exact("contiguous")
 def _contiguous(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
     return _with_a_node(tensor, tensor.contiguous(*arguments, **options)) if _may_be_copied(tensor) else NotImplemented
 
 
-@_exact("to")
+@exact("to")
 def _to(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
     if options.get("memory_format") in (None, torch.preserve_format) or not _may_be_copied(tensor):
         return NotImplemented
@@ -131,7 +151,7 @@ def _to(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
     return _with_a_node(tensor, (aten.to if "layout" in options else torch.Tensor.to)(tensor, *arguments, **options))
 
 
-@_exact("resize_", "resize_as_")
+@exact("resize_", "resize_as_")
 def _resize(tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
     make_resizable(tensor)
     return NotImplemented

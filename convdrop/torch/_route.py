@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from convdrop._backend import active_trace
 from convdrop._tensor import Tensor
-from convdrop.torch import _compat, _flops
+from convdrop.torch import _compat, _flops, _half
 from convdrop.torch._autograd import Gate, is_recorded, run
 from convdrop.torch._binding import Arguments, Options, bound
 from convdrop.torch._crossing import DTYPES, is_borrowed, make_resizable
@@ -36,6 +37,17 @@ class Route(NamedTuple):
     writable: tuple[int, ...] = ()
     # From PyTorch's arguments, a memory format that the result must be brought to.
     memory_format: Callable[..., torch.memory_format | None] | None = None
+    # What the CPU's autocast makes of its operands: "lower" or "float32".
+    autocast: str | None = None
+    # Whether a first operand in half precision keeps that, beside wider weights.
+    follows_first: bool = False
+    # Whether it checks its operands' values, which a frozen model cannot do.
+    reads_values: bool = False
+
+
+def call(name: str, route: Route, *arguments: Any) -> Any:
+    """For a rewrite that has the native function's arguments. The result, or NotImplemented."""
+    return _call(name, route, arguments, {}) if is_ours(arguments) else NotImplemented
 
 
 def follow(name: str, route: Route, arguments: Arguments, options: Options) -> Any:
@@ -44,18 +56,18 @@ def follow(name: str, route: Route, arguments: Arguments, options: Options) -> A
         out, options = options["out"], {key: value for key, value in options.items() if key != "out"}
         if out is not None:
             return _follow_into(out, name, route, arguments, options)
-    if not is_ours([*arguments, *options.values()]):
+    if not is_ours([*arguments, *options.values()]) or (route.reads_values and active_trace()):
         return NotImplemented
-    call = bound(name, arguments, options)
-    prepared = call if call is None or route.prepare is None else route.prepare(*call[0], **call[1])
-    if call is None or prepared is None:
+    given = bound(name, arguments, options)
+    prepared = given if given is None or route.prepare is None else route.prepare(*given[0], **given[1])
+    if given is None or prepared is None:
         return NotImplemented
     if route.in_place:
         return _follow_in_place(name, route, *prepared)
     result = _call(name, route, *prepared)
     if _compat.dispatch_mode_count():
-        _flops.count(name, *call, result)
-    memory_format = route.memory_format and route.memory_format(*call[0])
+        _flops.count(name, *given, result)
+    memory_format = route.memory_format and route.memory_format(*given[0])
     return result if memory_format is None else result.contiguous(memory_format=memory_format)
 
 
@@ -63,7 +75,7 @@ def _follow_in_place(name: str, route: Route, arguments: Arguments, options: Opt
     target = arguments[0]
     if not target.is_floating_point():
         return NotImplemented
-    if route.overwrite is not None and _may_overwrite(target):
+    if route.overwrite is not None and target.dtype in DTYPES and _may_overwrite(target):
         return _call(name, route._replace(function=route.overwrite), arguments, options, overwrites=True)
     if _is_recorded([*arguments, *options.values()]):
         # A derivative may need the values that are about to be overwritten.
@@ -125,7 +137,7 @@ def is_ours(values: Arguments) -> bool:
 
 
 def _unsupported_dtype(name: str, dtype: torch.dtype) -> TypeError:
-    return TypeError(f"{name}: convdrop.torch computes in float32 and float64, not {dtype}. Convert with .float().")
+    return TypeError(f"{name}: convdrop.torch has no arithmetic for {dtype}. Convert with .float().")
 
 
 def _operand(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -140,9 +152,9 @@ def _operand(name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 def _check_context(name: str, device_type: str) -> None:
     """Each of these changes or records ATen's operations, and would miss convdrop's."""
-    if torch.is_autocast_enabled(device_type):
+    if device_type != "cpu" and torch.is_autocast_enabled(device_type):
         raise NotImplementedError(
-            f"{name}: convdrop.torch does not follow autocast. Leave it out, "
+            f"{name}: convdrop.torch follows autocast on the CPU alone. Leave it out, "
             f"or wrap the call in torch.autocast({device_type!r}, enabled=False)."
         )
     if _compat.is_transforming():
@@ -163,6 +175,9 @@ def _call(name: str, route: Route, arguments: Arguments, options: Options, overw
 
 def _computed(name: str, route: Route, arguments: Arguments, options: Options, overwrites: bool) -> Any:
     values, count, keys = [*arguments, *options.values()], len(arguments), list(options)
+    if any(map(_half.is_narrow, values)) or (route.autocast and torch.is_autocast_enabled("cpu")):
+        widened = partial(_computed, name, route._replace(is_view=False), overwrites=False)
+        return _half.computed(widened, arguments, options, route.autocast, route.follows_first)
     places, tensors = [], []
     for at, value in enumerate(values):
         if isinstance(value, torch.Tensor):

@@ -14,7 +14,7 @@ from convdrop.torch import _compat
 from convdrop.torch._audit import Audit, is_audited, refuse
 from convdrop.torch._binding import Arguments, Options
 from convdrop.torch._compat import function_mode_at, function_mode_count, is_outside_function
-from convdrop.torch._lookup import handler_of
+from convdrop.torch._lookup import calls_natives, handler_of
 from convdrop.torch._route import PLAIN, follow
 from convdrop.torch._settings import RESIDENT, Settings, program, routed
 from convdrop.torch._suspended import SUSPENDED, resumed_through
@@ -25,12 +25,8 @@ _DIFFERENTIATE = (torch.Tensor.backward, torch.autograd.backward, torch.autograd
 
 
 def _calls_routes(function: Any) -> bool:
-    """Whether it is written in Python on top of the native functions of the table, or may run code that is."""
-    return type(function) is FunctionType and (
-        function.__module__ in ("torch.nn.functional", "torch.nn.init")
-        or function in (torch.norm, torch.Tensor.norm)
-        or (program.is_on and function in _DIFFERENTIATE)
-    )
+    """The backward pass may run the program's own code."""
+    return calls_natives(function) or (program.is_on and type(function) is FunctionType and function in _DIFFERENTIATE)
 
 
 class Routing(TorchFunctionMode):

@@ -111,4 +111,6 @@ def shards(threads: int, rounds: int) -> None:
 def record(threads: int, rounds: int) -> None:
     heading("ResNet-18's training step at batch 8", ["Model", "Recorded, ms", "Not recorded, ms", "Time against that"])
     for converted in (True, False):
-        row(["Converted" if converted else "As it is", *in_processes(time_recording, [(threads, converted, 8, rounds)])])
+        row(
+            ["Converted" if converted else "As it is", *in_processes(time_recording, [(threads, converted, 8, rounds)])]
+        )

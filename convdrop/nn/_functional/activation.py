@@ -5,7 +5,9 @@ from typing import Any
 
 from convdrop._core.arguments import axis, choice, flag, number, real
 from convdrop._functions import reductions
+from convdrop._functions.arithmetic import where
 from convdrop._functions.operands import as_floats, as_tensor
+from convdrop._functions.transcendental import expm1
 from convdrop._ops import activation as ops
 from convdrop._ops.inplace import check_writable, copy_into, update
 from convdrop._ops.views import clone, reshape
@@ -165,3 +167,17 @@ def softmax(input: Same, dim: int, *, dtype: Any = None) -> Same:
 def log_softmax(input: Same, dim: int, *, dtype: Any = None) -> Same:
     """The logarithm of `softmax`, without its underflow."""
     return returned(reductions.log_softmax(as_tensor("log_softmax", "input", input), dim, dtype), input)
+
+
+def celu(input: Tensor, alpha: float = 1.0) -> Tensor:
+    if not real("celu", "alpha", alpha):
+        raise ValueError("celu: alpha is 0, and it divides by that. Pass another.")
+    return where(input > 0, input, expm1(where(input > 0, 0, input) / alpha) * alpha)
+
+
+def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    return where(input.abs() <= real("hardshrink", "lambd", lambd), 0, input)
+
+
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    return hardshrink(input, real("softshrink", "lambd", lambd, 0)) - hardshrink(input, lambd).sign() * lambd

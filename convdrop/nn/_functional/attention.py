@@ -1,6 +1,7 @@
-"""Attention. It builds the whole matrix of scores, so that each softmax has one order of summation."""
+"""Attention. It builds whole rows of scores, so that each softmax has one order of summation."""
 
-from math import inf, sqrt
+from math import inf, prod, sqrt
+from typing import Any
 
 from convdrop._backend import StandardFloatMode
 from convdrop._core import layout
@@ -9,6 +10,8 @@ from convdrop._core.dtypes import bool_, int64
 from convdrop._functions.arithmetic import where
 from convdrop._functions.operands import as_floats, as_tensor, common_dtype
 from convdrop._functions.products import multiplied
+from convdrop._functions.shapes import cat
+from convdrop._graph.mode import state
 from convdrop._host import upload
 from convdrop._ops.operands import check_same_device
 from convdrop._random import Generator
@@ -17,6 +20,8 @@ from convdrop.nn._functional.dropout import drop, probability
 from convdrop.nn._functional.operands import Same, TensorLike, as_partner, returned
 
 _CALL = "scaled_dot_product_attention"
+# Where no gradient needs them, the most scores that are held at a time.
+_MOST_SCORES = 1 << 22
 
 
 def _check_operands(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
@@ -34,13 +39,15 @@ def _check_operands(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | No
     layout.broadcast_shapes(_CALL, scores[:-2], value.shape[:-2])
 
 
-def _weights(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float) -> Tensor:
+def _weights(
+    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float, first_row: int = 0
+) -> Tensor:
     # The product with the values reads the scores in the layout in which this one writes them.
     scores = multiplied("matmul", query, key.transpose(-2, -1), row_major=False) * scale
     if is_causal:
         backend = scores._array.storage.backend
         rows, columns = (scores._of(upload(_CALL, range(size), int64, backend)) for size in scores.shape[-2:])
-        scores = where(columns <= rows.unsqueeze(1), scores, -inf)
+        scores = where(columns <= rows.unsqueeze(1) + first_row, scores, -inf)
     if mask is None or not scores.numel():
         return scores.softmax(-1)
     scores = where(mask, scores, -inf) if mask.dtype is bool_ else scores + mask
@@ -74,7 +81,30 @@ def scaled_dot_product_attention(
     p, is_causal = probability(_CALL, dropout_p), flag(_CALL, "is_causal", is_causal)
     with StandardFloatMode():
         scale = 1 / sqrt(max(q.shape[-1], 1)) if scale is None else number(_CALL, "scale", scale)
+    rows = max(_MOST_SCORES // max(prod(q.shape[:-2]) * k.shape[-2], 1), 1)
+    is_recorded = state.recording and any(each is not None and each.requires_grad for each in (q, k, v, mask))
+    if rows < q.shape[-2] and not (p or is_recorded):
+        blocks = []
+        for first in range(0, q.shape[-2], rows):
+            part = mask if mask is None or mask.shape[-2:-1] in ((), (1,)) else mask[..., first : first + rows, :]
+            blocks.append(_weights(q[..., first : first + rows, :], k, part, is_causal, scale, first) @ v)
+        return returned(cat(blocks, -2), query, key, value, attn_mask)
     weights = _weights(q, k, mask, is_causal, scale)
     if p:
         weights = drop(_CALL, 0, weights, p, True, False, generator, sample_offset)
     return returned(weights @ v, query, key, value, attn_mask)
+
+
+def grouped_attention(
+    query: Tensor, key: Tensor, value: Tensor, *rest: Any, enable_gqa: bool, **options: Any
+) -> Tensor:
+    """With `enable_gqa`, each head of the keys and values serves several neighbouring heads of the queries."""
+
+    def repeated(x: Tensor) -> Tensor:
+        if min(query.ndim, x.ndim) < 3 or not x.shape[-3] or query.shape[-3] % x.shape[-3]:
+            raise ValueError(f"{_CALL}: the heads of {x.shape} must divide those of query {query.shape}, on axis -3.")
+        copies = x.unsqueeze(-3).expand(*x.shape[:-2], query.shape[-3] // x.shape[-3], *x.shape[-2:])
+        return copies.flatten(-4, -3)
+
+    key, value = (repeated(key), repeated(value)) if enable_gqa else (key, value)
+    return scaled_dot_product_attention(query, key, value, *rest, **options)

@@ -112,7 +112,9 @@ def _changed_shape(name: str) -> RuntimeError:
 
 def _check(name: str, tensor: torch.Tensor) -> None:
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
-        raise ValueError(f"Shards: {name} has no values yet. Call the model once, or load its weights, before the loop.")
+        raise ValueError(
+            f"Shards: {name} has no values yet. Call the model once, or load its weights, before the loop."
+        )
     if tensor.layout is not torch.strided or tensor.is_quantized or type(tensor.data) is not torch.Tensor:
         raise NotImplementedError(f"Shards: {name} is not a plain dense tensor. Give each rank the whole, plain model.")
 
@@ -146,7 +148,10 @@ class State:
             for each in self.entries
         ]
         return found + [
-            (f"the gradient of {each.name} before the loop", "None" if each.gradient is None else described(each.gradient))
+            (
+                f"the gradient of {each.name} before the loop",
+                "None" if each.gradient is None else described(each.gradient),
+            )
             for each in self._parameters
         ]
 

@@ -1,0 +1,68 @@
+"""Running sums and products, and the product of a row. They are computed in float64, and rounded once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from convdrop._core import dtypes
+from convdrop._core.arguments import axis, flag
+from convdrop._core.dtypes import float64
+from convdrop._functions import arithmetic, shapes, transcendental
+from convdrop._functions.operands import as_tensor
+from convdrop._graph.record import record
+
+if TYPE_CHECKING:
+    from convdrop._tensor import Tensor
+
+Combine = Callable[["Tensor", "Tensor"], "Tensor"]
+
+
+def _scan(x: Tensor, combine: Combine) -> Tensor:
+    """Brent and Kung's, along the first axis. A result's order depends on its index alone, and not on what follows."""
+    if len(x) < 2:
+        return x.clone()
+    odd = _scan(combine(x[:-1:2], x[1::2]), combine)
+    even = shapes.cat([x[:1], combine(odd[: (len(x) - 1) // 2], x[2::2])])
+    pairs = shapes.stack([even[: len(odd)], odd], 1).flatten(0, 1)
+    return shapes.cat([pairs, even[-1:]]) if len(x) % 2 else pairs
+
+
+def _converted(call: str, input: Tensor, dtype: Any) -> Tensor:
+    x = as_tensor(call, "input", input)
+    return x if dtype is None else x.to(dtypes.checked(call, dtype))
+
+
+def _along(call: str, x: Tensor, dim: int, combine: Combine) -> Tensor:
+    along = axis(call, dim, x.ndim)
+    if not x.shape:
+        return x.clone()
+    wide = x.to(float64) if x.is_floating_point() else x.long()
+    return _scan(wide.transpose(0, along), combine).transpose(0, along).to(x.dtype)
+
+
+def cumsum(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    x = _converted("cumsum", input, dtype)
+    sums = _along("cumsum", x.detach(), dim, arithmetic.add)
+    return record("cumsum", sums._array, ("input", x, lambda c: cumsum(c.flip(dim), dim).flip(dim)))
+
+
+def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    return _along("cumprod", _converted("cumprod", input, dtype), dim, arithmetic.mul)
+
+
+def logcumsumexp(input: Tensor, dim: int) -> Tensor:
+    return _along("logcumsumexp", as_tensor("logcumsumexp", "input", input), dim, transcendental.logaddexp)
+
+
+def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """In the order of `merge`."""
+    x, keepdim = _converted("prod", input, dtype), flag("prod", "keepdim", keepdim)
+    along = 0 if dim is None else axis("prod", dim, x.ndim)
+    rows = (x.flatten() if dim is None or not x.shape else x).transpose(0, along).to(float64)
+    rows = rows if len(rows) else rows.sum(0, True) + 1
+    while len(rows) > 1:
+        pairs = rows[:-1:2] * rows[1::2]
+        rows = shapes.cat([pairs, rows[-1:]]) if len(rows) % 2 else pairs
+    result = rows.transpose(0, along).to(x.dtype).clone()
+    return result if keepdim and x.shape else result.squeeze(along)

@@ -1,0 +1,106 @@
+"""Connectionist temporal classification (Graves and others, 2006), in logarithms and in float64."""
+
+from collections.abc import Sequence
+from math import inf
+
+import numpy as np
+
+from convdrop._core.dtypes import bool_, int64
+from convdrop._functions.arithmetic import where
+from convdrop._functions.operands import uploaded
+from convdrop._functions.scattering import scatter_add
+from convdrop._functions.shapes import cat, stack
+from convdrop._graph.mode import state
+from convdrop._graph.record import record
+from convdrop._tensor import Tensor
+from convdrop.nn._functional.other_losses import MEAN, reduced
+
+
+def _states(targets: Tensor, lengths: Sequence[int], blank: int, classes: int) -> np.ndarray:
+    """Each target with blanks around its labels, and more of them up to the longest."""
+    given, states = targets.long().cpu().numpy(), np.full((len(lengths), 2 * max(lengths) + 1), blank)
+    rows = list(given) if given.ndim == 2 else np.split(given, np.cumsum(lengths))[:-1]
+    if given.ndim > 2 or len(rows) != len(lengths) or any(len(row) < n for row, n in zip(rows, lengths, strict=True)):
+        raise ValueError(f"ctc_loss: targets {targets.shape} do not hold the lengths {list(lengths)}.")
+    for into, row, length in zip(states, rows, lengths, strict=True):
+        into[1 : 2 * length : 2] = row[:length]
+    if states.min() < 0 or states.max() >= classes:
+        raise ValueError(f"ctc_loss: a target or the blank lies outside the {classes} classes. Use 0 to {classes - 1}.")
+    return states
+
+
+def _arrivals(scores: Tensor, states: np.ndarray) -> Tensor:
+    """For (T, N, S): the logarithm of the weight of the paths that reach a state, without its own score there."""
+    can_skip = np.zeros(states.shape, bool)
+    can_skip[:, 2:] = states[:, 2:] != states[:, :-2]
+    barred, margin = (
+        where(uploaded(can_skip, scores, bool_), 0, scores.new_full((), -inf)),
+        scores.new_full((len(states), 2), -inf),
+    )
+    steps = [uploaded(np.where(np.arange(states.shape[1]) < 2, 0, -inf), scores).expand(states.shape)]
+    for at in range(len(scores) - 1):
+        before = cat([margin, steps[-1] + scores[at]], 1)
+        stay, move, skip = before[:, 2:], before[:, 1:-1], before[:, :-2] + barred
+        shift = stay.maximum(move).maximum(skip).clamp(min=-1e300)
+        steps.append(((stay - shift).exp() + (move - shift).exp() + (skip - shift).exp()).log() + shift)
+    return stack(steps)
+
+
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Sequence[int],
+    target_lengths: Sequence[int],
+    blank: int = 0,
+    reduction: int = MEAN,
+    zero_infinity: bool = False,
+) -> Tensor:
+    """As in PyTorch, the gradient is the one through `log_softmax`, and there is no second derivative."""
+    x = log_probs.unsqueeze(1) if log_probs.ndim == 2 else log_probs
+    times, counts = np.array(input_lengths, int).reshape(-1), np.array(target_lengths, int).reshape(-1)
+    fits = x.ndim == 3 and x.numel() and len(times) == len(counts) == x.shape[1]
+    if not fits or min(*times, *counts) < 0 or max(times) > len(x):
+        raise ValueError(
+            f"ctc_loss: log_probs {log_probs.shape} do not fit input lengths {times.tolist()} and target lengths "
+            f"{counts.tolist()}. Pass (T, N, C), and N of each, with no input longer than T."
+        )
+    states, batch = _states(targets, counts.tolist(), blank, x.shape[2]), np.arange(len(times))
+    labels = uploaded(states, x, int64).expand(len(x), -1, -1)
+    scores = x.detach().double().gather(2, labels)
+    forward = _arrivals(scores, states) + scores
+    last = forward[np.maximum(times - 1, 0), batch]
+    ends = stack([last[batch, 2 * counts], where(uploaded(counts > 0, x, bool_), last[batch, 2 * counts - 1], -inf)])
+    shift = ends.amax(0).clamp(min=-1e300)
+    without_input = uploaded(np.where(counts, -inf, 0), scores)
+    total = where(uploaded(times > 0, x, bool_), (ends - shift).exp().sum(0).log() + shift, without_input)
+    is_dropped = (total == -inf) & zero_infinity
+
+    slope = None
+    if state.recording and x.requires_grad:
+        # The backward recursion is the forward one, on each sample's own times and states reversed.
+        frames, places = (
+            (times - 1 - np.arange(len(x))[:, None])[..., None],
+            2 * counts[:, None] - np.arange(states.shape[1]),
+        )
+        reversal = (
+            uploaded(frames.clip(min=0), x, int64),
+            uploaded(batch[:, None], x, int64),
+            uploaded(places.clip(min=0), x, int64),
+        )
+        backward = _arrivals(scores[reversal], np.take_along_axis(states, places.clip(min=0), 1))[reversal]
+        shares = where(uploaded(places >= 0, x, bool_), (forward + backward - total.unsqueeze(1)).exp(), 0)
+        slope = scatter_add(x.detach().double().exp(), 2, labels, -shares)
+        slope = where(uploaded(frames >= 0, x, bool_) & ~is_dropped.unsqueeze(1), slope, 0).to(x.dtype)
+
+    losses = record("ctc_loss", where(is_dropped, 0, -total).to(x.dtype)._array, ("log_probs", x, _gradient, slope, x))
+    if reduction == MEAN:
+        losses = losses / uploaded(np.maximum(counts, 1), x)
+    return reduced(losses if log_probs.ndim == 3 else losses[0], reduction)
+
+
+def _gradient(cotangent: Tensor, slope: Tensor, x: Tensor) -> Tensor:
+    return record("ctc_loss backward", (cotangent.unsqueeze(1) * slope)._array, ("log_probs", x, _refuse))
+
+
+def _refuse(cotangent: Tensor) -> Tensor:
+    raise NotImplementedError("ctc_loss has no second derivative. Detach its gradient.")

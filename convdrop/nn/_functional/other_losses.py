@@ -1,0 +1,117 @@
+"""Losses of margins, embeddings and distributions, with ATen's arguments: `reduction` is its number."""
+
+from math import pi
+
+from convdrop._core.dtypes import int64
+from convdrop._functions.arithmetic import where
+from convdrop._functions.operands import uploaded
+from convdrop._functions.transcendental import xlogy
+from convdrop._graph.record import record
+from convdrop._ops import activation
+from convdrop._tensor import Tensor
+from convdrop.nn._functional.distance import pairwise_distance
+
+NONE, MEAN, SUM = range(3)
+
+
+def reduced(losses: Tensor, reduction: int) -> Tensor:
+    return losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()
+
+
+def binary_cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN) -> Tensor:
+    """As in PyTorch, a logarithm is at least -100, and the divisor of the gradient at least 1e-12."""
+    if not ((input >= 0) & (input <= 1) & (target >= 0) & (target <= 1)).all():
+        raise ValueError(
+            "binary_cross_entropy: input or target lies outside 0 to 1. Use binary_cross_entropy_with_logits."
+        )
+    x, y = input.detach(), target.detach()
+    values = (y - 1) * (-x).log1p().clamp(min=-100) - y * x.log().clamp(min=-100)
+    losses = record(
+        "binary_cross_entropy",
+        values._array,
+        ("input", input, lambda c, x, y: c * (x - y) / ((1 - x) * x).clamp(min=1e-12), input, target),
+        ("target", target, lambda c, x: c * ((-x).log1p() - x.log()), input),
+    )
+    return reduced(losses if weight is None else losses * weight, reduction)
+
+
+def kl_div(input: Tensor, target: Tensor, reduction: int = MEAN, *, log_target: bool = False) -> Tensor:
+    return reduced(target.exp() * (target - input) if log_target else xlogy(target, target) - target * input, reduction)
+
+
+def poisson_nll_loss(input: Tensor, target: Tensor, log_input: bool, full: bool, eps: float, reduction: int) -> Tensor:
+    losses = input.exp() - target * input if log_input else input - target * (input + eps).log()
+    if full:
+        count = where(target > 1, target.to(losses.dtype), 1)
+        losses = losses + where(target > 1, count * count.log() - count + (count * (2 * pi)).log() * 0.5, 0)
+    return reduced(losses, reduction)
+
+
+def soft_margin_loss(input: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
+    return reduced(-activation.logsigmoid(input * target), reduction)
+
+
+def margin_ranking_loss(
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, reduction: int = MEAN
+) -> Tensor:
+    if not input1.ndim == input2.ndim == target.ndim:
+        raise ValueError(
+            f"margin_ranking_loss: {input1.shape}, {input2.shape} and {target.shape} must have equal ranks."
+        )
+    return reduced((margin - target * (input1 - input2)).clamp(min=0), reduction)
+
+
+def hinge_embedding_loss(input: Tensor, target: Tensor, margin: float = 1, reduction: int = MEAN) -> Tensor:
+    return reduced(where(target != 1, (margin - input).clamp(min=0), 0) + where(target != -1, input, 0), reduction)
+
+
+def cosine_embedding_loss(
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0, reduction: int = MEAN
+) -> Tensor:
+    if target.ndim > 1 or not input1.ndim == input2.ndim == target.ndim + 1:
+        raise ValueError(
+            f"cosine_embedding_loss: {input1.shape}, {input2.shape} and {target.shape} do not fit. Pass (N, D) twice, "
+            "and (N,)."
+        )
+    first, second = (x.square().sum(-1) + 1e-12 for x in (input1, input2))
+    cosine = (input1 * input2).sum(-1) / (first * second).sqrt()
+    return reduced(where(target == 1, 1 - cosine, where(target == -1, (cosine - margin).clamp(min=0), 0)), reduction)
+
+
+def triplet_margin_loss(
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    margin: float = 1,
+    p: float = 2,
+    eps: float = 1e-6,
+    swap: bool = False,
+    reduction: int = MEAN,
+) -> Tensor:
+    far = pairwise_distance(anchor, negative, p, eps)
+    far = far.minimum(pairwise_distance(positive, negative, p, eps)) if swap else far
+    return reduced((margin + pairwise_distance(anchor, positive, p, eps) - far).clamp(min=0), reduction)
+
+
+def multi_margin_loss(
+    input: Tensor, target: Tensor, p: int = 1, margin: float = 1, weight: Tensor | None = None, reduction: int = MEAN
+) -> Tensor:
+    scores, labels = input if input.ndim == 2 else input.reshape(1, -1), target.reshape(-1, 1)
+    if input.ndim > 2 or len(labels) != len(scores):
+        raise ValueError(f"multi_margin_loss: input {input.shape} and target {target.shape} must be (N, C) and (N,).")
+    others = labels != uploaded(range(scores.shape[1]), scores, int64)
+    losses = where(others, (margin - scores.gather(1, labels) + scores).relu() ** int(p), 0).mean(1)
+    losses = losses if weight is None else losses * weight.flatten()[labels[:, 0]]
+    return reduced(losses.reshape(target.shape), reduction)
+
+
+def multilabel_margin_loss(input: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
+    """A row of `target` lists classes, up to its first negative number."""
+    if input.ndim > 2 or input.flatten().shape != target.flatten().shape:
+        raise ValueError(f"multilabel_margin_loss: input {input.shape} and target {target.shape} must both be (N, C).")
+    scores, labels = (x if input.ndim == 2 else x.reshape(1, -1) for x in (input, target))
+    classes = uploaded(range(scores.shape[1]), scores, int64)
+    labels = where(classes < where(labels < 0, classes, len(classes)).amin(1, True), labels, -1)
+    counted = (labels >= 0).unsqueeze(2) & ~(labels.unsqueeze(2) == classes).any(1, True)
+    gaps = 1 - scores.gather(1, labels.clamp(min=0)).unsqueeze(2) + scores.unsqueeze(1)
+    return reduced((where(counted, gaps.relu(), 0).sum((1, 2)) / len(classes)).reshape(input.shape[:-1]), reduction)

@@ -1,0 +1,125 @@
+"""Rewrites of indexing and sorting, whose gradients are sums or whose ties PyTorch leaves open."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from convdrop._backend import active_trace
+from convdrop._functions import scattering
+from convdrop._tensor import Tensor
+from convdrop.torch._binding import Arguments, Options, bound
+from convdrop.torch._conditions import needs_gradient
+from convdrop.torch._layouts import row_major
+from convdrop.torch._rewrites import REWRITES, Rewrite, exact
+from convdrop.torch._route import PLAIN, Route, call, is_ours
+
+_TENSOR = "a tensor"
+
+
+def _get(x: Tensor, key: list[Any], *tensors: Tensor) -> Tensor:
+    rest = iter(tensors)
+    return x[tuple([next(rest) if each is _TENSOR else each for each in key])]
+
+
+def _by_positions(name: str, tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+    """For any operation that only picks elements: PyTorch picks their positions, and convdrop the elements."""
+    positions = torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape)
+    picked = getattr(positions, name)(*arguments, **options)
+    return call(name, Route(scattering.take), tensor, picked)
+
+
+@exact("__getitem__")
+def _getitem(tensor: torch.Tensor, key: Any) -> Any:
+    items = key if type(key) is tuple else (key,)
+    is_basic = all(type(each) in (int, slice) or each is None or each is ... for each in items)
+    if is_basic or not needs_gradient(tensor) or not is_ours([tensor]):
+        return NotImplemented
+    tensors = [each for each in items if isinstance(each, torch.Tensor)]
+    if not any(each.dim() for each in tensors) and not any(
+        hasattr(each, "__len__") and not isinstance(each, torch.Tensor) for each in items
+    ):
+        return NotImplemented
+    plain = [each for each in items if not isinstance(each, torch.Tensor)]
+    is_plain = all(each is None or each is ... or type(each) is slice for each in plain)
+    if is_plain and all(each.dim() and each.dtype is torch.int64 and each.device == tensor.device for each in tensors):
+        template = [_TENSOR if isinstance(each, torch.Tensor) else each for each in items]
+        return call("index", Route(_get), tensor, template, *tensors)
+    return _by_positions("__getitem__", tensor, key)
+
+
+@exact("repeat_interleave")
+def _repeat_interleave(tensor: Any = None, *arguments: Any, **options: Any) -> Any:
+    if not (needs_gradient(tensor) and is_ours([tensor])):
+        return NotImplemented
+    return _by_positions("repeat_interleave", tensor, *arguments, **options)
+
+
+def _index_put(in_place: bool, inside: Rewrite, arguments: Arguments, options: Options) -> Any:
+    given = bound("index_put", arguments, options)
+    if given is None or active_trace():
+        return NotImplemented
+    tensor, (_, _, values, *accumulate) = arguments[0], given[0]
+    indices = arguments[1] if len(arguments) > 1 else options["indices"]
+    moved = [None if each is None else each.to(tensor.device) for each in indices]
+    if any(each is not None and each.dtype is torch.uint8 for each in moved):
+        return NotImplemented
+    result = call("index_put", Route(scattering.index_put), tensor, values, any(accumulate), *moved)
+    return tensor.copy_(result) if in_place and result is not NotImplemented else result
+
+
+REWRITES.update(index_put=partial(_index_put, False), index_put_=partial(_index_put, True))
+
+
+def _is_sortable(tensor: torch.Tensor, options: Options) -> bool:
+    is_plain = (
+        type(tensor) in PLAIN and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    )
+    return is_plain and options.get("out") is None
+
+
+@exact("sort")
+def _sort(input: torch.Tensor, dim: Any = -1, descending: bool = False, **options: Any) -> Any:
+    if not _is_sortable(input, options):
+        return NotImplemented
+    return torch.sort(input, stable=True, dim=options.get("axis", dim), descending=descending)
+
+
+@exact("argsort")
+def _argsort(input: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+    found = _sort(input.detach(), *arguments, **options)
+    return found if found is NotImplemented else found.indices
+
+
+@exact("topk")
+def _topk(input: torch.Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True, **options: Any) -> Any:
+    dim = options.get("axis", dim)
+    if not _is_sortable(input, options) or not 0 <= k <= (input.shape[dim] if input.dim() else 1):
+        return NotImplemented
+    found = _sort(input, dim, largest)
+    return torch.return_types.topk([each.narrow(dim, 0, k).clone() if input.dim() else each for each in found])
+
+
+def _pooled_by_indices(name: str, rank: int, input: torch.Tensor, *arguments: Any) -> Any:
+    """On row-major memory, PyTorch takes the first of equal elements."""
+    _, indices = getattr(torch.ops.aten, name).default(input.detach().contiguous(), *arguments)
+    values = call(name, Route(Tensor.gather, row_major), input.flatten(-rank), -1, indices.flatten(-rank))
+    return values.view(indices.shape), indices
+
+
+def _pooling(name: str, rank: int, inside: Rewrite, arguments: Arguments, options: Options) -> Any:
+    given = bound(name, arguments, options)
+    if given is None or active_trace() or not is_ours(given[0]):
+        return NotImplemented
+    input, *rest = given[0]
+    return _pooled_by_indices(name, rank, input, *[[each] * rank if type(each) is int else each for each in rest])
+
+
+for _name in (
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "fractional_max_pool2d",
+    "fractional_max_pool3d",
+):
+    REWRITES[_name] = partial(_pooling, _name, int(_name[-2]))
