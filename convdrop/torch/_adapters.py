@@ -69,6 +69,12 @@ def layer_norm(
     return normalization.layer_norm(input, shape, weight, bias, eps)
 
 
+def norm_except_dim(v: Tensor, pow: int = 2, dim: int = 0) -> Tensor:
+    if dim == -1:
+        return v.norm(pow)
+    return v.unsqueeze(-1).norm(pow, [at for at in range(v.ndim + 1) if at != dim % v.ndim], True).squeeze(-1)
+
+
 def upsample_nearest(input: Tensor, factors: list[int] | None, *sources: Tensor) -> Tensor:
     """Takes what `if_resampled` gives."""
     return resampling.upsample_nearest(input, factors) if factors else resampling.resample_nearest(input, *sources)

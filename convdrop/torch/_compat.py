@@ -82,6 +82,7 @@ with _assuming("its private names exist"):
     _push_dispatch_mode, _pop_dispatch_mode = _C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack
     # `with` blocks.
     without_function_modes, without_dispatch_modes = _C.DisableTorchFunction, _C._DisableTorchDispatch
+    _are_subclasses_asked = _C._is_torch_function_enabled
     is_outside_function = _C._is_fwd_grad_enabled
     is_transforming = _C._are_functorch_transforms_active
     is_view, is_lazy_zero = torch.Tensor._is_view, torch.Tensor._is_zerotensor
@@ -158,6 +159,16 @@ def _remove(mode: object, stack: list[Any], pop: Callable[[], object], push: Cal
     for each in from_first:
         if each is not mode:
             push(each)
+
+
+def is_silenced(kind: Any) -> bool:
+    """Whether PyTorch would now skip this subclass's `__torch_function__`."""
+    return not _are_subclasses_asked() or kind.__torch_function__ is _C._disabled_torch_function_impl
+
+
+def is_passed_on(tensor: torch.Tensor) -> bool:
+    """Whether a subclass has no more say in this call, neither as a function nor as one of ATen's operations."""
+    return is_silenced(type(tensor)) and type(tensor).__torch_dispatch__ is _C._disabled_torch_dispatch_impl
 
 
 class _Globals(dict[str, Any]):

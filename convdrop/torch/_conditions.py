@@ -36,7 +36,8 @@ def if_vector_norm(input: torch.Tensor, ord: Any = None, dim: Any = None, *rest:
 
 def if_eps_is_in_range(*arguments: Any, **options: Any) -> Prepared:
     """Unless `eps` is negative."""
-    return None if any(type(each) is float and each < 0 for each in arguments) else (arguments, options)
+    eps = next((each for each in reversed(arguments) if type(each) is float), 0)
+    return None if eps < 0 else (arguments, options)
 
 
 def if_has_channels(input: torch.Tensor, *rest: Any) -> Prepared:
@@ -126,7 +127,7 @@ def if_dense_gradient(weight: torch.Tensor, indices: Any, *rest: Any) -> Prepare
 
 def if_gathered(input: torch.Tensor, dim: int, index: torch.Tensor, *, sparse_grad: bool = False) -> Prepared:
     """If the input needs a gradient, and not a sparse one."""
-    return None if sparse_grad else if_differentiated(input, dim, index)
+    return None if sparse_grad else if_differentiated(input, dim, index if index.numel() else index.long())
 
 
 def if_broadcast_or_mixed(*arguments: Any, **options: Any) -> Prepared:

@@ -21,7 +21,7 @@ from convdrop.torch._crossing import DTYPES
 from convdrop.torch._dropout import draw_seed, may_be_replayed_unrouted
 from convdrop.torch._record.recorder import recorder
 from convdrop.torch._rewrites import REWRITES, Rewrite
-from convdrop.torch._route import PLAIN
+from convdrop.torch._route import is_plain
 
 _WIDE = (torch.float32, torch.float64)
 
@@ -41,11 +41,11 @@ def _draws(*names: str) -> Callable[[Rewrite], Rewrite]:
 
 
 def _is_ours(tensor: torch.Tensor, needs_floats: bool = True) -> bool:
-    is_plain = (
-        type(tensor) in PLAIN and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    is_simple = (
+        is_plain(tensor) and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
     )
     is_real = tensor.is_floating_point() or not (needs_floats or tensor.is_complex())
-    return is_plain and is_real and (tensor.is_cpu or tensor.is_cuda)
+    return is_simple and is_real and (tensor.is_cpu or tensor.is_cuda)
 
 
 def _computed(function: Callable[..., Any], operand: torch.Tensor, *arguments: Any) -> torch.Tensor:
@@ -215,3 +215,17 @@ def _alpha_dropout(by_channel: bool, in_place: bool, input: torch.Tensor, p: flo
 
 for _name in ("alpha_dropout", "alpha_dropout_", "feature_alpha_dropout", "feature_alpha_dropout_"):
     _draws(_name)(partial(_alpha_dropout, _name.startswith("feature"), _name.endswith("_")))
+
+
+def _rrelu(
+    in_place: bool, input: Any, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None
+) -> Any:
+    if not _is_ours(input):
+        return NotImplemented
+    slopes = _uniform(torch.empty_like(input), lower, upper, generator) if training else (lower + upper) / 2
+    result = torch.where(input > 0, input, input * slopes)
+    return input.copy_(result) if in_place else result
+
+
+_draws("rrelu")(partial(_rrelu, False))
+_draws("rrelu_")(partial(_rrelu, True))

@@ -130,8 +130,8 @@ def objection(operation: Any, arguments: Sequence[Any], options: dict[str, Any],
         return None
     name = _name(operation)
     operands, results = _tensors([*arguments, *options.values()]), _tensors([result])
-    # Autograd finds the shape of a sum with a lazy zero by adding on the meta device.
-    if operation.namespace == "prims" and all(tensor.is_meta for tensor in results):
+    # The meta device has no values. Autograd adds on it to find a shape, and libraries build models on it.
+    if results and all(tensor.is_meta for tensor in results):
         return None
     if torch.Tag.nondeterministic_seeded in operation.tags:
         # With replacement, it searches one chain of sums for a fraction.

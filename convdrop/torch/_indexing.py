@@ -12,7 +12,7 @@ from convdrop.torch._binding import Arguments, Options, bound
 from convdrop.torch._conditions import needs_gradient
 from convdrop.torch._layouts import row_major
 from convdrop.torch._rewrites import REWRITES, Rewrite, exact
-from convdrop.torch._route import PLAIN, Route, call, is_ours
+from convdrop.torch._route import Route, call, is_ours, is_plain
 
 _TENSOR = "a tensor"
 
@@ -41,8 +41,8 @@ def _getitem(tensor: torch.Tensor, key: Any) -> Any:
     ):
         return NotImplemented
     plain = [each for each in items if not isinstance(each, torch.Tensor)]
-    is_plain = all(each is None or each is ... or type(each) is slice for each in plain)
-    if is_plain and all(each.dim() and each.dtype is torch.int64 and each.device == tensor.device for each in tensors):
+    is_simple = all(each is None or each is ... or type(each) is slice for each in plain)
+    if is_simple and all(each.dim() and each.dtype is torch.int64 and each.device == tensor.device for each in tensors):
         template = [_TENSOR if isinstance(each, torch.Tensor) else each for each in items]
         return call("index", Route(_get), tensor, template, *tensors)
     return _by_positions("__getitem__", tensor, key)
@@ -55,27 +55,25 @@ def _repeat_interleave(tensor: Any = None, *arguments: Any, **options: Any) -> A
     return _by_positions("repeat_interleave", tensor, *arguments, **options)
 
 
-def _index_put(in_place: bool, inside: Rewrite, arguments: Arguments, options: Options) -> Any:
-    given = bound("index_put", arguments, options)
-    if given is None or active_trace():
+def _index_put(in_place: bool, input: torch.Tensor, indices: Any, values: torch.Tensor, accumulate: bool = False) -> Any:
+    if active_trace():
         return NotImplemented
-    tensor, (_, _, values, *accumulate) = arguments[0], given[0]
-    indices = arguments[1] if len(arguments) > 1 else options["indices"]
-    moved = [None if each is None else each.to(tensor.device) for each in indices]
+    moved = [None if each is None else each.to(input.device) for each in indices]
     if any(each is not None and each.dtype is torch.uint8 for each in moved):
         return NotImplemented
-    result = call("index_put", Route(scattering.index_put), tensor, values, any(accumulate), *moved)
-    return tensor.copy_(result) if in_place and result is not NotImplemented else result
+    result = call("index_put", Route(scattering.index_put), input, values, accumulate, *moved)
+    return input.copy_(result) if in_place and result is not NotImplemented else result
 
 
-REWRITES.update(index_put=partial(_index_put, False), index_put_=partial(_index_put, True))
+exact("index_put")(partial(_index_put, False))
+exact("index_put_")(partial(_index_put, True))
 
 
 def _is_sortable(tensor: torch.Tensor, options: Options) -> bool:
-    is_plain = (
-        type(tensor) in PLAIN and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    is_simple = (
+        is_plain(tensor) and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
     )
-    return is_plain and options.get("out") is None
+    return is_simple and options.get("out") is None
 
 
 @exact("sort")

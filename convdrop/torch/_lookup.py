@@ -4,6 +4,8 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
 
+import torch
+
 from convdrop.torch import _compat, _draws, _foreach, _fused, _indexing, _sequences  # noqa: F401  (they add their rewrites)
 from convdrop.torch._rewrites import REWRITES
 from convdrop.torch._route import Route
@@ -17,10 +19,19 @@ class Handler(NamedTuple):
     rewrite: Callable[..., Any] | None
 
 
+_INITIALISERS = {name: each for name, each in vars(torch.nn.init).items() if type(each) is FunctionType}
+
+
+def unpatched(function: Any) -> Any:
+    """An initialiser names itself to a mode by its global, where transformers may have put a wrapper that calls it."""
+    name = function.__name__
+    return _INITIALISERS.get(name, function) if vars(torch.nn.init).get(name) is function else function
+
+
 def calls_natives(function: Any) -> bool:
     """Whether it is written in Python, and checks its arguments before it calls the native functions of the table."""
     return type(function) is FunctionType and (
-        function.__module__ in ("torch.nn.functional", "torch.nn.init", "torch.functional")
+        unpatched(function).__module__ in ("torch.nn.functional", "torch.nn.init", "torch.functional")
         or function in (torch.Tensor.norm, torch.Tensor.stft, torch.Tensor.istft)
     )
 

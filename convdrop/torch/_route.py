@@ -120,6 +120,11 @@ def _may_overwrite(target: torch.Tensor) -> bool:
     return not is_recorded([target]) or not (target.is_leaf or _compat.is_view(target))
 
 
+def is_plain(tensor: object) -> bool:
+    """A subclass counts once its own `__torch_function__` has passed the call on, if its memory holds its values."""
+    return type(tensor) in PLAIN or (isinstance(tensor, torch.Tensor) and _compat.is_passed_on(tensor))
+
+
 def is_ours(values: Arguments) -> bool:
     """Whether it is arithmetic on real floats in plain tensors."""
     floats = False
@@ -128,7 +133,7 @@ def is_ours(values: Arguments) -> bool:
             special = value.is_complex() or value.is_quantized or value.is_nested or value.is_meta
             if special or value.layout is not torch.strided:
                 return False
-            if type(value) not in PLAIN and not torch.compiler.is_exporting():
+            if type(value) not in PLAIN and not (is_plain(value) or torch.compiler.is_exporting()):
                 return False
             floats = floats or value.is_floating_point()
         elif isinstance(value, complex | torch.fx.Proxy) or (isinstance(value, torch.dtype) and value.is_complex):

@@ -14,7 +14,7 @@ from convdrop.torch import _compat
 from convdrop.torch._audit import Audit, is_audited, refuse
 from convdrop.torch._binding import Arguments, Options
 from convdrop.torch._compat import function_mode_at, function_mode_count, is_outside_function
-from convdrop.torch._lookup import calls_natives, handler_of
+from convdrop.torch._lookup import calls_natives, handler_of, unpatched
 from convdrop.torch._route import PLAIN, follow
 from convdrop.torch._settings import RESIDENT, Settings, program, routed
 from convdrop.torch._suspended import SUSPENDED, resumed_through
@@ -50,6 +50,12 @@ class Routing(TorchFunctionMode):
         if self.is_resident and self.is_idle():
             return func(*args, **options)
         handler = handler_of(func)
+        if types and (handler is not None or _calls_routes(func)):
+            # A subclass has its say first. If it passes the call on, that comes back to this mode.
+            for kind in [each for each in types if each not in PLAIN and not _compat.is_silenced(each)]:
+                result = self._inside(kind.__torch_function__, (func, types, args, options), {})  # type: ignore[attr-defined]
+                if result is not NotImplemented:
+                    return result
         if handler is not None:
             name, route, rewrite = handler
             routed.settings = self.settings
@@ -58,8 +64,8 @@ class Routing(TorchFunctionMode):
                 result = rewrite(self._inside, args, options)
             if result is not NotImplemented:
                 return result
-        elif _calls_routes(func) and all(each in PLAIN for each in types):
-            return self._inside(_compat.body_of(func), args, options)
+        elif _calls_routes(func):
+            return self._inside(_compat.body_of(unpatched(func)), args, options)
         return func(*args, **options)
 
     def _inside(self, function: Callable[..., Any], arguments: Arguments, options: Options) -> Any:

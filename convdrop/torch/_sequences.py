@@ -13,7 +13,7 @@ from convdrop.nn._functional import ctc, recurrent, spectral
 from convdrop.torch._dropout import draw_seed
 from convdrop.torch._layouts import row_major
 from convdrop.torch._rewrites import exact
-from convdrop.torch._route import PLAIN, Route, call, is_ours
+from convdrop.torch._route import Route, call, is_ours, is_plain
 
 
 @exact("einsum")
@@ -57,7 +57,7 @@ def _ctc_loss(log_probs: Any, targets: Any, input_lengths: Any, target_lengths: 
 
 
 def _parts(tensor: Any) -> torch.Tensor | None:
-    is_complex = type(tensor) in PLAIN and tensor.is_complex() and tensor.layout is torch.strided
+    is_complex = is_plain(tensor) and tensor.is_complex() and tensor.layout is torch.strided
     return torch.view_as_real(tensor.resolve_conj()) if is_complex else None
 
 

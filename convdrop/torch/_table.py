@@ -114,6 +114,7 @@ _add(_kind, "instance_norm", _adapters.instance_norm, layout=row_major, writable
 _add(_kind, "layer_norm", _adapters.layer_norm, layout=row_major, **_how)
 _add(_kind, "rms_norm", normalization.rms_norm, layout=row_major, **_how)
 _add(_kind, "_weight_norm", normalization.weight_norm)
+_add(_kind, "norm_except_dim", _adapters.norm_except_dim, layout=row_major)
 
 _kind = "Pooling"
 _add_namesakes(_kind, _in_each_rank("max_pool", "adaptive_avg_pool"), F, layout=image)
