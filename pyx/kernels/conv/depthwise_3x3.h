@@ -16,6 +16,9 @@ struct Depthwise3x3 {
     static constexpr int kSize = sizeof(T), kCount = kLanes<T>, kRows = 4, kPhases = Transposed ? Stride : 1;
     static constexpr int kFirstRow = kPhases == 2 ? 0 : -1, kAdvance = Transposed ? 1 : Stride;
     static constexpr int kSourceRows = kPhases == 2 ? kRows / 2 + 1 : (kRows - 1) * Stride + 3;
+    // Wide tiles gain little at stride 2, and each takes long to compile.
+    static constexpr bool kHasWideTiles = ChannelsLast && Stride == 1 && !Transposed && kSize == 4 && kCount > 1;
+    static constexpr int kPixels = 3;
 
     const char* source[kSourceRows];
     char* out[kRows];
@@ -69,6 +72,35 @@ struct Depthwise3x3 {
         }
     }
 
+    // kPixels neighbours in each row, none at an edge. They share a kernel row's weights, and most of their columns.
+    // The packed taps and then the bias follow each other at one pitch.
+    ALWAYS_INLINE void wide_tile(const Plane& plane, int64_t x, int64_t channel) const {
+        const int64_t from = (x - 1) * source_pixel + channel, to = x * out_pixel + channel;
+        const char* weight = plane.weight + channel;
+        V sum[1][kRows * kPixels] = {};
+        UNROLLED_FOR (int h = 0; h < 3; ++h) {
+            V held[3];
+            UNROLLED_FOR (int w = 0; w < 3; ++w, weight += plane.weight_column) held[w] = load<V>(weight), keep_as_is(weight);
+            UNROLLED_FOR (int r = 0; r < kRows; ++r) {
+                const char* at = source[r + h] + from;
+                UNROLLED_FOR (int e = 0; e < kPixels + 2; ++e) {
+                    keep_as_is(at);
+                    V value = load<V>(at + e % 3 * source_pixel);
+                    if (e % 3 == 2) at += 3 * source_pixel;
+                    keep_in_register(value);
+                    UNROLLED_FOR (int p = 0; p < kPixels; ++p)
+                        if (const int w = e - p; w >= 0 && w < 3)
+                            sum[0][r * kPixels + p] = fma(value, held[w], sum[0][r * kPixels + p]);
+                }
+            }
+        }
+        const V bias = load<V>(weight);
+        UNROLLED_FOR (V& each : sum[0]) each = with_bias(each, bias);
+        auto place = [&](int, int i) ALWAYS_INLINE { return out[i / kPixels] + to + i % kPixels * out_pixel; };
+        if (plane.epilogue) apply_epilogue<T>(sum, *plane.epilogue, channel, place);
+        UNROLLED_FOR (int i = 0; i < kRows * kPixels; ++i) store(place(0, i), sum[0][i]);
+    }
+
     CONVDROP_INLINE void load_weights(V (&weights)[10], const Plane& plane, int64_t channel) {
         UNROLLED_FOR (int tap = 0; tap < 9; ++tap)
             weights[tap] = fetch<T, !ChannelsLast>(plane.weight + channel + tap / 3 * plane.weight_row + tap % 3 * plane.weight_column);
@@ -117,8 +149,13 @@ struct Depthwise3x3 {
                 continue;
             }
             if (plane.left) band.step<true, false>(plane, weights, 0);
-            for (int64_t x = plane.left * width; x < (plane.pads_right ? last : plane.steps); x += width)
-                band.step<false, false>(plane, weights, smaller(x, last));
+            const int64_t end = plane.pads_right ? last : plane.steps;
+            int64_t x = plane.left * width;
+            if constexpr (kHasWideTiles)
+                for (; x + kPixels <= end; x += kPixels)
+                    for (int64_t next = 0; next < plane.channels; next += kCount)
+                        band.wide_tile(plane, x, smaller(next, plane.channels - kCount) * kSize);
+            for (; x < end; x += width) band.step<false, false>(plane, weights, smaller(x, last));
             if (plane.pads_right) band.step<false, true>(plane, weights, last);
         }
     }

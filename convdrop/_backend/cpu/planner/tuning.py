@@ -123,7 +123,7 @@ class Tuning:
     # A depthwise layer and its neighbours, in strips.
     strip_bytes: int = 400 * KIB  # of the values between the layers
     least_strip_values: int = 16384  # of those, for each thread
-    strip_extra_work: float = 3  # the most that may be repeated to keep one of them in the cache
+    strip_extra_work: float = 2  # the most that may be repeated to keep one of them in the cache
     finish_work: int = 10  # what finishing and storing an output counts as
 
     # The weight gradient on the micro-kernel.
