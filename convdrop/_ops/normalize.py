@@ -54,8 +54,11 @@ def _apply(x: V, mean: V, scale: V, bias: V | None, affine: Shape) -> V:
 
 
 def _spread(x: V, shape: Shape) -> V:
+    """`x` repeated in memory. It is a product with 1, since a frozen model would read a copy's source in its place."""
     array = x._array
-    return x if array.shape == shape else x._of(array.broadcast_to(shape).row_major_copy())
+    if array.shape == shape:
+        return x
+    return x._of(Array.empty(array.storage.backend, array.dtype, shape).assign("mul", array, 1))
 
 
 def channel_shape(x: V) -> Shape:
