@@ -13,8 +13,8 @@ from convdrop._ops.moments import centered_product, count_of, inverse_deviation,
 from convdrop._ops.operator import Operator
 from convdrop._ops.views import reshape, sum_axes, sum_to
 
-# With smaller planes, a copy of the moments for each channel would cost more than it saves.
-_LEAST_SPREAD_PLANE = 8
+# With a smaller plane or input, a copy of the moments for each channel would cost more than it saves.
+_LEAST_SPREAD_PLANE, _LEAST_SPREAD_INPUT = 8, 1 << 13
 
 # (x - mean) * scale + shift
 _normalize: Operator = Operator(
@@ -54,8 +54,11 @@ def _apply(x: V, mean: V, scale: V, bias: V | None, affine: Shape) -> V:
 
 
 def _spread(x: V, shape: Shape) -> V:
+    """`x` repeated in memory. It is a product with 1, since a frozen model would read a copy's source in its place."""
     array = x._array
-    return x if array.shape == shape else x._of(array.broadcast_to(shape).row_major_copy())
+    if array.shape == shape:
+        return x
+    return x._of(Array.empty(array.storage.backend, array.dtype, shape).assign("mul", array, 1))
 
 
 def channel_shape(x: V) -> Shape:
@@ -106,8 +109,9 @@ class _Standardization(NamedTuple):
             factors = inverse._array, reshape(weight, affine)._array, rescale._array
             return elementwise("normalize_weighted", array, mean._array, *factors, shift)
         scale = mul(_weighted(inverse, weight, affine), rescale)
-        if self.axes == (2, 3) and len(affine) == 4 and array.shape[2] > 1 and array.shape[3] >= _LEAST_SPREAD_PLANE:
-            # With a value for each channel of a group, a channels-last row is all the channels rather than one group's.
+        is_grouped = self.axes == (2, 3) and len(affine) == 4 and array.shape[2] > 1
+        if is_grouped and array.shape[3] >= _LEAST_SPREAD_PLANE and array.size >= _LEAST_SPREAD_INPUT:
+            # With moments for each channel, a channels-last loop runs over all the channels rather than one group's.
             channels = (*array.shape[:3], 1)
             mean, scale = (_spread(each, channels) for each in (mean, scale))
         return _apply(x, mean, scale, bias, affine)._array
