@@ -404,7 +404,7 @@ class Igemm(MicroKernelStrategy):
             "out_block_bytes": out_block_bytes,
             "packed_bytes": packed_bytes,
             "slabs": ceil_div(problem.taps * problem.in_channels, panels["depth"]) if self.streams else 0,
-            "most_streamed_bytes": self.tuning.window_bytes,
+            "most_streamed_bytes": 2 * self.tuning.window_bytes,
             "lead_points": tile.height * ceil_div(self.tuning.output_lead_steps, tile_steps),
             "shares_panels": problem.is_packed or (boxes > 1 and blocks > 1),
             "skips": skips,

@@ -204,7 +204,8 @@ def _packed(
     panel_channels = tile.width * tile.out_lanes
     row = panel_channels * tile.group_lanes * problem.itemsize
     layout, pitch = [blocked(row)], row * reduction[INNERMOST]
-    if is_weights and pitch >= problem.tuning.spread_panel_bytes:
+    tuning = problem.tuning
+    if is_weights and pitch >= (tuning.packed_spread_bytes if problem.is_packed else tuning.spread_panel_bytes):
         pitch = spread(pitch)  # packing writes to all the taps of a channel at once
     for length in reversed(reduction[:INNERMOST]):
         layout.insert(0, blocked(pitch))

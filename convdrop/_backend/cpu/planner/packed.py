@@ -78,6 +78,12 @@ class PackedChannelLanes(ChannelLanes):
 
         # Every box passes over all the weights, so large ones call for large boxes.
         space = max(tuning.window_bytes // 2, min(weights, tuning.weight_sharing_window_bytes))
+        least = self.least_positions()
+        if self.skips[-1] and problem.height.size > 1:
+            # A column at the border is a class of its own, which needs enough rows to hide the FMA's latency.
+            tall = problem.width.size * ceil_div(tuning.fma_latency * tuning.fmas_per_cycle, self.width)
+            if source_bytes(tall) <= tuning.window_bytes:
+                least, space = max(least, tall), max(space, source_bytes(tall))
         limit = min(problem.positions, space // igemm.POINT_BYTES)
         boxes = ceil_div(problem.positions, largest(limit, lambda count: source_bytes(count) <= space))
         fits_whole = weights <= tuning.weight_block_bytes
@@ -85,7 +91,7 @@ class PackedChannelLanes(ChannelLanes):
         if weights < problem.positions * (pixel + problem.out_channels * problem.itemsize):
             # Each worker takes its own positions, which the last layer has probably left in its L2.
             wanted = ceil_div(tasks, problem.groups * ceil_div(problem.out_channels, max(most, panel)))
-            wanted = min(wanted, ceil_div(problem.positions, self.least_positions()))
+            wanted = min(wanted, ceil_div(problem.positions, least))
             boxes = round_up(max(boxes, wanted), 1 if problem.groups > 1 else workers)
         box = self.box_of(ceil_div(problem.positions, boxes))
         most = min(most, ceil_div(problem.out_channels, ceil_div(tasks, problem.count_boxes(box) * problem.groups)))

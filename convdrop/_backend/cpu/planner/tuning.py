@@ -117,6 +117,7 @@ class Tuning:
     # Weights that are packed ahead of time.
     packed_discount: float = 0.85  # kernels/conv/packed.h prefetches the weights and finishes each tile in L1
     packed_task_cycles: int = 40_000
+    packed_spread_bytes: int = 8 * KIB  # as `spread_panel_bytes`; shorter taps stay adjacent, so that their runs join
     class_cycles: int = 200  # to list a class's points and runs, and to start the kernel on it
     output_lead_steps: int = 128  # outputs and residuals are prefetched at least this many steps of a tile ahead
 
