@@ -36,10 +36,14 @@ class Memory(Protocol):
 class Operand(Protocol):
     """Strided elements on the backend's device. `address` is that of the first, and need not be aligned."""
 
-    address: int
-    shape: Shape
-    strides: Strides
-    dtype: DType
+    @property
+    def address(self) -> int: ...
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def strides(self) -> Strides: ...
+    @property
+    def dtype(self) -> DType: ...
 
 
 class Draw(NamedTuple):

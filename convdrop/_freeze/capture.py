@@ -153,7 +153,8 @@ class Capture:
         for (first, *others), offsets, size in groups:
             whole = bytes_at(addresses[first] - offsets[0], size)
             watch.add_input(whole if others else operand_at(addresses[first], layouts[first]))
-            watch.lent((library.memory(inputs[first]) or ())[0], whole.address, size)
+            if memory := library.memory(inputs[first]):
+                watch.lent(memory[0], whole.address, size)
 
         arguments, options = given = nested.rebuilt(structure, inputs)
         with Tracing(watch):

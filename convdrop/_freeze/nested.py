@@ -80,7 +80,7 @@ def flattened(value: object, is_tensor: Callable[[object], bool]) -> tuple[Struc
 def _structure(
     value: Any, is_tensor: Callable[[object], bool], places: dict[int, int], tensors: list[Any]
 ) -> Structure:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is tuple or kind is list:
         return _tuple if kind is tuple else _list, *[_structure(each, is_tensor, places, tensors) for each in value]
     if kind is dict:

@@ -49,7 +49,7 @@ def main() -> None:
     )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7, help="turns that each library gets at each cell")
-    parser.add_argument("--chart", metavar="FILE", help="draw the models suite or, without that, the layers suite")
+    parser.add_argument("--chart", metavar="FILE", help="draw the models suite, or else layers, as .svg or .png")
     parser.add_argument("--against", metavar="DIR", type=Path, help="race another checkout, which is built in place")
     options = parser.parse_args()
     suites = SUITES if options.suites == ["all"] else options.suites or ([] if options.against else DEFAULT)

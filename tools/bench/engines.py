@@ -106,9 +106,9 @@ class Eager(Engine):
         with self.torch.device("meta"):
             self.models.NETWORKS[name].make()
 
-    def first_call(self, name: str) -> float:
-        module, x = self.build(name)
-        return seconds(lambda: self.prepared(module)(x))
+    def first_call(self, name: str) -> tuple[float, np.ndarray]:
+        (module, x), results = self.build(name), []
+        return seconds(lambda: results.append(self.prepared(module)(x))), results[0].numpy()
 
     def weights_mb(self, name: str) -> float:
         return sum(each.nbytes for each in self.build(name)[0].state_dict().values()) / 1e6
@@ -146,14 +146,14 @@ class Frozen(Eager):
     def prepared(self, module: Any) -> Any:
         return self.convdrop.torch.freeze(module)
 
-    def first_calls(self, name: str) -> tuple[float, dict[tuple[int, ...], tuple[float, float]]]:
-        """Seconds for the very first, and at each of some new shapes for the first call and for a later one."""
+    def first_calls(self, name: str) -> tuple[float, np.ndarray, dict[tuple[int, ...], tuple[float, float]]]:
+        """The very first call's seconds and result, and at some new shapes the seconds of the first and a later one."""
         (module, x), frozen, later = self.build(name), [], {}
         first = seconds(lambda: (frozen.append(self.prepared(module)), frozen[0](x)))
         for shape in ((1, 3, 256, 192), (1, 3, 199, 251), (4, 3, 224, 224)):
             call = partial(frozen[0], self.models.example(shape))
             later[shape] = seconds(call), median([seconds(call) for _ in range(5)])
-        return first, later
+        return first, frozen[0](x).numpy(), later
 
     def memory_over_shapes(self, name: str, count: int) -> list[float]:
         """The peak over each quarter of the shapes."""

@@ -84,11 +84,12 @@ class Inference:
     def first_call(self) -> None:
         heading("ResNet-50's first call, in a fresh process", ["Call", "Seconds", "Against"])
         with self.start(OURS) as ours:
-            first, at_new_shapes = ours.ask("first_calls", "ResNet-50")
+            first, result, at_new_shapes = ours.ask("first_calls", "ResNet-50")
         share = ""
         if "inductor" in self.peers:
             with tempfile.TemporaryDirectory() as empty, self.start("inductor", TORCHINDUCTOR_CACHE_DIR=empty) as peer:
-                compiling = peer.ask("first_call", "ResNet-50")
+                compiling, expected = peer.ask("first_call", "ResNet-50")
+            check("ResNet-50 on inductor", result, expected, TOLERANCE)
             row(["torch.compile, with an empty cache", f"{compiling:.2f}", ""])
             share = f"{first / compiling:.3f} of torch.compile's"
         row(["convdrop, with freeze itself", f"{first:.2f}", share])
@@ -115,6 +116,7 @@ class Inference:
         print(f"\n- convdrop's peak over each 50 of 200 shapes: {', '.join(peaks)}")
 
     def draw_chart(self, path: str) -> None:
+        from matplotlib import rc_context
         from matplotlib.figure import Figure
 
         names, height = list(self.times), 0.8 / len(self.peers)
@@ -135,4 +137,6 @@ class Inference:
         axes.minorticks_off()
         axes.grid(axis="x", alpha=0.25)
         figure.legend(loc="outside lower center", ncols=len(self.peers), frameon=False)
-        figure.savefig(path, dpi=100)
+        # An SVG keeps its text as text, and is the same file for the same times.
+        with rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):
+            figure.savefig(path, dpi=100, metadata={"Date": None} if path.endswith(".svg") else None)

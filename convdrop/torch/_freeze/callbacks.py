@@ -41,7 +41,7 @@ class _Callback(NamedTuple):
     # For each tensor that it returns, the shape, and where it must be copied to.
     results: list[tuple[torch.Size, _Operand | None]]
 
-    def __call__(self, *addresses: int) -> None:
+    def run(self, *addresses: int) -> None:
         with (
             _compat.without_function_modes(),
             _compat.without_dispatch_modes(),
@@ -93,7 +93,7 @@ def record(
     count = len(tensors)
 
     def prepare(*operands: Any) -> Step:
-        return PythonStep(callback, count)
+        return PythonStep(callback.run, count)
 
     primitive = Primitive(str(operation.overloadpacket), prepare, writes=_new, updates=_updated)
     operands = tuple(map(operand_of, tensors))

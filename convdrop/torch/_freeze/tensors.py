@@ -35,7 +35,7 @@ def has_memory(tensor: torch.Tensor) -> bool:
 
 
 def operand_of(tensor: torch.Tensor) -> Operand:
-    return operand_at(tensor.data_ptr(), layout_of(tensor))  # type: ignore[return-value]
+    return operand_at(tensor.data_ptr(), layout_of(tensor))
 
 
 def tensors_in(values: Sequence[Any]) -> Iterator[torch.Tensor]:
