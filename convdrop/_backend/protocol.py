@@ -38,10 +38,13 @@ class Operand(Protocol):
 
     @property
     def address(self) -> int: ...
+
     @property
     def shape(self) -> Shape: ...
+
     @property
     def strides(self) -> Strides: ...
+
     @property
     def dtype(self) -> DType: ...
 

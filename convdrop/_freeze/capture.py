@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from convdrop._backend import StandardFloatMode, Tracing
 from convdrop._freeze import nested
 from convdrop._freeze.library import Library
-from convdrop._freeze.memory import Overlap, are_close, bytes_at, operand_at, overlaps, values_at
+from convdrop._freeze.memory import Overlap, are_close, bytes_at, disturb, operand_at, overlaps, values_at
 from convdrop._freeze.prepared import Prepared, Returned
 from convdrop._freeze.replicas import replicas
 from convdrop._freeze.state import State, global_generators
@@ -32,13 +32,11 @@ def values_of(library: Library, tensor: Any) -> bytes:
     return values_at(library.address(tensor), library.layout(tensor))
 
 
-def _agree(first: _Run, second: _Run) -> bool:
+def _agrees(run: _Run, results: list[bytes], written: dict[int, bytes]) -> bool:
     """An operation that stays in PyTorch need not repeat its last bits."""
-    if first[2:] == second[2:]:
-        return True
-    if not first.watch.inexact or first[2:4] != second[2:4]:
-        return False
-    pairs = zip(first.returned, first.results, second.results, strict=True)
+    if not run.watch.inexact:
+        return (results, written) == (run.results, run.written)
+    pairs = zip(run.returned, run.results, results, strict=True)
     return all(are_close(a, b, each.layout[2]) for each, a, b in pairs)
 
 
@@ -47,8 +45,8 @@ class Capture:
 
     def __init__(self, library: Library, model: Callable[..., Any], parts: Sequence[Any]) -> None:
         self.library, self.model, self._state, self.constants = library, model, State(library, parts), Constants()
-        # Whether two calls have been seen to agree. A graph, which has no parts, has no state either.
-        self._repeats = not parts
+        # Whether a program has had the model's results on other values than it was traced with.
+        self._is_checked = False
         memories = [library.memory(part) for part in parts if isinstance(part, library.tensor)]
         self.weights = Weights(self.constants, [each for each in memories if each])
 
@@ -77,6 +75,7 @@ class Capture:
         try:
             with StandardFloatMode():
                 run = self._settled_run(structure, tensors)
+                others, other_run = (tensors, run) if self._is_checked else self._other_run(structure, tensors)
         finally:
             self._state.restore()
         graph = optimize(run.watch.graph, self.constants, without)
@@ -87,46 +86,64 @@ class Capture:
         layouts, inexact = list(map(library.layout, tensors)), list(dict.fromkeys(run.watch.inexact))
         prepared = Prepared(library, graph, layouts, run.groups, run.structure, run.returned, inexact)
 
+        if not self._is_checked:
+            if other_run[2:4] != run[2:4] or not self._repeats(prepared, others, other_run)[0]:
+                run.watch.reject_whole(
+                    "a second call's results are not the program's. The model has state or a random generator "
+                    f"outside itself, or computes on another thread or in {UNSEEN.rstrip(',')}"
+                )
+            self._is_checked = True
         # A refusal must leave the caller's tensors as they were.
         trial = replicas(library, tensors) if prepared.written else tensors
-        results = prepared.run(trial, list(map(library.address, trial)))
-        found = (
-            [values_of(library, each) for each in results],
-            {at: values_of(library, trial[at]) for at in run.written},
-        )
-        # An inexact operation need not even repeat itself.
-        if not inexact and found != (run.results, run.written):
+        agrees, results = self._repeats(prepared, trial, run)
+        if not agrees and not inexact:
             run.watch.reject_whole(
                 f"the program's results are not the model's. Either {UNSEEN} changes a tensor, or a result is partly "
                 "uninitialised"
             )
         return prepared, results if trial is tensors else prepared.run(tensors, list(map(library.address, tensors)))
 
-    def _settled_run(self, structure: nested.Structure, tensors: Sequence[Any]) -> _Run:
-        """A model may fill a cache, or compute a weight into an attribute. A second call must then change nothing.
+    def _repeats(self, prepared: Prepared, tensors: Sequence[Any], run: _Run) -> tuple[bool, list[Any]]:
+        """Whether the program does what the call did, and its results."""
+        library = self.library
+        results = prepared.run(tensors, list(map(library.address, tensors)))
+        written = {at: values_of(library, tensors[at]) for at in run.written}
+        return _agrees(run, [values_of(library, each) for each in results], written), results
 
-        The first shape always gets a second call, which shows state and generators that lie outside the model.
-        """
+    def _other_run(self, structure: nested.Structure, tensors: Sequence[Any]) -> tuple[list[Any], _Run]:
+        """A call on other values, which shows what a trace has taken for a constant and is not one."""
+        others = replicas(self.library, tensors)
+        for each in others:
+            disturb(self.library.address(each), self.library.layout(each))
+        try:
+            run = self._checked_run(structure, others)
+        except Refusal:
+            raise
+        except Exception:
+            # The model has no result for those values.
+            others = replicas(self.library, tensors)
+            run = self._checked_run(structure, others)
+        run.watch.forget()
+        return others, run
+
+    def _settled_run(self, structure: nested.Structure, tensors: Sequence[Any]) -> _Run:
+        """A model may fill a cache, or compute a weight into an attribute. A second call must then change nothing."""
         generators = global_generators()
         first = self._checked_run(structure, tensors)
         changes, drawn = self._state.changes(), global_generators()
-        if self._repeats and not changes and drawn == generators:
+        if not changes and drawn == generators:
             return first
         second = self._checked_run(structure, tensors)
         second.watch.forget()
-        later, differ = self._state.changes(), not _agree(first, second)
+        later = self._state.changes()
+        differ = first[2:4] != second[2:4] or not _agrees(first, second.results, second.written)
         # Another thread may be the one that draws.
         if generators != drawn != global_generators() and (differ or threading.active_count() == 1):
             first.watch.reject_whole("the model draws random numbers from Python or NumPy")
         if later != changes or differ:
             unsettled = [pair for place, pair in {**changes, **later}.items() if changes.get(place) != later.get(place)]
-            names = ", ".join([name for name, _ in unsettled or changes.values()])
-            first.watch.reject_whole(
-                f"each call changes the model's state ({names})"
-                if names
-                else "two calls on the same input differ, so the model has state elsewhere, or draws random numbers"
-            )
-        self._repeats = True
+            names = ", ".join([name for name, _ in unsettled or changes.values()]) or "outside the model"
+            first.watch.reject_whole(f"each call changes the model's state ({names})")
         return first
 
     def _checked_run(self, structure: nested.Structure, tensors: Sequence[Any]) -> _Run:

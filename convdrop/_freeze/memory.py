@@ -72,12 +72,23 @@ def values_at(address: int, layout: Layout) -> bytes:
     return bits.tobytes()
 
 
+_JUDGED = ("float32", "float64")
+
+
 def are_close(values: bytes, others: bytes, dtype: Any) -> bool:
     """Whether two results of `values_at` differ by no more than rounding could explain. Only floats are judged."""
-    if _name_of(dtype) not in ("float32", "float64"):
+    if _name_of(dtype) not in _JUDGED:
         return True
     a, b = (np.nan_to_num(np.frombuffer(each, _name_of(dtype)), posinf=0, neginf=0) for each in (values, others))
     return bool(np.abs(a / 2 - b / 2).max(initial=0) <= 1e-3 * np.abs(a).max(initial=0))
+
+
+def disturb(address: int, layout: Layout) -> None:
+    """Gives floats other values. Those that were positive, or between 0 and 1, still are."""
+    if _name_of(layout[2]) in _JUDGED:
+        values = bits_at(address, layout).view(_name_of(layout[2]))
+        with np.errstate(all="ignore"):
+            values[...] = values * 0.75 + 0.0625
 
 
 class Overlap(NamedTuple):

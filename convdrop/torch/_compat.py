@@ -182,7 +182,7 @@ with _checking("a function mode sees each call once, and the native calls inside
     push_function_mode(_watcher)
     try:
         _expect(function_modes(), [*_before, _watcher])
-        F.silu(_x), body_of(F.softsign)(_x), body_of(F.max_pool2d)(_x, 1), aten.exp.default(_x)  # type: ignore[arg-type, no-untyped-call]
+        F.silu(_x), body_of(F.softsign)(_x), body_of(F.max_pool2d)(_x, 1), aten.exp.default(_x)
     finally:
         remove_function_mode(_watcher)
     _expect((_watcher.seen, function_modes()), (["silu", "abs", "add", "div", "max_pool2d", "exp.default"], _before))
@@ -208,14 +208,14 @@ def remove_dispatch_mode(mode: object, flags: dict[str, bool]) -> None:
     _remove(mode, dispatch_modes(), lambda: _pop_dispatch_mode(None), _push_dispatch_mode)
     vars(_python_dispatch).update(flags)
     if (mirrored := flags.get("_is_in_any_mode_without_ignore_compile_internals")) is not None:
-        _python_dispatch.set_is_in_mode_without_ignore_compile_internals(mirrored)
+        _python_dispatch.set_is_in_mode_without_ignore_compile_internals(mirrored)  # type: ignore[attr-defined]
 
 
 @cache
 def is_composite(operation: Any) -> bool:
     """Whether it is only ever made of other operations."""
     name, has_kernel = operation.name(), _C._dispatch_has_kernel_for_dispatch_key
-    return _C._dispatch_has_kernel(name) and has_kernel(name, _COMPOSITE) and not has_kernel(name, _C.DispatchKey.CPU)  # type: ignore[no-any-return]
+    return _C._dispatch_has_kernel(name) and has_kernel(name, _COMPOSITE) and not has_kernel(name, _C.DispatchKey.CPU)
 
 
 def run_in_parts(operation: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -228,7 +228,7 @@ def flop_counters() -> list[Any]:
 
 @contextmanager
 def only_dispatch_modes(modes: Sequence[Any]) -> Iterator[None]:
-    with _python_dispatch._disable_current_modes():  # type: ignore[no-untyped-call]
+    with _python_dispatch._disable_current_modes():
         for mode in modes:
             _push_dispatch_mode(mode)
         try:
@@ -348,7 +348,7 @@ def register_backend(name: str, backend: Callable[..., Any]) -> None:
 
 def is_checkpoint(target: object) -> bool:
     """Whether it is what Dynamo turns `torch.utils.checkpoint` into."""
-    return isinstance(target, HigherOrderOperator) and target.name() == "tag_activation_checkpoint"
+    return isinstance(target, HigherOrderOperator) and target.name() == "tag_activation_checkpoint"  # type: ignore[no-untyped-call]
 
 
 # Autograd.
@@ -375,7 +375,7 @@ def view_of_function(apply: Callable[[], torch.Tensor]) -> torch.Tensor:
 
     After such a write, PyTorch runs the view's operation again to get its gradient, in sight of the dispatch modes.
     """
-    with torch.autograd._force_original_view_tracking(True):
+    with torch.autograd._force_original_view_tracking(True):  # type: ignore[attr-defined]
         view = apply()
     if is_view(view) and view.requires_grad:
         _set_creation_meta(view, _ORDINARY_VIEW)
@@ -422,7 +422,7 @@ with _checking("autograd's state can be read, and a Function's view can follow i
         with torch.autograd.graph.allow_mutation_on_saved_tensors():
             _expect(are_writes_watched(), True)
     if not is_in_dual_level():
-        with forward_ad.dual_level():  # type: ignore[no-untyped-call]
+        with forward_ad.dual_level():
             _expect(is_in_dual_level(), True)
 
 
@@ -532,7 +532,7 @@ def wrap_weight_hooks(run: Callable[..., Any]) -> None:
             module = torch.nn.Module()
             module.weight = torch.nn.Parameter(_leaf(1, 1))
             with torch.random.fork_rng([]), torch.device("cpu"):
-                hook = kind.apply(module, "weight", *([0] if kind is WeightNorm else [1, 0, 1e-12]))  # type: ignore[arg-type]
+                hook = kind.apply(module, "weight", *([0] if kind is WeightNorm else [1, 0, 1e-12]))
             modules.clear()
             hook.remove(module)
             _expect(modules, [module])

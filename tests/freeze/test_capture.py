@@ -6,6 +6,7 @@ import functools
 import random
 import threading
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -370,8 +371,17 @@ def test_a_model_with_state_is_refused(m, forward):
 def test_state_outside_the_model_is_refused(m):
     calls, rng = [], np.random.default_rng(0)
     for function in (lambda x: calls.append(1) or x * len(calls), lambda x: x + m.from_numpy(rng.random(3))):
-        with pytest.raises(NotImplementedError, match="two calls on the same input differ"):
+        with pytest.raises(NotImplementedError, match="a second call's results are not the program's"):
             freeze(m, function)(noise(m, 3))
+
+
+def test_work_on_another_thread_is_not_baked_in(m):
+    def function(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lambda: x * 2).result() + x
+
+    with pytest.raises(NotImplementedError, match="computes on another thread"):
+        freeze(m, function)(m.zeros(3))
 
 
 def test_a_model_may_fill_a_cache(m):

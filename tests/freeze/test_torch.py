@@ -107,8 +107,18 @@ def test_a_number_that_is_drawn_and_ignored_is_no_obstacle():
 
 def test_state_outside_the_model_is_refused_beside_an_inexact_operation():
     calls = []
-    with pytest.raises(NotImplementedError, match="two calls on the same input differ"):
+    with pytest.raises(NotImplementedError, match="a second call's results are not the program's"):
         bridge.freeze(lambda x: calls.append(1) or x.sin() * len(calls))(image())
+
+
+def test_a_model_may_take_only_some_values():
+    def function(x):
+        torch._assert_async((x == x.round()).all(), "whole numbers only")
+        return x * 2
+
+    frozen = check(torch, function, lambda seed: (torch.eye(2) * seed,))
+    with pytest.raises(RuntimeError, match="whole numbers only"):
+        frozen(torch.eye(2) / 2)
 
 
 def test_a_tensor_may_stand_for_a_number_that_changes():
