@@ -117,13 +117,14 @@ class Tuning:
     # Weights that are packed ahead of time.
     packed_discount: float = 0.85  # kernels/conv/packed.h prefetches the weights and finishes each tile in L1
     packed_task_cycles: int = 40_000
+    packed_spread_bytes: int = 8 * KIB  # as `spread_panel_bytes`; shorter taps stay adjacent, so that their runs join
     class_cycles: int = 200  # to list a class's points and runs, and to start the kernel on it
     output_lead_steps: int = 128  # outputs and residuals are prefetched at least this many steps of a tile ahead
 
     # A depthwise layer and its neighbours, in strips.
     strip_bytes: int = 400 * KIB  # of the values between the layers
     least_strip_values: int = 16384  # of those, for each thread
-    strip_extra_work: float = 3  # the most that may be repeated to keep one of them in the cache
+    strip_extra_work: float = 2  # the most that may be repeated to keep one of them in the cache
     finish_work: int = 10  # what finishing and storing an output counts as
 
     # The weight gradient on the micro-kernel.
