@@ -1,4 +1,4 @@
-"""Writes the tables of operations in docs/api.md and docs/pytorch.md from the code.
+"""Writes the tables of operations in docs/ from the code.
 
 usage: python tools/operation_tables.py
 
@@ -7,6 +7,7 @@ A table lies between `<!-- tools/operation_tables.py: NAME -->` and `<!-- end --
 
 import inspect
 import re
+import runpy
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -121,10 +122,19 @@ def routes() -> str:
 
 
 def rewrites() -> str:
-    return f"{listed(sorted(REWRITES, key=lambda name: name.lstrip('_')))}.\n"
+    names = {"_foreach_*" if name.startswith("_foreach_") else name for name in REWRITES}
+    return f"{listed(sorted(names, key=lambda name: (name.lstrip('_'), name)))}.\n"
 
 
-TABLES = {each.__name__: each for each in (functional, grad, methods, routes, rewrites)}
+def left() -> str:
+    """From the list that the test of PyTorch's samples holds to the truth."""
+    reasons = runpy.run_path(str(DOCS.parent / "tests/support/left_to_pytorch.py"))["LEFT"]
+    return table(
+        ["Left to PyTorch", "Operators"], [(why, listed(names)) for why, names in grouped(reasons, reasons.get).items()]
+    )
+
+
+TABLES = {each.__name__: each for each in (functional, grad, methods, routes, rewrites, left)}
 
 
 def refreshed(page: str) -> str:
@@ -133,5 +143,5 @@ def refreshed(page: str) -> str:
 
 
 if __name__ == "__main__":
-    for path in (DOCS / "api.md", DOCS / "pytorch.md"):
+    for path in (DOCS / "api.md", DOCS / "pytorch.md", DOCS / "whole-programs.md"):
         path.write_text(refreshed(path.read_text()))

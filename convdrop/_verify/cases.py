@@ -6,6 +6,7 @@ from typing import Any
 
 from convdrop import _creation, nn, optim
 from convdrop._core.dtypes import DType, float32, float64
+from convdrop._functions import scans, transcendental
 from convdrop._functions.shapes import cat
 from convdrop._random import Generator, next_draw
 from convdrop._tensor import Tensor
@@ -44,6 +45,11 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu by tanh": lambda x: F.gelu(x, "tanh"),
     "pow": lambda x: x.abs() ** (x % 3 - 1) + x**5,
     "rounding": lambda x: x.round() + x.floor() * 3 + x.ceil() * 7 + x.clamp(-9, 9).long(),
+    "sin and cos": lambda x: transcendental.sin(x) + transcendental.cos(x * x.square()),
+    "atan2": lambda x: transcendental.atan2(x, x.flip(0)),
+    "hyperbolic": lambda x: transcendental.sinh(x / 64) + transcendental.asinh(x) + transcendental.expm1(-x.abs()),
+    "erfinv and lgamma": lambda x: transcendental.erfinv(x.tanh() * 0.99) + transcendental.lgamma(x),
+    "cumsum": lambda x: scans.cumsum(x, 0),
 }
 LAYERS: dict[str, Callable[[Tensor], Tensor]] = {
     "max_pool2d": lambda x: F.max_pool2d(x, 3, 2, 1),

@@ -41,9 +41,7 @@ def _draws(*names: str) -> Callable[[Rewrite], Rewrite]:
 
 
 def _is_ours(tensor: torch.Tensor, needs_floats: bool = True) -> bool:
-    is_simple = (
-        is_plain(tensor) and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    )
+    is_simple = is_plain(tensor) and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
     is_real = tensor.is_floating_point() or not (needs_floats or tensor.is_complex())
     return is_simple and is_real and (tensor.is_cpu or tensor.is_cuda)
 
@@ -218,7 +216,12 @@ for _name in ("alpha_dropout", "alpha_dropout_", "feature_alpha_dropout", "featu
 
 
 def _rrelu(
-    in_place: bool, input: Any, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None
+    in_place: bool,
+    input: Any,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
 ) -> Any:
     if not _is_ours(input):
         return NotImplemented

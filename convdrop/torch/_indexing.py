@@ -55,7 +55,9 @@ def _repeat_interleave(tensor: Any = None, *arguments: Any, **options: Any) -> A
     return _by_positions("repeat_interleave", tensor, *arguments, **options)
 
 
-def _index_put(in_place: bool, input: torch.Tensor, indices: Any, values: torch.Tensor, accumulate: bool = False) -> Any:
+def _index_put(
+    in_place: bool, input: torch.Tensor, indices: Any, values: torch.Tensor, accumulate: bool = False
+) -> Any:
     if active_trace():
         return NotImplemented
     moved = [None if each is None else each.to(input.device) for each in indices]
@@ -70,9 +72,7 @@ exact("index_put_")(partial(_index_put, True))
 
 
 def _is_sortable(tensor: torch.Tensor, options: Options) -> bool:
-    is_simple = (
-        is_plain(tensor) and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    )
+    is_simple = is_plain(tensor) and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
     return is_simple and options.get("out") is None
 
 

@@ -19,6 +19,8 @@ class Handler(NamedTuple):
     rewrite: Callable[..., Any] | None
 
 
+_WRAPPERS = {torch.cdist, torch.einsum, torch.norm, torch.stft, torch.tensordot}
+_WRAPPERS |= {torch.Tensor.norm, torch.Tensor.stft, torch.Tensor.istft}
 _INITIALISERS = {name: each for name, each in vars(torch.nn.init).items() if type(each) is FunctionType}
 
 
@@ -31,8 +33,7 @@ def unpatched(function: Any) -> Any:
 def calls_natives(function: Any) -> bool:
     """Whether it is written in Python, and checks its arguments before it calls the native functions of the table."""
     return type(function) is FunctionType and (
-        unpatched(function).__module__ in ("torch.nn.functional", "torch.nn.init", "torch.functional")
-        or function in (torch.Tensor.norm, torch.Tensor.stft, torch.Tensor.istft)
+        unpatched(function).__module__ in ("torch.nn.functional", "torch.nn.init") or function in _WRAPPERS
     )
 
 

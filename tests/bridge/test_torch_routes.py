@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import convdrop.torch as bridge
 from convdrop.torch import _scope
 from convdrop.torch._table import ROUTES
-from routed_calls import CASES, IMAGE, ROWS, as_tuple
+from routed_calls import CASES, FIRST_ORDER, IMAGE, ROWS, as_tuple
 from torch_cases import leaf, normal, uncovered
 
 
@@ -46,6 +46,18 @@ def test_function_leaves_nothing_inexact_to_pytorch(name):
     assert set(uncovered(function, inputs)) - {"aten.randn"} or exact_anyway
 
 
+@pytest.mark.parametrize("name", FIRST_ORDER)
+def test_function_agrees_with_pytorch_to_first_order_and_has_a_second(name):
+    function, *shapes = FIRST_ORDER[name]
+    inputs, routed = (
+        [leaf(*shape, seed=seed) for seed, shape in enumerate(shapes)],
+        bridge.enabled(strict=True)(function),
+    )
+    found, expected = as_tuple(routed(*inputs)), as_tuple(function(*inputs))
+    torch.testing.assert_close((found, gradients(found, inputs)), (expected, gradients(expected, inputs)))
+    assert torch.autograd.gradgradcheck(routed, inputs, fast_mode=True)
+
+
 def test_hardsigmoid_agrees_with_pytorch():
     # PyTorch's gradient is a float32 sixth in any dtype, and it has no second derivative.
     x = leaf(40, dtype=torch.float32)
@@ -65,6 +77,12 @@ def test_the_cases_reach_every_function_of_the_table(monkeypatch):
 
     monkeypatch.setattr(_scope, "follow", watched)
     with bridge.enabled():
-        for function, *shapes in [*CASES.values(), (F.dropout, ROWS), (F.dropout2d, IMAGE), (F.hardsigmoid, ROWS)]:
+        for function, *shapes in [
+            *CASES.values(),
+            *FIRST_ORDER.values(),
+            (F.dropout, ROWS),
+            (F.dropout2d, IMAGE),
+            (F.hardsigmoid, ROWS),
+        ]:
             function(*[leaf(*shape) for shape in shapes])
     assert [function for function, route in ROUTES.items() if route.function not in reached] == []

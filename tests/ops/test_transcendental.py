@@ -8,10 +8,15 @@ import torch
 import convdrop as cd
 import convdrop.nn.functional as F
 from cases import DTYPES, assert_same_bits
+from convdrop._functions import transcendental as composed
 
 
 def logistic(x, m):
     return 1 / (1 + m.exp(-x))
+
+
+def at_least_one(x):
+    return abs(x) * (abs(x) > 1) + 1.0 * (abs(x) <= 1)
 
 
 def gelu(x, m):
@@ -37,6 +42,29 @@ FUNCTIONS = {
     "elu": (F.elu, lambda x, m: m.expm1(x * (x < 0)) + x * (x > 0), 50, 1),
     "gelu": (F.gelu, gelu, 12, 3.5),
     "softplus": (lambda x: F.softplus(x, 1, np.inf), lambda x, m: m.log1p(m.exp(x)), 700, 2),
+    **{
+        name: (getattr(composed, name), lambda x, m, name=name: getattr(m, name)(x), largest, bound)
+        for name, largest, bound in [
+            ("sin", np.inf, 1),
+            ("cos", np.inf, 1),
+            ("tan", np.inf, 2.5),
+            ("asin", 1, 3.5),
+            ("acos", 1, 3.5),
+            ("atan", np.inf, 2.5),
+            ("sinh", 710, 3),
+            ("cosh", 710, 2.5),
+            ("asinh", np.inf, 2.5),
+            ("atanh", 0.999, 2.5),
+            ("expm1", 709, 2.5),
+            ("erfinv", 0.9999, 3),
+        ]
+    },
+    "acosh": (lambda x: composed.acosh(x.abs().clamp(min=1)), lambda x, m: m.acosh(at_least_one(x)), np.inf, 2.5),
+    "log10": (lambda x: composed.log10(x.abs()), lambda x, m: m.log10(abs(x)), np.inf, 2),
+    "exp2": (composed.exp2, lambda x, m: 2**x, 1020, 1),
+    "atan2": (lambda x: composed.atan2(x, -0.75), lambda x, m: m.atan2(x, x * 0 - 0.75), np.inf, 3),
+    "hypot": (lambda x: composed.hypot(x, 0.75), lambda x, m: m.hypot(x, x * 0 + 0.75), np.inf, 1.5),
+    "logaddexp": (lambda x: composed.logaddexp(x, 2), lambda x, m: m.log(m.exp(x) + m.exp(x * 0 + 2)), 700, 1.5),
 }
 
 
@@ -80,6 +108,61 @@ def test_error_is_within_its_bound(name, dtype, seeds):
     )
     print(f"\n{name} in {dtype.__name__}: {worst:.2f} ulp")
     assert worst <= bound
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(np.float32, 0.6), (np.float64, 50)])
+def test_lgamma_is_within_its_bound_of_the_larger_of_its_value_and_one(dtype, bound, seeds):
+    x = np.concatenate([samples(np.random.default_rng(seed), 200, dtype, 1e30) for seed in seeds(1)])
+    x = x[(x > 0) | (x != x.round())]
+    with mpmath.workprec(100):
+        exact = [mpmath.loggamma(float(each)).real for each in x]
+        pairs = zip(composed.lgamma(cd.from_numpy(x)).tolist(), exact, strict=True)
+        worst = max(float(abs(found - value) / max(abs(value), 1)) for found, value in pairs) / np.finfo(dtype).eps
+    print(f"\nlgamma in {dtype.__name__}: {worst:.2f} epsilons")
+    assert worst <= bound
+
+
+def test_a_power_of_ten_has_a_whole_logarithm():
+    assert composed.log10(cd.tensor([10.0**power for power in range(23)], dtype=cd.float64)).tolist() == [*range(23)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "sinh",
+        "cosh",
+        "asinh",
+        "acosh",
+        "atanh",
+        "expm1",
+        "log10",
+        "exp2",
+        "erfinv",
+        "lgamma",
+        "logit",
+    ],
+)
+def test_special_arguments_give_what_pytorch_gives(name, dtype):
+    x = torch.tensor([0.0, -0.0, 1, -1, 2, -2, 1e-40, -1e-40, 1e30, -1e30, np.inf, -np.inf, np.nan], dtype=dtype)
+    found, expected = torch.from_numpy(getattr(composed, name)(cd.from_dlpack(x)).numpy()), getattr(torch, name)(x)
+    torch.testing.assert_close(found, expected, equal_nan=True, atol=0, rtol=1e-6)
+    assert torch.equal(found.signbit() | found.isnan(), expected.signbit() | expected.isnan())
+
+
+@pytest.mark.parametrize("name", ["atan2", "hypot", "logaddexp", "xlogy"])
+def test_special_pairs_give_what_pytorch_gives(name):
+    x = torch.tensor([0.0, -0.0, 1, -1, 1e-300, 1e300, np.inf, -np.inf, np.nan], dtype=torch.float64)
+    found = getattr(composed, name)(cd.from_dlpack(x[:, None]), cd.from_dlpack(x)).numpy()
+    torch.testing.assert_close(
+        torch.from_numpy(found), getattr(torch, name)(x[:, None], x), equal_nan=True, atol=0, rtol=1e-14
+    )
 
 
 def special_values(dtype):

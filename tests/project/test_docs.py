@@ -36,12 +36,13 @@ def test_every_public_name_is_in_the_manual():
     assert [name for name, _ in surface.everything() if name.rpartition(".")[2] not in listed] == []
 
 
-@pytest.mark.parametrize("name", ["api.md", "pytorch.md"])
+@pytest.mark.parametrize("name", ["api.md", "pytorch.md", "whole-programs.md"])
 def test_the_tables_of_operations_are_those_of_the_code(name):
     refreshed = runpy.run_path(str(ROOT / "tools/operation_tables.py"))["refreshed"]
     text = (ROOT / "docs" / name).read_text()
     assert refreshed(text) == text, "run python tools/operation_tables.py"
-    assert "`convNd`" in refreshed(text.replace("`convNd`", "`conv4d`")), "the page has lost its marked regions"
+    spoiled = text.replace("| --- |", "| -- |")
+    assert refreshed(spoiled) != spoiled, "the page has lost its marked regions"
 
 
 def test_every_public_name_has_a_docstring():

@@ -89,7 +89,7 @@ def namespaces():
 
 @pytest.mark.slow
 def test_it_has_that_hash_under_torchrun_across_two_network_namespaces(unbroken, namespaces):
-    launch = "-m torch.distributed.run --nnodes=2 --master-addr=192.0.2.1 --master-port=29500".split()
+    launch = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=192.0.2.1", "--master-port=29500"]
     machines = [{}, {"CONVDROP_ISA": "scalar", "ATEN_CPU_CAPABILITY": "default"}]
     nodes = [
         subprocess.Popen(

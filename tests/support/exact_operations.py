@@ -211,6 +211,19 @@ CALLS = {
         torch.randperm(99),
     ),
     "random integers": lambda x, y: (torch.randint_like(x, 3, 99, dtype=torch.int32), x.gt(0).random_()),
+    "fractions": lambda x, y: (torch.rand_like(x), torch.rand(9, 99).multinomial(5, True), torch.arange(0.1, 9, 0.037)),
+    "complex views": lambda x, y: torch.view_as_real(torch.view_as_complex(torch.stack([x, y], -1))),
+    "packing": lambda x, y: torch.nn.utils.rnn.pack_padded_sequence(x[0], [3, 2, 2] + [1] * (x.shape[2] - 3)).data,
+    "sorting": lambda x, y: (*x.sort(1), x.argsort(3, descending=True), *x.topk(3, 2, largest=False)),
+    "settled writes": lambda x, y: (
+        torch.ops.aten._index_put_impl_(x.clone(), [y > 0], y[y > 0]),
+        torch.ops.aten._index_put_impl_(x.clone(), [None, torch.tensor([3, 1])], y[:, :2]),
+    ),
+    "choosing, backward": backward_of(lambda x: x.max(1).values + x.sort(1).values[:, 2]),
+    "adaptive maxima": lambda x, y: F.adaptive_max_pool2d(x, 3, return_indices=True),
+    "half precision": lambda x, y: [
+        each for a, b in [(x.bfloat16(), y.bfloat16()), (x.half(), y.half())] for each in (a + b, a * b, a - b, a.abs())
+    ],
     "linspace": lambda x, y: torch.linspace(-2.2, 5.5, 1001, dtype=x.dtype),
 }
 

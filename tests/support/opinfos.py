@@ -29,7 +29,7 @@ UNREPEATABLE = ("dropout", "rrelu", "randn", "empty", "resize_", "multi_head_att
 def samples(operator, most=None):
     torch.manual_seed(0)
     found = list(operator.sample_inputs("cpu", torch.float32, requires_grad=operator.supports_autograd))
-    return found[:: -(-len(found) // most)] if most else found
+    return found[:: -(-len(found) // most)] if most and found else found
 
 
 def reversed_in_memory(tensor):

@@ -7,6 +7,7 @@ from torch_cases import normal
 
 IMAGE, ROWS = (2, 4, 5, 6), (3, 5)
 LABELS, MASK = torch.tensor([4, 0, 2]), torch.tensor([[True, False, True], [False, False, False], [True, True, True]])
+REPEATED, SIGNS = torch.tensor([2, 0, 2, 2]), torch.tensor([1.0, -1.0, 1.0], dtype=torch.float64)
 HEADS = [(2, 2, 3, 4)] * 3
 
 
@@ -192,6 +193,94 @@ CASES = {
     ),
     "nll_loss": (lambda x: F.nll_loss(x, LABELS, ignore_index=0, reduction="sum"), ROWS),
     "cross_entropy": (lambda x: F.cross_entropy(x, LABELS, positive(normal(5)), label_smoothing=0.1), ROWS),
+    **{
+        name: (lambda x, name=name: getattr(torch, name)(x.tanh() * 0.8), ROWS)
+        for name in [
+            "sin",
+            "cos",
+            "tan",
+            "asin",
+            "acos",
+            "arctan",
+            "sinh",
+            "cosh",
+            "asinh",
+            "atanh",
+            "expm1",
+            "exp2",
+            "erfinv",
+        ]
+    },
+    "of positives": (lambda x: ((positive(x) + 1).acosh(), positive(x).log10(), (x.sigmoid() * 0.9).logit()), ROWS),
+    "lgamma": (lambda x: (positive(x) + 1).lgamma() * 1e-5, ROWS),
+    "of pairs": (lambda x, y: (x.atan2(y), x.hypot(y), x.logaddexp(y), x.xlogy(positive(y))), ROWS, (5,)),
+    "remainders": (lambda x, y: (x.fmod(y), x % y, x.div(y, rounding_mode="trunc") + x), ROWS, (5,)),
+    "rounding": (lambda x: x.round(decimals=1) + x.detach() // 0.3 + x, ROWS),
+    "shrinking": (lambda x: (F.celu(x, 0.5), F.hardshrink(x, 0.3), F.softshrink(x, 0.3)), ROWS),
+    "scans": (lambda x: (x.cumsum(1), x.cumprod(1), x.logcumsumexp(0), x.prod(1), x.prod()), ROWS),
+    "contractions": (lambda x, v: (torch.tensordot(x, x, ([0], [0])), torch.outer(v, v)), ROWS, (5,)),
+    "bilinear": (F.bilinear, ROWS, (3, 2), (4, 5, 2), (4,)),
+    "norm_except_dim": (lambda x: torch.norm_except_dim(x, 2, 1), IMAGE),
+    "distances": (lambda x, y: F.pairwise_distance(x, y, 3), ROWS, ROWS),
+    **{
+        f"interpolate, {mode}, {options}": (calling("interpolate", (8, 4), mode=mode, **options), IMAGE)
+        for mode in ("bilinear", "bicubic")
+        for options in ({}, {"align_corners": True}, {"antialias": True})
+    },
+    "interpolate, centred": (calling("interpolate", scale_factor=1.7, mode="nearest-exact"), IMAGE),
+    "affine_grid": (lambda theta: F.affine_grid(theta, IMAGE, False), (2, 2, 3)),
+    "fold and unfold": (lambda x: F.fold(F.unfold(x, (2, 3), padding=1).square(), (5, 6), (2, 3), padding=1), IMAGE),
+    "unpooling": (lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), IMAGE),
+    "lookups": (
+        lambda x: (x.index_select(1, REPEATED), x.take(REPEATED), x.gather(0, REPEATED[None]), x[REPEATED]),
+        ROWS,
+    ),
+    "embedding": (lambda x: F.embedding(REPEATED, x), ROWS),
+    "index_add": (
+        lambda x, y: (x.index_add(0, REPEATED, y, alpha=2), x.index_copy(0, LABELS // 2, y[:3])),
+        ROWS,
+        (4, 5),
+    ),
+    "scatters": (
+        lambda x, y: (
+            x.scatter(0, REPEATED[None], y),
+            x.scatter_add(0, REPEATED.expand(3, 4), y),
+            x.scatter_reduce(0, REPEATED.expand(3, 4), y, "mean"),
+            x[:, :3].masked_scatter(MASK, y),
+        ),
+        ROWS,
+        ROWS,
+    ),
+    "probabilities": (lambda x: F.binary_cross_entropy(x.sigmoid(), normal(3, 5).sigmoid()), ROWS),
+    "divergences": (
+        lambda x, y: (F.kl_div(x, positive(y), reduction="sum"), F.poisson_nll_loss(x, y, full=True)),
+        ROWS,
+        ROWS,
+    ),
+    "margins": (
+        lambda x, y: (
+            F.soft_margin_loss(x, SIGNS.expand(5, 3).t()),
+            F.margin_ranking_loss(x, y, SIGNS[:, None]),
+            F.hinge_embedding_loss(x, SIGNS[:, None]),
+            F.cosine_embedding_loss(x, y, SIGNS),
+            F.triplet_margin_loss(x, y, x * y),
+        ),
+        ROWS,
+        ROWS,
+    ),
+}
+# PyTorch has no second derivative of these.
+FIRST_ORDER = {
+    "grid_sample": (
+        lambda x, grid: F.grid_sample(x, grid, padding_mode="reflection", align_corners=True),
+        IMAGE,
+        (2, 3, 4, 2),
+    ),
+    "all distances": (lambda x, y: (torch.cdist(x, y), F.pdist(x)), ROWS, (4, 5)),
+    "class margins": (
+        lambda x: (F.multi_margin_loss(x, LABELS), F.multilabel_margin_loss(x, (LABELS - 1).expand(5, 3).t())),
+        ROWS,
+    ),
 }
 
 

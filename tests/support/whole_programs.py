@@ -43,7 +43,9 @@ def segmentation():
     from monai.networks.nets import UNet
     from monai.transforms import Compose, RandAffined
 
-    warp = RandAffined(["image", "label"], prob=1, rotate_range=[0.3] * 3, scale_range=[0.1] * 3, mode=["bilinear", "nearest"])
+    warp = RandAffined(
+        ["image", "label"], prob=1, rotate_range=[0.3] * 3, scale_range=[0.1] * 3, mode=["bilinear", "nearest"]
+    )
     scans = [{"image": each, "label": (each > 0).float()} for each in torch.randn(4, 1, 16, 16, 16)]
     loader = DataLoader(Dataset(scans, Compose([warp]).set_random_state(0)), batch_size=2, shuffle=True, num_workers=1)
     model, loss = UNet(3, 1, 2, (4, 8, 16), (2, 2), num_res_units=1), DiceCELoss(to_onehot_y=True, softmax=True)
@@ -61,9 +63,16 @@ def segmentation():
 def diffusion():
     from diffusers import AutoencoderKL, DDIMScheduler, UNet2DConditionModel
 
-    blocks = {"down_block_types": ["CrossAttnDownBlock2D", "DownBlock2D"], "up_block_types": ["UpBlock2D", "CrossAttnUpBlock2D"]}
+    blocks = {
+        "down_block_types": ["CrossAttnDownBlock2D", "DownBlock2D"],
+        "up_block_types": ["UpBlock2D", "CrossAttnUpBlock2D"],
+    }
     unet = UNet2DConditionModel(8, block_out_channels=(32, 32), layers_per_block=1, cross_attention_dim=16, **blocks)
-    schedule, latents, text = DDIMScheduler(beta_schedule="scaled_linear"), torch.randn(1, 4, 8, 8), torch.randn(1, 5, 16)
+    schedule, latents, text = (
+        DDIMScheduler(beta_schedule="scaled_linear"),
+        torch.randn(1, 4, 8, 8),
+        torch.randn(1, 5, 16),
+    )
     schedule.set_timesteps(3)
     for step in schedule.timesteps:
         latents = schedule.step(unet.eval()(latents, step, text).sample, step, latents, eta=0.5).prev_sample
@@ -75,7 +84,9 @@ def speech():
     from transformers import VitsConfig, VitsModel
 
     sizes = {"hidden_size": 16, "ffn_dim": 32, "flow_size": 16, "upsample_initial_channel": 32, "num_hidden_layers": 2}
-    return [VitsModel(VitsConfig(**sizes, posterior_encoder_num_wavenet_layers=2)).eval()(torch.arange(9)[None]).waveform]
+    return [
+        VitsModel(VitsConfig(**sizes, posterior_encoder_num_wavenet_layers=2)).eval()(torch.arange(9)[None]).waveform
+    ]
 
 
 def vocoder():
@@ -113,7 +124,9 @@ class Recogniser(nn.Module):
         self.recurrent = nn.GRU(24, 16, 2, dropout=0.1, bidirectional=True)
 
     def forward(self, features, lengths):
-        packed = nn.utils.rnn.pack_padded_sequence(F.gelu(self.front(features)).permute(2, 0, 1), lengths - 2, False, False)
+        packed = nn.utils.rnn.pack_padded_sequence(
+            F.gelu(self.front(features)).permute(2, 0, 1), lengths - 2, False, False
+        )
         return self.head(nn.utils.rnn.pad_packed_sequence(self.recurrent(packed)[0])[0]).log_softmax(2)
 
 
@@ -122,7 +135,9 @@ def recogniser():
     optimizer = torch.optim.Adam(model.parameters(), 1e-2, fused=True)
     for _ in range(2):
         optimizer.zero_grad()
-        F.ctc_loss(model(features, lengths), torch.randint(1, 9, (3, 5)), lengths - 2, torch.tensor([5, 3, 4])).backward()
+        F.ctc_loss(
+            model(features, lengths), torch.randint(1, 9, (3, 5)), lengths - 2, torch.tensor([5, 3, 4])
+        ).backward()
         optimizer.step()
     return [*model.state_dict().values(), model.eval()(features, lengths)]
 

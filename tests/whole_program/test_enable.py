@@ -150,15 +150,40 @@ def test_inside_a_scope_that_would_undo_it_it_is_refused():
         bridge.enable("yes")
 
 
-OPTIMISERS = "SGD Adam AdamW Adamax NAdam RAdam RMSprop Rprop Adagrad Adadelta ASGD Adafactor".split()
+OPTIMISERS = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "Adagrad",
+    "Adadelta",
+    "ASGD",
+    "Adafactor",
+]
 
 
-@pytest.mark.parametrize("foreach", [False, True])
-@pytest.mark.parametrize("name", OPTIMISERS)
-def test_optimisers_clipping_and_averaging_pass_strict_and_agree_with_pytorch(name, foreach):
+FUSED = [
+    ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+    ("Adam", {"weight_decay": 0.1, "amsgrad": True, "maximize": True}),
+    ("AdamW", {}),
+    ("Adagrad", {"lr_decay": 0.1}),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [(name, {"foreach": foreach}) for name in OPTIMISERS for foreach in (False, True)]
+    + [(name, {"fused": True, **options}) for name, options in FUSED],
+    ids=str,
+)
+def test_optimisers_clipping_and_averaging_pass_strict_and_agree_with_pytorch(name, options):
     def trained():
         model = models.pop()
-        optimizer = getattr(torch.optim, name)(model.parameters(), lr=0.01, foreach=foreach)
+        optimizer = getattr(torch.optim, name)(model.parameters(), lr=0.01, **options)
         average = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn())
         for _ in range(7):
             optimizer.zero_grad()

@@ -1,0 +1,182 @@
+"""Recurrent layers, contractions, audio, indexing and long attention against PyTorch's, under `strict`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+import convdrop.torch as bridge
+from convdrop.nn._functional import attention
+from torch_cases import assert_identical, leaf, normal
+from whole_programs import Recogniser
+
+
+def outcome(function, leaves):
+    results = [each for each in tree_leaves(function()) if isinstance(each, torch.Tensor)]
+    reals = [torch.view_as_real(each) if each.is_complex() else each for each in results if each.requires_grad]
+    cotangents = [(torch.arange(each.numel()) % 5 - 1).view(each.shape).to(each.dtype) for each in reals]
+    return results, torch.autograd.grad(reals, leaves, cotangents, materialize_grads=True) if leaves else ()
+
+
+def assert_agrees(function, *leaves):
+    with bridge.enabled(strict=True):
+        found = outcome(function, leaves)
+    torch.testing.assert_close(found, outcome(function, leaves), rtol=1e-9, atol=1e-10)
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(3, 4, 2, bidirectional=True),
+        lambda: nn.LSTM(3, 4, 2, bias=False, batch_first=True, proj_size=2),
+        lambda: nn.GRU(3, 4, 2, bidirectional=True, batch_first=True),
+        lambda: nn.RNN(3, 4),
+        lambda: nn.RNN(3, 4, nonlinearity="relu"),
+    ],
+)
+def test_recurrent_layers(make, is_packed):
+    layer, x = make().double(), leaf(4, 4, 3)
+
+    def run():
+        if not is_packed:
+            return layer(x)
+        output, state = layer(nn.utils.rnn.pack_padded_sequence(x, [2, 4, 1, 2], enforce_sorted=False))
+        return nn.utils.rnn.pad_packed_sequence(output)[0], state
+
+    assert_agrees(run, x, *layer.parameters())
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_cells(kind):
+    cell, x = kind(3, 4).double(), leaf(2, 3)
+    assert_agrees(lambda: cell(x, cell(x)), x, *cell.parameters())
+
+
+def test_a_recogniser_gives_a_sample_the_same_outputs_and_loss_in_any_batch():
+    model, features, lengths = Recogniser().eval(), normal(3, 20, 30, dtype=torch.float32), torch.tensor([22, 30, 17])
+    targets, counts = torch.tensor([[1, 1, 2], [3, 4, 0], [5, 0, 0]]), torch.tensor([3, 2, 1])
+    with bridge.enabled(strict=True):
+        together = model(features, lengths)
+        losses = F.ctc_loss(together, targets, lengths - 2, counts, reduction="none")
+        for at, length in enumerate(lengths.tolist()):
+            alone = model(features[at : at + 1, :, :length], lengths[at : at + 1])[:, 0]
+            loss = F.ctc_loss(alone, targets[at, : counts[at]], lengths[at] - 2, counts[at], reduction="sum")
+            assert_identical([alone, loss], [together[: length - 2, at], losses[at]])
+
+
+@pytest.mark.parametrize("zero_infinity", [False, True])
+def test_ctc_with_repeats_and_with_empty_or_impossible_targets(zero_infinity):
+    x, targets = leaf(6, 4, 3), torch.tensor([1, 1, 2, 2, 1, 1, 1])
+    lengths = [6, 3, 2, 4 if zero_infinity else 5], [3, 0, 1, 3]
+    assert_agrees(lambda: F.ctc_loss(x.log_softmax(2), targets, *lengths, zero_infinity=zero_infinity), x)
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("bhqd,bhkd->bhqk", [(2, 3, 4, 5), (2, 3, 6, 5)]),
+        ("...ij, jk", [(2, 1, 3, 4), (4, 5)]),
+        ("i...,j...->...ji", [(2, 1, 3), (4, 5, 1)]),
+        ("ii", [(3, 3)]),
+        ("iji->ji", [(3, 2, 3)]),
+        ("ab,bc,cd,->da", [(2, 3), (3, 4), (4, 5), ()]),
+        ("aB,c", [(2, 3), (4,)]),
+        ("ij,ij->", [(2, 1), (2, 3)]),
+    ],
+)
+def test_einsum(equation, shapes):
+    operands = [leaf(*shape, seed=at) for at, shape in enumerate(shapes)]
+    assert_agrees(lambda: torch.einsum(equation, *operands), *operands)
+
+
+@pytest.mark.parametrize("equation", ["ij,jk", "i,jk", "ij,kl->m", "ij,kl->ii", "ij", "i2,jk", "ii,jk"])
+def test_a_bad_equation_is_refused(equation):
+    with bridge.enabled(), pytest.raises(ValueError, match="einsum"):
+        torch.einsum(equation, torch.ones(2, 3), torch.ones(2, 3))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"n_fft": 16},
+        {"n_fft": 16, "hop_length": 3, "win_length": 11, "normalized": True, "pad_mode": "constant"},
+        {"n_fft": 15, "center": False, "onesided": False},
+    ],
+)
+def test_stft_its_magnitude_and_its_inverse(options):
+    x, length = leaf(2, 60), options.get("win_length", options["n_fft"])
+
+    def run():
+        window = torch.hamming_window(length, dtype=x.dtype)
+        spectrum = x.stft(window=window, return_complex=True, **options)
+        inverse = {name: value for name, value in options.items() if name != "pad_mode"}
+        # The first and the middle bins are real, so the sign of a zero would decide their angles.
+        return spectrum, spectrum.abs(), spectrum[:, 1:7, 1:-1].angle(), torch.istft(spectrum, window=window, **inverse)
+
+    assert_agrees(run, x)
+
+
+@pytest.mark.parametrize("name", ["hann", "hamming", "blackman", "bartlett"])
+def test_windows(name):
+    window = getattr(torch, f"{name}_window")
+    assert_agrees(
+        lambda: [window(n, periodic, dtype=torch.float64) for n in (0, 1, 7, 8) for periodic in (True, False)]
+    )
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda x, i: x[:, i, ..., i % 2],
+        lambda x, i: x[1, i],
+        lambda x, i: x[[0, 0, 1], None, 1:],
+        lambda x, i: x[x > 0],
+        lambda x, i: x.repeat_interleave(i, 2),
+        lambda x, i: x.index_put((i % 2, i), x[0, 0], accumulate=True),
+        lambda x, i: x.clone().index_put_((i % 2,), x[:1, :1], accumulate=True),
+    ],
+)
+def test_indexing_gradients(pick):
+    x = leaf(2, 3, 4)
+    assert_agrees(lambda: pick(x, torch.tensor([2, 0, 2, 1])), x)
+
+
+def test_ties_are_sorted_in_index_order():
+    x = (torch.arange(300) % 2).float()
+    with bridge.enabled(strict=True):
+        assert x.argsort(descending=True).tolist() == [*range(1, 300, 2), *range(0, 300, 2)]
+        assert x.topk(3, sorted=False).indices.tolist() == [1, 3, 5]
+
+
+def test_a_running_sum_does_not_depend_on_what_follows():
+    x = normal(1000)
+    with bridge.enabled(strict=True):
+        assert_identical([x[:n].cumsum(0) for n in (1, 2, 77, 512)], [x.cumsum(0)[:n] for n in (1, 2, 77, 512)])
+
+
+@pytest.mark.parametrize(
+    "options", [{"is_causal": True}, {"attn_mask": normal(37, 50) > -1}, {"attn_mask": normal(1, 50)}]
+)
+def test_attention_in_blocks_of_rows_has_the_same_bits_and_holds_few_scores(options, monkeypatch):
+    query, key, held, weights = normal(4, 37, 8), normal(2, 50, 8, seed=1), [], attention._weights
+    with bridge.enabled(strict=True):
+        whole = F.scaled_dot_product_attention(query, key, key, enable_gqa=True, **options)
+        monkeypatch.setattr(attention, "_MOST_SCORES", 1000)
+        monkeypatch.setattr(attention, "_weights", lambda *given: held.append(weights(*given)) or held[-1])
+        assert_identical(F.scaled_dot_product_attention(query * 1, key, key, enable_gqa=True, **options), whole)
+    assert max(each.numel() for each in held) == 1000
+    torch.testing.assert_close(whole, F.scaled_dot_product_attention(query, key, key, enable_gqa=True, **options))
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_a_subclass_that_passes_a_call_on_is_routed_and_keeps_its_class():
+    x, weight = normal(2, 30, 5, 5), leaf(4, 30, 3, 3)
+    with bridge.enabled(strict=True):
+        found, expected = (F.softmax(F.conv2d(each, weight), 1) for each in (x.as_subclass(Tagged), x))
+        assert type(found) is Tagged
+        assert_identical(*[[y, *torch.autograd.grad(y.square().sum(), weight)] for y in (found, expected)])
