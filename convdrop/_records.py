@@ -1,4 +1,4 @@
-"""The file that `convdrop.torch.record` writes: JSON Lines, with a header, a line for each operation, and an end mark."""
+"""The file that `convdrop.torch.record` writes: JSON Lines, with a header, the operations and an end mark."""
 
 import json
 import os
@@ -52,7 +52,7 @@ class Reader:
             )
         if about.get("version") != VERSION:
             raise RecordError(
-                f"{name} has version {about.get('version')!r} of the format, and this convdrop reads version {VERSION}. "
+                f"{name} has version {about.get('version')!r} of the format, and this convdrop reads {VERSION}. "
                 "Compare it with the convdrop that wrote it."
             )
         self.about: dict[str, Any] = about

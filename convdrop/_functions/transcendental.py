@@ -178,7 +178,7 @@ def _logit(x: Tensor) -> Tensor:
     return where(x < 0.25, (x / (1 - x)).log(), ((x * 2 - 1) / (1 - x)).log1p())
 
 
-@_in_float64(a=lambda c, result: c * (result * result).exp() / TWO_BY_ROOT_PI)
+@_in_float64(a=lambda c, a: c * erfinv(a).square().exp() / TWO_BY_ROOT_PI)
 def erfinv(x: Tensor) -> Tensor:
     """Halley's method, from Winitzki's approximation."""
     size = x.abs()
@@ -209,7 +209,7 @@ def _log_gamma_from_one_half(x: Tensor) -> Tensor:
 
 
 def lgamma(input: Tensor) -> Tensor:
-    """Stirling's series, with a shift below 10 and a reflection below 1/2. Its derivatives are those of that formula."""
+    """Stirling's series, shifted below 10 and reflected below 1/2. Its derivatives are those of that formula."""
     (given,) = _floats("lgamma", input)
     x = given.to(float64)
     is_left = x < 0.5

@@ -166,6 +166,8 @@ def objection(operation: Any, arguments: Sequence[Any], options: dict[str, Any],
         # Whether a number is first rounded to half precision depends on the device.
         mixed = name in ("add", "sub", "rsub", "mul") and (len(operands) < 2 or len(dtypes) > 1)
         exact = {torch.float32, torch.float64, *([] if mixed else [torch.float16, torch.bfloat16])}
+        if name in ("add", "sub", "neg") and not mixed:
+            exact |= {torch.complex64, torch.complex128}
         if name in _POINTWISE and (scaled or not floats <= exact):
             return ROUNDS
         return SUMS_GRADIENT if any(tensor.numel() < results[0].numel() for tensor in differentiated) else None

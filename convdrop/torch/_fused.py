@@ -74,5 +74,11 @@ def _rewrite(step: Callable[..., None], inside: Rewrite, arguments: Arguments, o
     return inside(step, arguments, options)
 
 
-for _name, _step in dict(adam=partial(_adam, False), adamw=partial(_adam, True), sgd=_sgd, adagrad=_adagrad).items():
+_STEPS: dict[str, Callable[..., None]] = {
+    "adam": partial(_adam, False),
+    "adamw": partial(_adam, True),
+    "sgd": _sgd,
+    "adagrad": _adagrad,
+}
+for _name, _step in _STEPS.items():
     REWRITES[f"_fused_{_name}_"] = partial(_rewrite, _step)

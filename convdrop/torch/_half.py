@@ -1,4 +1,4 @@
-"""float16, bfloat16 and the CPU's autocast. A routed call widens its operands to float32, and rounds its result once."""
+"""Half precision and the CPU's autocast. A routed call widens its operands to float32, and rounds its result once."""
 
 from collections.abc import Callable
 from functools import reduce

@@ -108,13 +108,13 @@ _add(
 
 _kind = "Normalisation"
 _how = {"prepare": _conditions.if_eps_is_in_range, "follows_first": True}
-_add(_kind, "batch_norm", _adapters.batch_norm, layout=image, **{**_how, "prepare": _conditions.if_has_channels})
+_add(_kind, "batch_norm", _adapters.batch_norm, layout=image, prepare=_conditions.if_has_channels, follows_first=True)
 _add(_kind, "group_norm", _adapters.group_norm, layout=image, **_how)
 _add(_kind, "instance_norm", _adapters.instance_norm, layout=row_major, writable=(1, 2, 3, 4), **_how)
 _add(_kind, "layer_norm", _adapters.layer_norm, layout=row_major, **_how)
 _add(_kind, "rms_norm", normalization.rms_norm, layout=row_major, **_how)
 _add(_kind, "_weight_norm", normalization.weight_norm)
-_add(_kind, "norm_except_dim", _adapters.norm_except_dim, layout=row_major)
+_add(_kind, "norm_except_dim", _adapters.norm_except_dim, layout=row_major, writable=(0,))
 
 _kind = "Pooling"
 _add_namesakes(_kind, _in_each_rank("max_pool", "adaptive_avg_pool"), F, layout=image)
@@ -135,7 +135,7 @@ for _names, _flags in {
 _how = {"prepare": _conditions.if_centred, "memory_format": _layouts.format_of_the_input}
 _add(_kind, _in_each_rank("_upsample_nearest_exact"), _adapters.upsample_nearest, **_how)
 _add(_kind, "grid_sampler grid_sampler_2d grid_sampler_3d", grids.grid_sample, layout=row_major, autocast="float32")
-_add(_kind, "affine_grid_generator", grids.affine_grid, layout=row_major)
+_add(_kind, "affine_grid_generator", grids.affine_grid, layout=row_major, writable=(0,))
 _add(_kind, "im2col", patches.unfold, layout=row_major, prepare=_conditions.if_differentiated)
 _add(_kind, "col2im", patches.fold, layout=row_major)
 

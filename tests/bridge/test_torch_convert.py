@@ -152,7 +152,7 @@ def test_what_is_not_real_floats_in_plain_tensors_stays_in_pytorch():
         assert F.relu(X.to("meta")).is_meta
         assert type(F.relu(X.as_subclass(Tagged))) is Tagged
         assert X ** Exponent() == "reflected"
-    assert uncovered(bridge.enabled()(torch.exp), X.as_subclass(Tagged)) == ["aten.exp"]
+    assert uncovered(bridge.enabled()(torch.exp), X * 1j) == ["aten.exp"]
 
 
 def test_out_is_routed_if_it_fits_and_listed_if_not():
@@ -164,10 +164,10 @@ def test_out_is_routed_if_it_fits_and_listed_if_not():
 
 
 def test_coverage_names_the_operation_the_module_and_the_line():
-    model = bridge.convert(nn.Sequential(Gdn(), Calling(lambda x: x.cumsum(1))))
+    model = bridge.convert(nn.Sequential(Gdn(), Calling(lambda x: x.digamma())))
     with torch.no_grad():
         (found,) = bridge.coverage(model, {"input": X})
-    assert found.operation == "aten.cumsum"
+    assert found.operation == "aten.digamma"
     assert __file__ in found.where
 
 
@@ -179,25 +179,24 @@ class SumsInBackward(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("function", "operation"),
     [
-        (torch.sin, "aten.sin"),
-        (lambda x: x.half() + 1, "aten.add"),
+        (torch.digamma, "aten.digamma"),
+        (lambda x: 1.5 - x.half(), "aten.rsub"),
         (lambda x: torch.rsub(x, x, alpha=3), "aten.rsub"),
-        (lambda x: x + torch.randn_like(x), "aten.randn_like"),
-        (lambda x: F.alpha_dropout(x, 0.5, True), "aten.bernoulli_"),
-        (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), "aten.upsample_bilinear2d"),
-        (lambda x: F.interpolate(x, scale_factor=1.5, mode="nearest-exact"), "aten._upsample_nearest_exact2d"),
-        (lambda x: x[[0, 0, 1]], "aten.index"),
+        (lambda x: x + torch.poisson(x.detach().abs()), "aten.poisson"),
+        (lambda x: x.detach().clone().cauchy_(), "aten.cauchy_"),
+        (lambda x: x.unfold(3, 3, 1), "aten.unfold"),
+        (lambda x: x.detach().clone().__setitem__([0, 0], x.detach()[:2]), "aten.index_put_"),
         (lambda x: x.masked_fill(x > 0, x[0, 0, 0, 0]), "aten.masked_fill"),
-        (lambda x: x.half().amax(1), "aten.amax"),
+        (lambda x: x.detach().median(1), "aten.median"),
         (lambda x: x.detach().mT.as_strided((4, 4), (4, 1)), "aten.as_strided"),
         (lambda x: x.detach().clone().mT.resize_(7), "aten.resize_"),
         (lambda x: torch.randint(9, (3, 4), out=torch.empty(4, 3).t()), "aten.randint"),
         (lambda x: F.interpolate(x.detach().byte(), scale_factor=2, mode="bilinear"), "aten.upsample_bilinear2d"),
         (lambda x: torch.logspace(0, 3, 9, dtype=torch.int64), "aten.logspace"),
         (lambda x: torch.zeros_like(x).copy_(x[0]), "aten.copy_"),
-        (lambda x: torch.einsum("nchw,nchw->n", x, x), "aten.bmm"),
+        (lambda x: torch.inner(x[0, 0], x[0, 0]), "aten.mm"),
         (lambda x: torch.arange(5) / 3, "aten.div"),
-        (lambda x: torch.arange(5).topk(2), "aten.topk"),
+        (lambda x: torch.arange(5).kthvalue(2), "aten.kthvalue"),
     ],
 )
 def test_what_may_change_bits_is_listed_and_refused(function, operation):
@@ -243,11 +242,8 @@ def batched_backward(model):
 @pytest.mark.parametrize(
     ("use", "error", "message"),
     [
-        (lambda model: model.half()(X.half()), TypeError, "conv2d: .* not torch.float16"),
-        (lambda model: model.bfloat16()(X.bfloat16()), TypeError, "not torch.bfloat16"),
-        (lambda model: bridge.enabled()(X.sum)(dtype=torch.half), TypeError, "not torch.float16"),
+        (lambda model: model(X.to(torch.float8_e4m3fn)), TypeError, "conv2d: .* torch.float8_e4m3fn"),
         (lambda model: model(X.double()), TypeError, "input is float64, but weight is float32"),
-        (under(lambda: torch.autocast("cpu")), NotImplementedError, "autocast"),
         (under(forward_ad.dual_level), NotImplementedError, "forward-mode"),
         (lambda model: torch.func.jvp(model, (X,), (X,)), NotImplementedError, "transforms"),
         (lambda model: torch.vmap(model)(X[None]), NotImplementedError, "transforms"),

@@ -166,7 +166,7 @@ class Codec(nn.Module):
         return F.conv2d(x, self.analysis.weight), self.training
 
     def unsafe(self, x):
-        return x.cumsum(0)
+        return x.digamma()
 
     def reset_parameters(self):
         nn.init.normal_(self.gain)
@@ -174,7 +174,7 @@ class Codec(nn.Module):
 
 def test_strict_checks_every_method_but_an_initialiser():
     model = bridge.convert(Codec(), strict=True)
-    with pytest.raises(bridge.UncoveredError, match="cumsum"):
+    with pytest.raises(bridge.UncoveredError, match="digamma"):
         model.unsafe(X)
     model.apply(lambda module: module.reset_parameters())
     assert model.gain.std() > 0

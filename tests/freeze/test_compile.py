@@ -138,8 +138,8 @@ def test_a_mistake_is_an_error_and_the_model_stays_usable():
 
 @torch.no_grad()
 def test_strict_is_the_one_option():
-    with pytest.raises(bridge.UncoveredError, match=r"aten\.sin"):
-        torch.compile(lambda x: x.sin(), backend="convdrop", options={"strict": True})(image())
+    with pytest.raises(bridge.UncoveredError, match=r"aten\.digamma"):
+        torch.compile(lambda x: x.digamma(), backend="convdrop", options={"strict": True})(image())
     with pytest.raises(Exception, match="has no mode='max-autotune'"):
         torch.compile(lambda x: x.cos(), backend="convdrop", mode="max-autotune")(image())
 

@@ -57,12 +57,24 @@ IN_PYTORCH = {
     "index": lambda x: x[:, x[0, :, 0, 0].argsort()].relu(),
     "embedding": lambda x: F.embedding((x > 0).long(), torch.eye(2)).exp(),
     "scatter": lambda x: torch.zeros_like(x).scatter_(1, x.argmax(1, keepdim=True), 1.0),
-    "bilinear": lambda x: F.interpolate(x.exp(), scale_factor=1.5, mode="bilinear").tanh(),
+    "special": lambda x: x.exp().digamma().tanh(),
     "complex": lambda x: torch.fft.irfft2(torch.fft.rfft2(x).conj() * 2).exp(),
     "half": lambda x: (x.half() * 2, x.int() + 1),
     "out": written_to_out,
-    "einsum": lambda x: torch.einsum("bchw,bdhw->bcd", x, x.sin()),
+    "product": lambda x: torch.inner(x, x.sin()),
 }
+ROUTED = {
+    "bilinear": lambda x: F.interpolate(x.exp(), scale_factor=1.5, mode="bilinear").tanh(),
+    "einsum": lambda x: torch.einsum("bchw,bdhw->bcd", x, x.sin()),
+    "grid_sample": lambda x: F.grid_sample(x, x[:, :2].permute(0, 2, 3, 1), align_corners=False),
+    "scans": lambda x: (x.cumsum(1), x.asinh().prod(2)),
+}
+
+
+@pytest.mark.parametrize("name", ROUTED)
+@torch.no_grad()
+def test_a_composed_operation_leaves_nothing_to_pytorch(name):
+    assert [each for each in step_names(check(torch, ROUTED[name], one_image)) if each.startswith("aten.")] == []
 
 
 @pytest.mark.parametrize("name", IN_PYTORCH)
@@ -72,11 +84,16 @@ def test_an_operation_that_convdrop_lacks_runs_in_pytorch_on_each_call(name, mod
         assert [each for each in step_names(check(torch, IN_PYTORCH[name], one_image)) if each.startswith("aten.")]
 
 
+class Digamma(nn.Module):
+    def forward(self, x):
+        return x.digamma()
+
+
 def test_explain_lists_what_may_change_bits_and_strict_refuses_it(capsys):
-    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.Upsample(scale_factor=2, mode="bilinear")).eval()
+    model = nn.Sequential(nn.Conv2d(8, 8, 1), Digamma()).eval()
     bridge.freeze(model).explain(image())
-    assert "may change bits:\n  aten.upsample_bilinear2d" in capsys.readouterr().out
-    with pytest.raises(bridge.UncoveredError, match=r"aten.upsample_bilinear2d.*Upsample"):
+    assert "may change bits:\n  aten.digamma" in capsys.readouterr().out
+    with pytest.raises(bridge.UncoveredError, match=r"aten.digamma.*Digamma"):
         bridge.freeze(model, strict=True)(image())
     bridge.freeze(model[0], strict=True)(image())
 
@@ -211,8 +228,10 @@ def test_the_callers_modes_are_respected_after_the_first_call_too():
         with mode():
             found = frozen(x)
         assert_same(found, expected)
-    with torch.autocast("cpu"), pytest.raises(NotImplementedError, match="autocast"):
-        frozen(x)
+    with torch.autocast("cpu"), torch.no_grad():
+        narrow = bridge.convert(network(torch))(x)
+        assert_same([frozen(x).float() for _ in range(2)], [narrow.float()] * 2)
+    assert not torch.equal(narrow.float(), expected)
     with pytest.raises(NotImplementedError, match="cannot be traced"):
         torch.vmap(frozen)(x[None])
     with pytest.raises(NotImplementedError, match="sparse"):

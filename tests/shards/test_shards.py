@@ -127,7 +127,8 @@ def test_draws_depend_on_the_step_and_the_shard_alone():
     def two_steps(count, extra):
         torch.manual_seed(3)
         shards = Shards(nn.Linear(1, 1), count)
-        return [[[draws() for _ in range(1 + extra)][0] for _ in shards] for _ in range(2)], torch.get_rng_state()
+        steps = [[[draws() for _ in range(1 + extra)] for _ in shards] for _ in range(2)]
+        return [[each[0] for each in step] for step in steps], torch.get_rng_state()
 
     others = np.random.get_state()[1].tolist(), random.getstate(), cd.get_rng_state().tolist()
     (few, state), (many, other_state) = two_steps(2, 0), two_steps(4, 3)

@@ -10,7 +10,6 @@ LEFT = {
         "A negative `eps`",
     ),
     **dict.fromkeys(["nn.functional.avg_pool2d", "nn.functional.avg_pool3d"], "A negative divisor"),
-    "nn.functional.batch_norm": "An empty vector",
     "as_strided": "The gradient of a view whose elements overlap",
     **dict.fromkeys(
         [

@@ -245,7 +245,7 @@ CASES = {
         lambda x, y: (
             x.scatter(0, REPEATED[None], y),
             x.scatter_add(0, REPEATED.expand(3, 4), y),
-            x.scatter_reduce(0, REPEATED.expand(3, 4), y, "mean"),
+            x.scatter_reduce(0, REPEATED.expand(3, 4), y[:, :4], "mean"),
             x[:, :3].masked_scatter(MASK, y),
         ),
         ROWS,
@@ -253,7 +253,7 @@ CASES = {
     ),
     "probabilities": (lambda x: F.binary_cross_entropy(x.sigmoid(), normal(3, 5).sigmoid()), ROWS),
     "divergences": (
-        lambda x, y: (F.kl_div(x, positive(y), reduction="sum"), F.poisson_nll_loss(x, y, full=True)),
+        lambda x, y: (F.kl_div(x, positive(y), reduction="sum"), F.poisson_nll_loss(x, positive(y), full=True)),
         ROWS,
         ROWS,
     ),

@@ -9,7 +9,9 @@ from cases import assert_same_bits
 
 
 def normal(*shape, seed=0, dtype=torch.float64):
-    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(seed))
+    """PyTorch's own numbers, in a routed scope too."""
+    with torch._C.DisableTorchFunction():
+        return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(seed))
 
 
 def leaf(*shape, seed=0, dtype=torch.float64):

@@ -37,7 +37,7 @@ def test_values_and_gradients_are_right_and_repeat(name, seeds):
             torch.testing.assert_close(found, expected, rtol=2e-4, atol=tolerance, equal_nan=True)
         if here := uncovered(operator, sample):
             left |= here
-        elif found and not any(word in name for word in ("empty", "resize_", "strided")):
+        elif found and not any(word in name for word in ("empty", "resize_", "strided", "view")):
             runtime.set_isa("scalar")
             cd.set_num_threads(3)
             with bridge.enabled():

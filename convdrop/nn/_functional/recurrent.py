@@ -55,7 +55,7 @@ class Layers(NamedTuple):
 def _one_direction(
     layers: Layers, rows: Tensor, batch_sizes: Sequence[int], first: State, weights: Sequence[Tensor], backwards: bool
 ) -> tuple[Tensor, State]:
-    """`rows` holds each step's samples in turn, longest sequences first. Those that are not at a step keep their state."""
+    """`rows` holds each step's samples in turn, longest first. Those that a step lacks keep their state."""
     w_ih, w_hh, *rest = weights
     b_ih, b_hh, *projection = rest if layers.has_biases else (None, None, *rest)
     products, state, outputs = linear(rows, w_ih, b_ih), first, []

@@ -1,4 +1,4 @@
-"""The models' gradients and buffers during one step: set aside, taken after each shard, and then updated or put back."""
+"""The models' gradients and buffers in one step: set aside, taken after each shard, then updated or put back."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
