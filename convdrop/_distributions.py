@@ -71,6 +71,6 @@ def alpha_dropout(input: Tensor, generator: Generator, p: float, by_channel: boo
     if real("alpha_dropout", "p", p, 0, 1) == 1:
         return input * 0
     lowest = -1.7580993408473766
-    scale = _creation.tensor((lowest * lowest * p + 1) * (1 - p), dtype=float64).rsqrt().item()
+    scale: float = _creation.tensor((lowest * lowest * p + 1) * (1 - p), dtype=float64).rsqrt().item()
     shape = input[(..., *[slice(1)] * (input.ndim - 2))] if by_channel else input
     return where(bernoulli(shape, generator, 1 - p), input, lowest) * scale - scale * lowest * p

@@ -236,8 +236,8 @@ with _checking("a function mode sees each call once, and the native calls inside
     push_function_mode(_watcher)
     try:
         _expect(function_modes(), [*_before, _watcher])
-        F.silu(_x), body_of(F.softsign)(_x), body_of(F.max_pool2d)(_x, 1), aten.exp.default(_x)  # type: ignore[arg-type, no-untyped-call]
-        body_of(torch.nn.init.constant_)(_x, 1)  # type: ignore[arg-type]
+        F.silu(_x), body_of(F.softsign)(_x), body_of(F.max_pool2d)(_x, 1), aten.exp.default(_x)
+        body_of(torch.nn.init.constant_)(_x, 1)
     finally:
         remove_function_mode(_watcher)
     _calls = [name for name in _watcher.seen if name != "_set_grad_enabled"]

@@ -55,7 +55,7 @@ def _route(module: torch.nn.Module, strict: bool) -> None:
     for name in (_compat.REPLICATE, "__deepcopy__"):
         if hasattr(kind, name):
             attributes[name] = _Copier(module, name, strict)
-    if hasattr(kind, "__copy__") and not hasattr(kind.__copy__, "converts"):  # type: ignore[attr-defined]
+    if hasattr(kind, "__copy__") and not hasattr(kind.__copy__, "converts"):
         _convert_shallow_copies(kind)
 
 
@@ -114,7 +114,8 @@ class _Reducer(_Copier):
     """For `pickle`, `copy` and `deepcopy`: they take the plain module, and convert it as they rebuild it."""
 
     def __call__(self, *protocol: Any) -> Any:
-        function, *rest = type(self.module).__reduce_ex__(self.module, *protocol)
+        reduced: Any = type(self.module).__reduce_ex__(self.module, *protocol)
+        function, *rest = reduced
         arguments, *state = map(self._plain, rest)
         has_state = bool(state) and state[0] is not None
         return _rebuilt, (self.strict, has_state, function, *map(self._plain, arguments)), *state

@@ -79,7 +79,7 @@ def reads_memory_order(operation: Any, arguments: Sequence[Any]) -> bool:
         return False
     tensor, asked = arguments[0], arguments[2 if _name(operation) == "as_strided_scatter" else 1 :]
     if _name(operation).startswith("resize"):
-        return tuple(getattr(asked[0], "shape", asked[0])) != tensor.shape
+        return bool(tuple(getattr(asked[0], "shape", asked[0])) != tensor.shape)
     return (tuple(asked[0]), tuple(asked[1])) != (tensor.shape, tensor.stride())
 
 
@@ -116,7 +116,7 @@ def _is_settled(name: str, arguments: Sequence[Any], options: dict[str, Any], re
         if values.numel() == 1 or all(each.dtype is torch.bool for each in indices):
             return True
         positions = torch.arange(result.numel(), device=result.device).view(result.shape)[_key(arguments[1])]
-        return bool(positions.unique().numel() == positions.numel())
+        return bool(torch.unique(positions).numel() == positions.numel())
     return name == "scatter" and "reduce" not in options
 
 

@@ -44,7 +44,7 @@ def computed(
         castable = {id(each) for each in _floats(values) if each.is_cpu and each.dtype is not torch.float64}
         values = [each.to(dtype) if id(each) in castable else each for each in values]
     dtype = _result_dtype(values, follows_first)
-    wide = [
+    wide: list[Any] = [
         each if not is_narrow(each) else torch.float32 if isinstance(each, torch.dtype) else each.float()
         for each in values
     ]

@@ -95,7 +95,8 @@ def _topk(input: torch.Tensor, k: Any, dim: int = -1, largest: bool = True, sort
     if not _is_sortable(input, options) or not 0 <= k <= (input.shape[dim] if input.dim() else 1):
         return NotImplemented
     found = _sort(input, dim, largest)
-    return torch.return_types.topk([each.narrow(dim, 0, k).clone() if input.dim() else each for each in found])
+    values, indices = (each.narrow(dim, 0, k).clone() if input.dim() else each for each in found)
+    return torch.return_types.topk((values, indices))
 
 
 def _pooled_by_indices(name: str, rank: int, input: torch.Tensor, *arguments: Any) -> Any:

@@ -41,7 +41,7 @@ def axes_of(input: torch.Tensor, output_size: Any, *scales: Any) -> list[Resized
 def sources(input: torch.Tensor, axes: list[ResizedAxis]) -> list[torch.Tensor]:
     """For each axis, the index that each element of the result is read from: PyTorch's, for a row-major input."""
     is_small = len(axes) == 2 and sum(axis.after for axis in axes) <= _SMALL_RESULT
-    real = np.float64 if input.dtype is torch.float64 and not is_small else np.float32
+    real: Any = np.float64 if input.dtype is torch.float64 and not is_small else np.float32
     found = []
     for before, after, scale_factor in axes:
         with StandardFloatMode():

@@ -94,8 +94,9 @@ def _arange(*bounds: Any, dtype: Any = None, out: Any = None, **options: Any) ->
     """Where a bound or the dtype is not whole: `start + index * step` in float64, with a rounding after each."""
     named = {name: options.pop(name) for name in ("start", "end", "step") if name in options}
     positions = ("end",) if len(bounds) == 1 and "end" not in named else ("start", "end", "step")
-    given = {"start": 0, "step": 1, **dict(zip(positions, bounds, strict=False)), **named}
-    numbers = [each.item() if type(each) in PLAIN else each for each in map(given.get, ("start", "end", "step"))]
+    given: dict[str, Any] = {"start": 0, "step": 1, **dict(zip(positions, bounds, strict=False)), **named}
+    asked: list[Any] = [given.get(name) for name in ("start", "end", "step")]
+    numbers = [each.item() if type(each) in PLAIN else each for each in asked]
     dtype = dtype or (torch.get_default_dtype() if any(isinstance(each, float) for each in numbers) else torch.int64)
     if out is not None or not dtype.is_floating_point or not all(map(is_number, numbers)) or is_tracing():
         return NotImplemented

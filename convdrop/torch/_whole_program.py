@@ -15,7 +15,7 @@ from convdrop.torch._settings import RESIDENT, program
 Report = Callable[[Uncovered], None]
 
 
-class _ResidentAudit(Audit):
+class _ResidentAudit(Audit):  # type: ignore[no-untyped-call]
     """Another thread's cannot be taken off its stack, so it falls silent."""
 
     def __init__(self) -> None:

@@ -21,7 +21,7 @@ _FEWEST_CHANNELS = 8
 
 class _Channels(NamedTuple):
     stride: int
-    count: int
+    size: int
     dtype: DType
 
 
@@ -39,7 +39,7 @@ def _channels_of(view: View, axes: list[int]) -> _Channels | None:
 
 
 def _axes_in(view: View, channels: _Channels) -> list[int]:
-    low, high = channels.stride, channels.stride * channels.count
+    low, high = channels.stride, channels.stride * channels.size
     return [axis for axis, stride in enumerate(view.strides) if view.shape[axis] > 1 and low <= abs(stride) < high]
 
 
@@ -67,7 +67,7 @@ def _choices(editor: Editor) -> dict[Slot, _Channels]:
     wishes = deque(_wishes(editor))
     while wishes:
         slot, channels = wishes.popleft()
-        if channels is None or channels.count < _FEWEST_CHANNELS or slot in chosen or not editor.is_temporary(slot):
+        if channels is None or channels.size < _FEWEST_CHANNELS or slot in chosen or not editor.is_temporary(slot):
             continue
         chosen[slot] = channels
         for at in sorted(editor.users(slot)):

@@ -45,7 +45,7 @@ def cell(
 class Layers(NamedTuple):
     kind: str
     has_biases: bool
-    count: int
+    depth: int
     directions: int
     # Between layers.
     dropout: float
@@ -72,8 +72,8 @@ def packed(layers: Layers, batch_sizes: Sequence[int], rows: Tensor, *tensors: T
     """`tensors` are the first states, and then the weights. It gives the output and the last states."""
     parts = 1 + (layers.kind == "lstm")
     first, weights, lasts = tensors[:parts], tensors[parts:], []
-    each = len(weights) // (layers.count * layers.directions)
-    for layer in range(layers.count):
+    each = len(weights) // (layers.depth * layers.directions)
+    for layer in range(layers.depth):
         if layer and layers.dropout:
             rows = dropout(rows, layers.dropout, generator=layers.generator)
         outputs = []

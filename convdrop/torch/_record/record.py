@@ -39,7 +39,7 @@ class record:
         }
         writer = Writer(self._path + _rank_suffix(), about)
         mode = Recorder(writer)
-        self._leaving.callback(lambda: mode.process == os.getpid() and writer.close())
+        self._leaving.callback(lambda: writer.close() if mode.process == os.getpid() else None)
         self._leaving.callback(_compat.remove_dispatch_mode, mode, _compat.dispatch_flags())
         mode.__enter__()  # type: ignore[no-untyped-call]
         return self
