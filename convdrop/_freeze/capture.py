@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from convdrop._backend import StandardFloatMode, Tracing
+from convdrop._backend import StandardFloatMode, Tracing, empty_pool
 from convdrop._freeze import nested
 from convdrop._freeze.library import Library
 from convdrop._freeze.memory import Overlap, are_close, bytes_at, disturb, operand_at, overlaps, values_at
@@ -81,8 +81,9 @@ class Capture:
         graph = optimize(run.watch.graph, self.constants, without)
         run.watch.forget()
         self.weights.note(graph)
-        # Before the program takes its own memory.
+        # What the model's own run took goes back before the program takes its memory.
         self.weights.release()
+        empty_pool()
         layouts, inexact = list(map(library.layout, tensors)), list(dict.fromkeys(run.watch.inexact))
         prepared = Prepared(library, graph, layouts, run.groups, run.structure, run.returned, inexact)
 
@@ -112,6 +113,7 @@ class Capture:
 
     def _other_run(self, structure: nested.Structure, tensors: Sequence[Any]) -> tuple[list[Any], _Run]:
         """A call on other values, which shows what a trace has taken for a constant and is not one."""
+        empty_pool()  # The first run has left it in pieces, which would not fit this one's tensors.
         others = replicas(self.library, tensors)
         for each in others:
             disturb(self.library.address(each), self.library.layout(each))

@@ -6,8 +6,8 @@ Each comes with a check of its behaviour, which runs once. A broken one is an er
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache, wraps
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache, partial, wraps
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
@@ -62,7 +62,6 @@ with _assuming("its private names exist"):
     import torch.fx
     import torch.nn.functional as F
     import torch.utils.checkpoint
-    from torch._dynamo.backends import registry as _backends
     from torch.autograd import forward_ad
     from torch.fx.experimental.proxy_tensor import PythonKeyTracer, get_proxy_mode
     from torch.nn.utils.spectral_norm import SpectralNorm
@@ -90,10 +89,12 @@ with _assuming("its private names exist"):
     without_autocast, negated_view = _C._DisableAutocast, torch._neg_view
     HigherOrderOperator = torch._ops.HigherOrderOperator
     ATEN_TYPES = torch._ops.OpOverload, torch._ops.OpOverloadPacket
-    # `torch.compiler.disable` needs it. PyTorch 2.8 cannot import it under a mode such as `torch.device("meta")`.
+    # PyTorch 2.8 cannot import Dynamo under a mode such as `torch.device("meta")`.
     _set_aside = [_pop_function_mode() for _ in range(function_mode_count())]
     try:
-        import torch._dynamo
+        from torch._dynamo.backends import registry as _backends
+        from torch._dynamo.eval_frame import skip_code
+        from torch._dynamo.repro.after_dynamo import WrapBackendDebug
     finally:
         while _set_aside:
             push_function_mode(_set_aside.pop())
@@ -344,6 +345,30 @@ def register_backend(name: str, backend: Callable[..., Any]) -> None:
     with _assuming("Dynamo lists its backends"):
         if name not in _backends._BACKENDS:
             _backends.register_backend(backend, name)
+
+
+def wrap_compiled_calls(backend: Callable[..., Any], context: Callable[..., AbstractContextManager[None]]) -> None:
+    """Has each call of a model that is compiled with `backend` run in `context(**settings)`.
+
+    Dynamo asks a backend for such a context, but `torch.compile` hands it a wrapper, which has none.
+    """
+
+    def attribute(wrapper: Any, name: str) -> Any:
+        known = vars(wrapper)
+        if name != "backend_ctx_ctor" or known.get("compiler_fn") is not backend:
+            raise AttributeError(f"{type(wrapper).__name__!r} object has no attribute {name!r}")
+        return partial(context, **known["kwargs"])
+
+    with _assuming("Dynamo's wrapper of a backend has the attributes of torch.compile's"):
+        _expect("__getattr__" in vars(WrapBackendDebug), False)
+        WrapBackendDebug.__getattr__ = attribute  # type: ignore[attr-defined]
+        wrapper = WrapBackendDebug(torch._TorchCompileWrapper(backend, None, None, None), None)  # type: ignore[no-untyped-call]
+        _expect(wrapper.backend_ctx_ctor.func, context)  # type: ignore[attr-defined]
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Dynamo still traces through it, as part of its caller."""
+    skip_code(function.__code__)
 
 
 def is_checkpoint(target: object) -> bool:

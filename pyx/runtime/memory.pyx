@@ -80,6 +80,11 @@ cdef void keep(PageRange block) noexcept:
     pool_bytes += block.capacity
 
 
+cdef void unmap_pool() noexcept:
+    while pool_count:
+        unmap(take(0))
+
+
 cdef char* map_pages(int64_t size) noexcept:
     cdef int64_t slack = kHugePage if size >= kHugePage else 0
     cdef char* data = <char*>mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
@@ -113,8 +118,7 @@ cdef PageRange obtain(int64_t size) noexcept:
         return PageRange(block.data, size)
     block = PageRange(map_pages(size), size)
     if block.data == NULL:
-        while pool_count:
-            unmap(take(0))
+        unmap_pool()
         block.data = map_pages(size)
     return block
 
@@ -147,6 +151,10 @@ cdef Buffer allocate(int64_t size):
 
 def empty(int64_t size):
     return allocate(size)
+
+
+def empty_pool():
+    unmap_pool()
 
 
 def address_of(array):

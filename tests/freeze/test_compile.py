@@ -12,6 +12,7 @@ from torch import nn
 
 import convdrop.torch as bridge
 from convdrop._freeze.prepared import Prepared
+from convdrop.torch import _compat
 from convdrop.torch._freeze import compiled
 from frozen_cases import assert_same, eager, network, noise
 
@@ -103,6 +104,38 @@ def test_a_branch_on_a_value_splits_the_graph(programs):
     for x in (image() + 1, image() - 1, image(1) + 1, image(1) - 1, image(2) - 1):
         assert_same(fast(x), eager(torch, function, x))
     assert len(programs) >= 3
+
+
+class Looping(nn.Module):
+    """Dynamo cannot split a loop, so it leaves all of `forward` to Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Conv2d(3, 3, 3, padding=1) for _ in range(2)])
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = F.gelu(layer(x))
+            if x.sum() > 0:
+                x = x.softmax(-1)
+        return x
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad, bridge.enabled])
+def test_code_between_the_graphs_is_routed(mode):
+    model = Looping()
+    fast = torch.compile(model, backend="convdrop")
+    for seed in (1, 2):
+        with mode():
+            found = fast(image(seed))
+        assert_same(found, eager(torch, model, image(seed)))
+        assert not _compat.function_modes()
+
+
+@torch.no_grad()
+def test_another_backend_is_not_routed():
+    model = Looping()
+    assert_same(torch.compile(model, backend="eager")(image()), model(image()))
 
 
 @torch.no_grad()

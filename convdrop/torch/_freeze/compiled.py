@@ -4,6 +4,7 @@ Dynamo splits the model wherever it reads a value, and hands over graphs whose i
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from convdrop._freeze.store import MOST_PROGRAMS
 from convdrop._freeze.watch import Refusal
 from convdrop.torch import _compat
 from convdrop.torch._convert import convert
+from convdrop.torch._freeze.between import inside_graph, routed_between_graphs
 from convdrop.torch._freeze.library import Torch
 from convdrop.torch._scope import run_in_scope
 
@@ -83,6 +85,10 @@ class _Compiled:
         self.frozen = None if module.state_dict() else _FrozenGraph(module, strict)
 
     def __call__(self, *arguments: Any) -> Any:
+        with inside_graph():
+            return self._run(arguments)
+
+    def _run(self, arguments: Sequence[Any]) -> Any:
         if self.frozen is not None and active_trace() is None:
             values = list(arguments)
             for at in self._numbers:
@@ -95,10 +101,7 @@ class _Compiled:
         return self._routed(*arguments)
 
 
-def backend(
-    module: torch.fx.GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None, options: Any = None
-) -> Callable[..., Any]:
-    """A call that needs gradients runs routed, as does a graph that cannot be frozen."""
+def _strictness(mode: str | None = None, options: Any = None) -> bool:
     settings = dict(options or {})
     strict = settings.pop("strict", False)
     if settings or mode not in (None, "default") or type(strict) is not bool:
@@ -106,7 +109,17 @@ def backend(
             f'torch.compile: backend="convdrop" has no mode={mode!r} or options={options}. '
             'Its one option is {"strict": True}.'
         )
-    return _Compiled(module, strict)
+    return strict
+
+
+def backend(module: torch.fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
+    """A call that needs gradients runs routed, as does a graph that cannot be frozen."""
+    return _Compiled(module, _strictness(**settings))
+
+
+def _around_call(**settings: Any) -> AbstractContextManager[None]:
+    return routed_between_graphs(_strictness(**settings))
 
 
 _compat.register_backend("convdrop", backend)
+_compat.wrap_compiled_calls(backend, _around_call)

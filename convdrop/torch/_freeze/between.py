@@ -1,0 +1,54 @@
+"""Routes the code that runs between Dynamo's graphs, such as a whole loop that branches on a value."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from convdrop.torch import _compat
+from convdrop.torch._scope import run_in_scope
+
+
+class _Between(TorchFunctionMode):
+    """Dynamo traces through it, and finds that it does nothing. The routing mode itself would stop the trace."""
+
+    def __init__(self, strict: bool) -> None:
+        self.strict = strict
+
+    def __torch_function__(
+        self, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        return run_in_scope(self.strict, None, func, *args, **(kwargs or {}))
+
+
+_compat.never_compile_alone(_Between.__torch_function__)
+
+
+@contextmanager
+def routed_between_graphs(strict: bool) -> Iterator[None]:
+    """For the length of a call of the compiled model."""
+    mode = _Between(strict)
+    try:
+        _compat.push_function_mode(mode)
+        yield
+    finally:
+        _compat.remove_function_mode(mode)
+
+
+@contextmanager
+def inside_graph() -> Iterator[None]:
+    """A graph routes its own calls, and the mode would only slow its looks at each weight."""
+    modes = _compat.function_modes()[-1:]
+    hidden = [mode for mode in modes if type(mode) is _Between]
+    try:
+        for mode in hidden:
+            _compat.remove_function_mode(mode)
+        yield
+    finally:
+        for mode in hidden:
+            _compat.remove_function_mode(mode)
+            _compat.push_function_mode(mode)
