@@ -78,6 +78,7 @@ class Capture:
                 others, other_run = (tensors, run) if self._is_checked else self._other_run(structure, tensors)
         finally:
             self._state.restore()
+        empty_pool()
         graph = optimize(run.watch.graph, self.constants, without)
         run.watch.forget()
         self.weights.note(graph)
@@ -113,7 +114,6 @@ class Capture:
 
     def _other_run(self, structure: nested.Structure, tensors: Sequence[Any]) -> tuple[list[Any], _Run]:
         """A call on other values, which shows what a trace has taken for a constant and is not one."""
-        empty_pool()  # The first run has left it in pieces, which would not fit this one's tensors.
         others = replicas(self.library, tensors)
         for each in others:
             disturb(self.library.address(each), self.library.layout(each))

@@ -7,7 +7,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
-from convdrop._backend import active_trace, get_isa
+from convdrop._backend import active_trace, cache, get_isa
 from convdrop._backend.settings import get_num_threads
 from convdrop._freeze import nested, report
 from convdrop._freeze.capture import Capture
@@ -106,9 +106,12 @@ class Frozen(Shared):
         with self._lock:
             prepared = self._store.find(call.key)
             if prepared is None:
+                cached = cache.count()
                 try:
                     prepared, results = self._prepare(call)
                 finally:
+                    # The steps of the model's own run are not needed again.
+                    cache.truncate(cached)
                     self._capture.weights.release()
                 self._store.keep(call.key, prepared)
                 return prepared, results

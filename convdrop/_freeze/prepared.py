@@ -9,10 +9,11 @@ from convdrop._core.layout import may_overlap
 from convdrop._freeze import nested
 from convdrop._freeze.library import Library
 from convdrop._freeze.memory import Layout, Overlap, byte_extent
+from convdrop._freeze.summary import Summary, summary_of
 from convdrop._program.build import build
 from convdrop._program.graph import Graph
 
-# The Python objects of a node, which `explain` needs.
+# The Python objects around a step.
 _NODE_BYTES = 2048
 
 
@@ -50,7 +51,9 @@ class Prepared:
         inexact: Sequence[str],
     ) -> None:
         executable = build(graph)
-        self.graph, self.inputs, self.inexact, self.program = graph, inputs, inexact, executable.program
+        self.inputs, self.inexact, self.program = inputs, inexact, executable.program
+        self.graph: Graph | None = graph
+        self._summaries: list[Summary] = []
         self.written = [at for place in executable.written for at in groups[place].members]
         self.constants = {view.slot for node in graph.nodes for view in node.reads if view.is_constant}
         self.own_bytes = sys.getsizeof(self.program) + _NODE_BYTES * len(graph.nodes)
@@ -81,6 +84,14 @@ class Prepared:
             allocations[at] = layout if is_whole else ((-(-size // dtype.itemsize),), (1,), dtype)
             self._results.append(_Result(len(inputs) + at, view.offset, None if is_whole else layout))
         self._allocations = [*[allocations[at] for at in range(len(allocations))], *empties]
+
+    def summaries(self) -> list[Summary]:
+        graph = self.graph
+        return self._summaries if graph is None else list(map(summary_of, graph.nodes))
+
+    def drop_graph(self) -> None:
+        self._summaries = self.summaries()
+        self.graph = None
 
     def _within(self, group: Overlap, offset: int, layout: Layout) -> _Result:
         """A view of an input. Members of a group may have storages of their own, so one that holds it is chosen."""

@@ -51,5 +51,6 @@ class Store:
             allowance -= entry.prepared.own_bytes + sum([slot.size for slot in made])
             if allowance < 0:
                 break
+            entry.prepared.drop_graph()
             kept[other] = entry
         self._entries = kept

@@ -126,5 +126,18 @@ def clear():
     del dropped
 
 
+def count():
+    return len(entries)
+
+
+def truncate(Py_ssize_t length):
+    """Drops the newest entries, until that many are left."""
+    global held_bytes
+    cdef list dropped = []
+    while len(entries) > length:
+        dropped.append(entries.popitem())
+        held_bytes -= dropped[len(dropped) - 1][1][1]
+
+
 def bytes_held():
     return held_bytes

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import convdrop as cd
-from convdrop._backend import active_trace
+from convdrop._backend import active_trace, cache
 from convdrop._freeze import store
 from convdrop.torch import _compat
 from frozen_cases import assert_same, both_libraries, check, eager, freeze, network, noise, step_names
@@ -112,6 +112,15 @@ def test_shapes_share_packed_weights_and_the_programs_are_bounded(m, monkeypatch
         assert_same(frozen(image(m, size)), eager(m, model, image(m, size)))
         packed |= large_constants(frozen)
     assert (len(packed), len(frozen._store)) == (1, 4)
+
+
+def test_a_new_shape_leaves_nothing_in_the_cache_of_eager_calls():
+    frozen = cd.freeze(network(cd))
+    cache.clear()
+    cd.nn.functional.conv2d(image(cd), noise(cd, 2, 3, 1, 1))
+    before = cache.count(), cache.bytes_held()
+    frozen(image(cd, 17))
+    assert (cache.count(), cache.bytes_held()) == before > (0, 0)
 
 
 def test_the_least_recently_used_program_makes_room(monkeypatch):
@@ -235,6 +244,9 @@ def test_explain_prints_each_step(m, capsys):
     frozen(image(m, 10))
     frozen.explain()
     assert "for 1x3x10x10" in capsys.readouterr().out
+    frozen(image(m))
+    frozen.explain()
+    assert capsys.readouterr().out == text
 
 
 @both_libraries

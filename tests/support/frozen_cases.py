@@ -63,4 +63,4 @@ def check(m, model, make_arguments):
 
 
 def step_names(frozen):
-    return [node.primitive.name for node in frozen._store.latest().graph.nodes]
+    return [each.name for each in frozen._store.latest().summaries()]
