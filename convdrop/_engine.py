@@ -136,8 +136,8 @@ def _propagate(
     for edge, cotangent in seeds:
         send(edge, cotangent)
     for node in reversed(nodes):
-        needs = wanted.get(id(node))
-        if needs is None:
+        needed_edges = wanted.get(id(node))
+        if needed_edges is None:
             continue
         cotangents, only_zeros, got_zero = [], True, False
         for index in range(node.output_count):
@@ -147,8 +147,8 @@ def _propagate(
             got_zero |= place in zeros
         if only_zeros and not got_zero:
             continue
-        found: Sequence[Any] = [ZERO] * len(needs) if only_zeros else _run_node(node, cotangents, needs)
-        for operand, gradient, needed in zip(node.edges, found, needs, strict=True):
+        found: Sequence[Any] = [ZERO] * len(needed_edges) if only_zeros else _run_node(node, cotangents, needed_edges)
+        for operand, gradient, needed in zip(node.edges, found, needed_edges, strict=True):
             if needed and operand is not None and gradient is not None:
                 send(operand, gradient)
         if not retain_graph:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from convdrop._backend import StandardFloatMode, Tracing
+from convdrop._backend import StandardFloatMode, Tracing, empty_pool
 from convdrop._freeze import nested
 from convdrop._freeze.library import Library
 from convdrop._freeze.memory import Overlap, are_close, bytes_at, disturb, operand_at, overlaps, values_at
@@ -78,11 +78,13 @@ class Capture:
                 others, other_run = (tensors, run) if self._is_checked else self._other_run(structure, tensors)
         finally:
             self._state.restore()
+        empty_pool()
         graph = optimize(run.watch.graph, self.constants, without)
         run.watch.forget()
         self.weights.note(graph)
-        # Before the program takes its own memory.
+        # What the model's own run took goes back before the program takes its memory.
         self.weights.release()
+        empty_pool()
         layouts, inexact = list(map(library.layout, tensors)), list(dict.fromkeys(run.watch.inexact))
         prepared = Prepared(library, graph, layouts, run.groups, run.structure, run.returned, inexact)
 

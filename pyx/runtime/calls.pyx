@@ -56,7 +56,8 @@ cdef class Caller:
         for value in arguments:
             is_keyed = is_keyed and self.add_argument(&words, value, tensors, addresses)
         for name, value in options.items():
-            is_keyed = is_keyed and add_word(&words, 0) and add_value(&words, name) and self.add_argument(&words, value, tensors, addresses)
+            is_keyed = is_keyed and add_word(&words, 0) and add_value(&words, name)
+            is_keyed = is_keyed and self.add_argument(&words, value, tensors, addresses)
         if not is_keyed:
             return function(*arguments, **options)
         cdef tuple key = finished_key(&words, function)

@@ -3,7 +3,8 @@
 from libc.stdlib cimport free, malloc
 
 from convdrop._native.openmp cimport (
-    binds_to_first_place, omp_get_max_threads, omp_get_num_places, omp_get_place_num_procs, omp_get_place_proc_ids, omp_get_thread_limit,
+    binds_to_first_place, omp_get_max_threads, omp_get_num_places, omp_get_place_num_procs, omp_get_place_proc_ids,
+    omp_get_thread_limit,
 )
 
 
