@@ -10,7 +10,7 @@ import torch
 from convdrop._core.arguments import is_number
 from convdrop.torch import _nearest
 from convdrop.torch._binding import Arguments, Options
-from convdrop.torch._half import is_narrow
+from convdrop.torch._half import NARROW
 
 Prepared = tuple[Arguments, Options] | None
 
@@ -133,7 +133,7 @@ def if_gathered(input: torch.Tensor, dim: int, index: torch.Tensor, *, sparse_gr
 def if_broadcast_or_mixed(*arguments: Any, **options: Any) -> Prepared:
     """If the shapes differ and an operand needs a gradient, or half precision meets a number or another dtype."""
     kinds = {getattr(each, "dtype", None) for each in arguments}
-    is_mixed = len(kinds) > 1 and any(map(is_narrow, kinds)) and if_operands(*arguments)
+    is_mixed = len(kinds) > 1 and not kinds.isdisjoint(NARROW) and if_operands(*arguments)
     return (arguments, options) if is_mixed else if_broadcast(*arguments, **options)
 
 

@@ -13,11 +13,8 @@ NARROW = (torch.float16, torch.bfloat16)
 
 
 def is_narrow(value: object) -> bool:
-    return (
-        (value.dtype if isinstance(value, torch.Tensor) else value) in NARROW
-        if isinstance(value, torch.Tensor | torch.dtype)
-        else False
-    )
+    dtype = value.dtype if isinstance(value, torch.Tensor) else value
+    return isinstance(dtype, torch.dtype) and dtype in NARROW
 
 
 def _floats(values: Arguments) -> list[torch.Tensor]:

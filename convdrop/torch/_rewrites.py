@@ -92,7 +92,7 @@ def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, out: Any =
 @exact("arange")
 def _arange(*bounds: Any, dtype: Any = None, out: Any = None, **options: Any) -> Any:
     """Where a bound or the dtype is not whole: `start + index * step` in float64, with a rounding after each."""
-    named = {name: options.pop(name) for name in ("start", "end", "step") if name in options}
+    named: Options = {name: options.pop(name) for name in ("start", "end", "step") if name in options}
     positions: tuple[str, ...] = ("end",) if len(bounds) == 1 and "end" not in named else ("start", "end", "step")
     given: dict[str, Any] = {"start": 0, "step": 1, **dict(zip(positions, bounds, strict=False)), **named}
     asked: list[Any] = [given.get(name) for name in ("start", "end", "step")]

@@ -178,18 +178,26 @@ def _call(name: str, route: Route, arguments: Arguments, options: Options, overw
     return _computed(name, route, arguments, options, overwrites)
 
 
+def _widened(name: str, route: Route, arguments: Arguments, options: Options) -> Any:
+    in_float32 = partial(_computed, name, route._replace(is_view=False), overwrites=False)
+    return _half.computed(in_float32, arguments, options, route.autocast, route.follows_first)
+
+
 def _computed(name: str, route: Route, arguments: Arguments, options: Options, overwrites: bool) -> Any:
     values, count, keys = [*arguments, *options.values()], len(arguments), list(options)
-    if any(map(_half.is_narrow, values)) or (route.autocast and torch.is_autocast_enabled("cpu")):
-        widened = partial(_computed, name, route._replace(is_view=False), overwrites=False)
-        return _half.computed(widened, arguments, options, route.autocast, route.follows_first)
+    if route.autocast and torch.is_autocast_enabled("cpu"):
+        return _widened(name, route, arguments, options)
     places, tensors = [], []
     for at, value in enumerate(values):
         if isinstance(value, torch.Tensor):
+            if value.dtype in _half.NARROW:
+                return _widened(name, route, arguments, options)
             places.append(at)
             tensors.append(_operand(name, value))
             values[at] = None
         elif isinstance(value, torch.dtype):
+            if value in _half.NARROW:
+                return _widened(name, route, arguments, options)
             if value not in DTYPES:
                 raise _unsupported_dtype(name, value)
             values[at] = DTYPES[value]

@@ -185,7 +185,7 @@ class SumsInBackward(torch.autograd.Function):
         (lambda x: x + torch.poisson(x.detach().abs()), "aten.poisson"),
         (lambda x: x.detach().clone().cauchy_(), "aten.cauchy_"),
         (lambda x: x.unfold(3, 3, 1), "aten.unfold"),
-        (lambda x: x.detach().clone().__setitem__([0, 0], x.detach()[:2]), "aten.index_put_"),
+        (lambda x: x.detach().clone().__setitem__([0, 0], x.detach()[:2]) or x, "aten.index_put_"),
         (lambda x: x.masked_fill(x > 0, x[0, 0, 0, 0]), "aten.masked_fill"),
         (lambda x: x.detach().median(1), "aten.median"),
         (lambda x: x.detach().mT.as_strided((4, 4), (4, 1)), "aten.as_strided"),

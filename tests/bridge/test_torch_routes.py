@@ -41,9 +41,9 @@ def test_function_agrees_with_pytorch_to_second_order(name):
 def test_function_leaves_nothing_inexact_to_pytorch(name):
     function, *shapes = CASES[name]
     inputs = tuple(leaf(*shape) for shape in shapes)
-    assert set(uncovered(bridge.enabled()(function), inputs)) <= {"aten.randn"}
+    assert set(uncovered(bridge.enabled()(function), inputs)) == set()
     exact_anyway = name.startswith(("relu", "hardtanh", "pad, circular", "l1_loss, none"))
-    assert set(uncovered(function, inputs)) - {"aten.randn"} or exact_anyway
+    assert set(uncovered(function, inputs)) or exact_anyway
 
 
 @pytest.mark.parametrize("name", FIRST_ORDER)

@@ -230,7 +230,7 @@ def test_the_callers_modes_are_respected_after_the_first_call_too():
         assert_same(found, expected)
     with torch.autocast("cpu"), torch.no_grad():
         narrow = bridge.convert(network(torch))(x)
-        assert_same([frozen(x).float() for _ in range(2)], [narrow.float()] * 2)
+        assert_same([frozen(x).float() for _ in range(2)], [narrow.float(), narrow.float()])
     assert not torch.equal(narrow.float(), expected)
     with pytest.raises(NotImplementedError, match="cannot be traced"):
         torch.vmap(frozen)(x[None])

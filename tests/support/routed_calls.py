@@ -243,8 +243,8 @@ CASES = {
     ),
     "scatters": (
         lambda x, y: (
-            x.scatter(0, REPEATED[None], y),
-            x.scatter_add(0, REPEATED.expand(3, 4), y),
+            x.scatter(0, REPEATED[None], y[:1, :4]),
+            x.scatter_add(0, REPEATED.expand(3, 4), y[:, :4]),
             x.scatter_reduce(0, REPEATED.expand(3, 4), y[:, :4], "mean"),
             x[:, :3].masked_scatter(MASK, y),
         ),

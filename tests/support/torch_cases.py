@@ -10,7 +10,7 @@ from cases import assert_same_bits
 
 def normal(*shape, seed=0, dtype=torch.float64):
     """PyTorch's own numbers, in a routed scope too."""
-    with torch._C.DisableTorchFunction():
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(seed))
 
 

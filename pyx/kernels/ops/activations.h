@@ -284,7 +284,9 @@ CONVDROP_INLINE void advance_all(Function* first, Function* end) {
 // Preconditions: the result and the operands are float32.
 template <class Function, int... Index>
 void sweep_in_phases(const Sweep& sweep, std::integer_sequence<int, Index...>) {
-    constexpr int kPerBlock = kShortestRow / kLanes<float>, kBatch = 16;
+    constexpr int kPerBlock = kShortestRow / kLanes<float>;
+    // The states lie on the stack, which may be as small as 32 KB.
+    constexpr int kFitting = (9 << 10) / (kPerBlock * sizeof(Function)), kBatch = kFitting < 16 ? kFitting : 16;
     const int64_t count = sweep.count, prefetch = sweep.prefetch[0];
     const int64_t out_step = sweep.step[0], out_skip = sweep.row_step[0] - count * out_step;
     const int64_t step[] = {sweep.step[1 + Index]...}, skip[] = {sweep.row_step[1 + Index] - count * step[Index]...};
