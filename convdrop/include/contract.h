@@ -5,8 +5,12 @@
 // Internal linkage: each instruction set gets its own copy, so the linker cannot hand one to another.
 #ifdef __CUDACC__
 #define CONVDROP_INLINE static __device__ __forceinline__
+#define CONVDROP_RARE static __device__ __noinline__
+#define CONVDROP_CONSTANTS static __device__ const
 #else
 #define CONVDROP_INLINE static inline __attribute__((always_inline))
+#define CONVDROP_RARE static __attribute__((noinline, cold, unused))
+#define CONVDROP_CONSTANTS static const
 #endif
 
 namespace convdrop {

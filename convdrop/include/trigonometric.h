@@ -39,23 +39,15 @@ CONVDROP_INLINE T near_sine(T x, T quarters) {
 }
 
 // The bits of 2 / pi, after 64 zeros.
-#ifdef __CUDACC__
-__device__
-#endif
-    static const uint32_t kTwoOverPi[] = {
-        0,          0,          0xa2f9836e, 0x4e441529, 0xfc2757d1, 0xf534ddc0, 0xdb629599, 0x3c439041, 0xfe5163ab, 0xdebbc561,
-        0xb7246e3a, 0x424dd2e0, 0x06492eea, 0x09d1921c, 0xfe1deb1c, 0xb129a73e, 0xe88235f5, 0x2ebb4484, 0xe99c7026, 0xb45f7e41,
-        0x3991d639, 0x835339f4, 0x9c845f8b, 0xbdf9283b, 0x1ff897ff, 0xde05980f, 0xef2f118b, 0x5a0a6d1f, 0x6d367ecf, 0x27cb09b7,
-        0x4f463f66, 0x9e5fea2d, 0x7527bac7, 0xebe5f17b, 0x3d0739f7, 0x8a5292ea, 0x6bfb5fb1, 0x1f8d5d08, 0x56033046, 0xfc7b6bab};
+CONVDROP_CONSTANTS uint32_t kTwoOverPi[] = {0,          0,          0xa2f9836e, 0x4e441529, 0xfc2757d1, 0xf534ddc0, 0xdb629599, 0x3c439041,
+                                        0xfe5163ab, 0xdebbc561, 0xb7246e3a, 0x424dd2e0, 0x06492eea, 0x09d1921c, 0xfe1deb1c, 0xb129a73e,
+                                        0xe88235f5, 0x2ebb4484, 0xe99c7026, 0xb45f7e41, 0x3991d639, 0x835339f4, 0x9c845f8b, 0xbdf9283b,
+                                        0x1ff897ff, 0xde05980f, 0xef2f118b, 0x5a0a6d1f, 0x6d367ecf, 0x27cb09b7, 0x4f463f66, 0x9e5fea2d,
+                                        0x7527bac7, 0xebe5f17b, 0x3d0739f7, 0x8a5292ea, 0x6bfb5fb1, 0x1f8d5d08, 0x56033046, 0xfc7b6bab};
 
 // `near_sine` for any finite x of at least 2^17 in size, by Payne and Hanek's reduction: of the bits of 2 / pi, the earlier
 // ones only add whole turns. It is a function of its own, so that its loops stay out of the operator's.
-#ifdef __CUDACC__
-static __device__ __noinline__
-#else
-[[maybe_unused]] static __attribute__((noinline, cold))
-#endif
-    double far_sine(double x, int quarters) {
+CONVDROP_RARE double far_sine(double x, int quarters) {
     uint64_t size = bits_of(magnitude(x)), significand = (size & 0xfffffffffffff) | 0x10000000000000;
     int first = int(size >> 52) - 1075 - 2 + 64;
     // x * 2 / pi modulo 4, in 192 bits, from the lowest word up.
