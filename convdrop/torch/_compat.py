@@ -458,6 +458,12 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def holders_of_memory(tensor: torch.Tensor) -> int:
+    """The tensors on its storage, this one among them."""
+    storage = tensor.untyped_storage()
+    return _C._storage_Use_Count(storage._cdata) - 1  # type: ignore[no-any-return]
+
+
 def number_of(node: Any) -> int:
     """A thread numbers its nodes as it makes them."""
     return node._sequence_nr()  # type: ignore[no-any-return]
@@ -467,9 +473,12 @@ def latest_node_number() -> int:
     return _next_node_number() - 1  # type: ignore[no-any-return]
 
 
-with _checking("autograd counts nodes and writes"):
+with _checking("PyTorch counts nodes, writes and the tensors on a storage"):
     _x = (_leaf() * 2).mul_(2)
     _expect((number_of(_x.grad_fn), version_of(_x)), (latest_node_number(), 1))
+    with without_dispatch_modes():
+        _x = _leaf(2)
+        _expect((holders_of_memory(_x), holders_of_memory(_x.detach())), (1, 2))
 
 
 def are_writes_watched() -> bool:

@@ -136,9 +136,13 @@ def pooled_tensor(values: NDArray[Any]) -> torch.Tensor:
     return tensor
 
 
+def is_pooled(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor.untyped_storage(), _POOLED)
+
+
 def make_resizable(tensor: torch.Tensor) -> None:
     """Moves a tensor that lies in convdrop's pool to PyTorch's allocator."""
-    if type(tensor) is torch.Tensor and tensor.layout is torch.strided and hasattr(tensor.untyped_storage(), _POOLED):
+    if type(tensor) is torch.Tensor and tensor.layout is torch.strided and is_pooled(tensor):
         if trace := active_trace():
             trace.note_escape(to_array(tensor, False), "resizing a tensor")
         with torch.no_grad(), _compat.without_dispatch_modes():

@@ -80,6 +80,15 @@ def test_a_gradient_gains_the_mean_and_keeps_its_object_and_layout():
     assert model.weight.grad.stride() == model.weight.stride()
 
 
+@pytest.mark.parametrize("keep", [lambda gradient: gradient, lambda gradient: gradient[0], torch.Tensor.numpy])
+def test_a_gradient_that_the_caller_keeps_is_not_written_to(keep):
+    model, kept = nn.Linear(1, 1, bias=False), []
+    for index in Shards(model, 4):
+        (model.weight.sum() * (index + 1)).backward()
+        kept.append(keep(model.weight.grad))
+    assert (model.weight.grad.item(), [each.item() for each in kept]) == (2.5, [1, 2, 3, 4])
+
+
 def test_a_gradient_that_the_caller_assigns_and_reuses_is_not_written_to():
     model, reused = nn.Linear(1, 1, bias=False), torch.zeros(1, 1)
     for index in Shards(model, 5):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from convdrop.torch._shards.group import Group
-from convdrop.torch._shards.tree import Tree, subtrees_by_rank
+from convdrop.torch._shards.tree import Subtree, Tree, subtrees_by_rank
 
 # Flat tensors by their place in the models' state. One that is missing counts as -0, which changes no sum.
 Sums = dict[int, torch.Tensor]
@@ -34,10 +34,14 @@ def divided(total: torch.Tensor, count: int) -> torch.Tensor:
     return total.div_(torch.full((), count, dtype=total.dtype, device=total.device))
 
 
-def _buckets(sizes: Mapping[int, int], capacity: int) -> Iterator[list[_Piece]]:
+def _buckets(sizes: Mapping[int, int], capacity: int, ranks: int) -> Iterator[list[_Piece]]:
+    """A large sum has buckets of its own, which the ranks share evenly, so that it can travel from where it lies."""
     pieces, filled = [], 0
     for place, size in sizes.items():
         done = 0
+        while (taken := min(size - done, capacity) // ranks * ranks) > capacity // 4:
+            yield [_Piece(place, slice(done, done + taken), slice(0, taken))]
+            done += taken
         while done < size:
             taken = min(size - done, capacity - filled)
             pieces.append(_Piece(place, slice(done, done + taken), slice(filled, filled + taken)))
@@ -61,26 +65,42 @@ def means(group: Group, count: int, partials: Sequence[Sums], kinds: Mapping[int
     for dtype in (torch.float32, torch.float64):
         sizes = {place: kind.size for place, kind in kinds.items() if kind.dtype is dtype}
         # What is sent and received at a time stays within half a copy of the gradients.
-        capacity = min(max(sum(sizes.values()) // (4 * most_subtrees + 6), _SMALLEST_BUCKET), _LARGEST_BUCKET)
-        for pieces in _buckets(sizes, capacity):
-            bucket = _mean_of_bucket(group, count, partials, pieces, dtype)
-            for place, in_sum, in_bucket in pieces:
-                result[place][in_sum] = bucket[in_bucket]
+        capacity = min(max(sum(sizes.values()) // (2 * most_subtrees + 4), _SMALLEST_BUCKET), _LARGEST_BUCKET)
+        for pieces in _buckets(sizes, capacity, group.size):
+            _exchange(group, count, partials, pieces, result)
     return result
 
 
-def _mean_of_bucket(
-    group: Group, count: int, partials: Sequence[Sums], pieces: Sequence[_Piece], dtype: torch.dtype
-) -> torch.Tensor:
+def _in_place(group: Group, sums: Sums, pieces: Sequence[_Piece]) -> torch.Tensor | None:
+    """The bucket as a view of its one sum, with a row for each rank, if it can be that."""
+    (place, in_sum, in_bucket), *others = pieces
+    if others or in_bucket.stop % group.size or place not in sums or sums[place].device != group.device:
+        return None
+    return sums[place][in_sum].view(group.size, -1)
+
+
+def _staged(group: Group, sums: Sums, pieces: Sequence[_Piece], like: torch.Tensor) -> torch.Tensor:
+    bucket = like.new_empty(group.size * like.shape[1])
+    bucket[pieces[-1].in_bucket.stop :] = 0
+    for place, in_sum, in_bucket in pieces:
+        bucket[in_bucket] = sums[place][in_sum] if place in sums else -0.0
+    return bucket.view(group.size, -1)
+
+
+def _exchange(group: Group, count: int, partials: Sequence[Sums], pieces: Sequence[_Piece], result: Sums) -> None:
     width, by_rank = -(-pieces[-1].in_bucket.stop // group.size), subtrees_by_rank(count, group.size)
-    staged = torch.full((len(partials), group.size * width), -0.0, dtype=dtype, device=group.device)
-    for row, sums in zip(staged, partials, strict=True):
-        for place, in_sum, in_bucket in pieces:
-            if place in sums:
-                row[in_bucket] = sums[place][in_sum]
-    by_receiver = staged.view(len(partials), group.size, width).transpose(0, 1).contiguous().flatten(0, 1)
-    received = group.all_to_all(by_receiver, list(map(len, by_rank)))
+    nothing = torch.empty(0, width, dtype=result[pieces[0].place].dtype, device=group.device)
+    received: dict[Subtree, torch.Tensor] = {}
+    # Each rank sends its first subtree, then its second, and so on.
+    for turn in range(max(map(len, by_rank))):
+        rows = _in_place(group, partials[turn], pieces) if turn < len(partials) else nothing
+        rows = _staged(group, partials[turn], pieces, nothing) if rows is None else rows
+        arrived = group.all_to_all(rows, [int(turn < len(subtrees)) for subtrees in by_rank])
+        received.update(zip([subtrees[turn] for subtrees in by_rank if turn < len(subtrees)], arrived, strict=True))
     tree: Tree[torch.Tensor] = Tree(count, torch.Tensor.add_)
-    for subtree, row in zip([each for subtrees in by_rank for each in subtrees], received, strict=True):
-        tree.push(subtree, row)
-    return group.all_gather(divided(tree.values[0], count)).flatten()
+    for subtree in sorted(received):
+        tree.push(subtree, received[subtree])
+    target = _in_place(group, result, pieces)
+    bucket = group.all_gather(divided(tree.values[0], count), target).flatten()
+    for place, in_sum, in_bucket in pieces if target is None else ():
+        result[place][in_sum] = bucket[in_bucket]

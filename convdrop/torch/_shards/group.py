@@ -34,9 +34,9 @@ class Group:
                 f"Restart from a checkpoint, on any number of ranks. torch.distributed said: {error}"
             ) from error
 
-    def all_gather(self, part: torch.Tensor) -> torch.Tensor:
+    def all_gather(self, part: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         """With a row for each rank."""
-        whole = part.new_empty(self.size, *part.shape)
+        whole = part.new_empty(self.size, *part.shape) if out is None else out
         self._collective(distributed.all_gather, list(whole), part)
         return whole
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from convdrop.torch._compat import buffers_of, version_of
+from convdrop.torch._compat import buffers_of, holders_of_memory, version_of
+from convdrop.torch._crossing import is_pooled
 from convdrop.torch._digest import described
 from convdrop.torch._shards.exchange import Kind, Sums
 
@@ -16,6 +17,13 @@ def _reals(tensor: torch.Tensor) -> torch.Tensor:
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.reshape(-1).contiguous().view(torch.uint8)
+
+
+def _is_unshared(tensor: torch.Tensor) -> bool:
+    """The caller may have kept a gradient, or made it from NumPy's memory."""
+    storage = tensor.untyped_storage()
+    is_ours = storage.resizable() or is_pooled(tensor)
+    return is_ours and holders_of_memory(tensor) == 1 and storage.nbytes() == tensor.nbytes
 
 
 def _shaped_like(like: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
@@ -169,11 +177,12 @@ class State:
             values = entry.take()
             if values is None:
                 continue
+            size, dtype, device = entry.kind
             if place in onto:
                 onto[place].view(values.shape).add_(values)
+            elif values.dtype is dtype and values.is_contiguous() and _is_unshared(values):
+                onto[place] = values.view(size)
             else:
-                # A copy, since the caller may still hold the gradient.
-                size, dtype, device = entry.kind
                 onto[place] = torch.empty(size, dtype=dtype, device=device)
                 onto[place].view(values.shape).copy_(values)
         self._drop_new_buffers()
