@@ -8,6 +8,7 @@ import torch
 from convdrop._backend import active_trace
 from convdrop._functions import scattering
 from convdrop._tensor import Tensor
+from convdrop.torch import _compat
 from convdrop.torch._binding import Arguments, Options, bound
 from convdrop.torch._conditions import needs_gradient
 from convdrop.torch._layouts import row_major
@@ -89,11 +90,32 @@ def _argsort(input: torch.Tensor, *arguments: Any, **options: Any) -> Any:
     return found if found is NotImplemented else found.indices
 
 
+def _without_ties(input: torch.Tensor, k: int, dim: int, largest: bool) -> torch.Tensor | None:
+    """PyTorch selects much faster than it sorts, and has no choice if the first k + 1 all differ."""
+    values, indices = input.topk(k + 1, dim, largest)
+    before, after = values.narrow(dim, 0, k), values.narrow(dim, 1, k)
+    return indices.narrow(dim, 0, k).contiguous() if (before > after if largest else before < after).all() else None
+
+
 @exact("topk")
 def _topk(input: torch.Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True, **options: Any) -> Any:
     dim = options.get("axis", dim)
     if not _is_sortable(input, options) or not 0 <= k <= (input.shape[dim] if input.dim() else 1):
         return NotImplemented
+    if (
+        input.dim()
+        and input.is_cpu
+        and k < input.shape[dim] // 8
+        and not (active_trace() or _compat.is_tracing() or _compat.is_transforming())
+    ):
+        indices = _compat.unwatched(_without_ties, input, k, dim, largest)
+        if indices is not None:
+            values = (
+                call("gather", Route(Tensor.gather), input, dim, indices) if needs_gradient(input) else NotImplemented
+            )
+            return torch.return_types.topk(
+                (input.gather(dim, indices) if values is NotImplemented else values, indices)
+            )
     found = _sort(input, dim, largest)
     values, indices = (each.narrow(dim, 0, k).clone() if input.dim() else each for each in found)
     return torch.return_types.topk((values, indices))

@@ -43,6 +43,8 @@ class Route(NamedTuple):
     follows_first: bool = False
     # Whether it checks its operands' values, which a frozen model cannot do.
     reads_values: bool = False
+    # Whether it makes floats of integers.
+    takes_integers: bool = False
 
 
 def call(name: str, route: Route, *arguments: Any) -> Any:
@@ -56,7 +58,14 @@ def follow(name: str, route: Route, arguments: Arguments, options: Options) -> A
         out, options = options["out"], {key: value for key, value in options.items() if key != "out"}
         if out is not None:
             return _follow_into(out, name, route, arguments, options)
-    if not is_ours([*arguments, *options.values()]) or (route.reads_values and active_trace()):
+    if not is_ours([*arguments, *options.values()]):
+        if not (route.takes_integers and _gives_floats(name, route, arguments, options)):
+            return NotImplemented
+        arguments = [
+            each.to(torch.get_default_dtype()) if isinstance(each, torch.Tensor) else each for each in arguments
+        ]
+        return follow(name, route._replace(takes_integers=False), arguments, options)
+    if route.reads_values and active_trace():
         return NotImplemented
     given = bound(name, arguments, options)
     prepared = given if given is None or route.prepare is None else route.prepare(*given[0], **given[1])
@@ -69,6 +78,20 @@ def follow(name: str, route: Route, arguments: Arguments, options: Options) -> A
         _flops.count(name, *given, result)
     memory_format = route.memory_format and route.memory_format(*given[0])
     return result if memory_format is None else result.contiguous(memory_format=memory_format)
+
+
+def _gives_floats(name: str, route: Route, arguments: Arguments, options: Options) -> bool:
+    """Whether PyTorch would convert these integers to the default dtype. A power is whole unless a float is in it."""
+    tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+    are_whole = all(
+        is_plain(each) and not (each.is_floating_point() or each.is_complex() or each.is_quantized) for each in tensors
+    )
+    is_whole_power = "pow" in name and not any(type(each) is float for each in arguments)
+    return (
+        bool(tensors)
+        and are_whole
+        and not (route.in_place or is_whole_power or any(each is not None for each in options.values()))
+    )
 
 
 def _follow_in_place(name: str, route: Route, arguments: Arguments, options: Options) -> Any:

@@ -15,6 +15,9 @@ from convdrop.torch._layouts import row_major
 from convdrop.torch._rewrites import exact
 from convdrop.torch._route import Route, call, is_ours, is_plain
 
+# The Fourier basis of a longer one would take over 256 MB.
+_LONGEST_FRAME = 8192
+
 
 @exact("einsum")
 def _einsum(equation: str, tensors: Sequence[torch.Tensor], path: Any = None) -> Any:
@@ -85,7 +88,13 @@ def _stft(
     *of_another_overload: Any,
 ) -> Any:
     """`torch.stft` has padded the signal by now."""
-    if return_complex is None or align_to_window or of_another_overload or isinstance(onesided, str):
+    if (
+        return_complex is None
+        or align_to_window
+        or of_another_overload
+        or isinstance(onesided, str)
+        or n_fft > _LONGEST_FRAME
+    ):
         return NotImplemented
     sizes = n_fft, n_fft // 4 if hop_length is None else hop_length, n_fft if win_length is None else win_length
     route = Route(spectral.stft, row_major, autocast="float32")
@@ -107,7 +116,7 @@ def _istft(
     return_complex: bool = False,
 ) -> Any:
     parts = _parts(input)
-    if parts is None or return_complex or active_trace():
+    if parts is None or return_complex or active_trace() or n_fft > _LONGEST_FRAME:
         return NotImplemented
     sizes = n_fft, n_fft // 4 if hop_length is None else hop_length, n_fft if win_length is None else win_length
     return call("istft", Route(spectral.istft, row_major), parts, *sizes, window, center, normalized, length)

@@ -167,36 +167,30 @@ _add_namesakes(_kind, "pairwise_distance cdist pdist", distance, layout=row_majo
 _add(_kind, "torch.linalg.norm", composed_reductions.vector_norm, layout=row_major, prepare=_conditions.if_vector_norm)
 
 _kind = "Elementwise"
-_add_namesakes(_kind, "exp log log2 log1p erf erfc sqrt rsqrt square lerp addcmul addcdiv", cd)
-for _name in (
-    "sin",
-    "cos",
-    "tan",
-    "sinh",
-    "cosh",
-    "expm1",
-    "log10",
-    "exp2",
-    "erfinv",
-    "hypot",
-    "logaddexp",
-    "xlogy",
-    "logit",
-):
-    _add(_kind, _name, getattr(transcendental, _name))
+_add_namesakes(_kind, "exp log log2 log1p erf erfc sqrt rsqrt", cd, takes_integers=True)
+_add_namesakes(_kind, "square lerp addcmul addcdiv", cd)
+_add_namesakes(_kind, "sin cos tan sinh cosh expm1 log10 exp2 erfinv", transcendental, takes_integers=True)
+_add_namesakes(_kind, "hypot logaddexp xlogy logit", transcendental)
 for _name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh"):
-    _add(_kind, f"a{_name} arc{_name}", getattr(transcendental, f"a{_name}"))
+    _add(_kind, f"a{_name} arc{_name}", getattr(transcendental, f"a{_name}"), takes_integers=True)
 _add(_kind, "lgamma gammaln", transcendental.lgamma)
 _add(_kind, "fmod", rounding.fmod)
 _add(_kind, "remainder __mod__", cd.remainder, prepare=_conditions.if_operands)
 _add(_kind, "floor_divide __floordiv__", cd.floor_divide, prepare=_conditions.if_operands)
 _add(_kind, "round", rounding.round_to, prepare=_conditions.if_to_decimals)
-_add(_kind, "reciprocal", unary.reciprocal, writable=(0,))
-_add(_kind, "pow __pow__", cd.pow, prepare=_conditions.if_operands, writable=(-1,))
-_add(_kind, "__rpow__", _adapters.reflected(cd.pow), prepare=_conditions.if_operands)
+_add(_kind, "reciprocal", unary.reciprocal, writable=(0,), takes_integers=True)
+_add(_kind, "pow __pow__", cd.pow, prepare=_conditions.if_operands, writable=(-1,), takes_integers=True)
+_add(_kind, "__rpow__", _adapters.reflected(cd.pow), prepare=_conditions.if_operands, takes_integers=True)
 # On CUDA, PyTorch divides by a number by multiplying with its reciprocal.
-_add(_kind, "div divide true_divide __truediv__", rounding.divide, prepare=_conditions.if_operands)
-_add(_kind, "__rtruediv__", _adapters.reflected(cd.div), prepare=_conditions.if_operands, writable=(0,))
+_add(_kind, "div divide true_divide __truediv__", rounding.divide, prepare=_conditions.if_operands, takes_integers=True)
+_add(
+    _kind,
+    "__rtruediv__",
+    _adapters.reflected(cd.div),
+    prepare=_conditions.if_operands,
+    writable=(0,),
+    takes_integers=True,
+)
 
 _kind = "Losses"
 _how = {"autocast": "float32"}
@@ -221,6 +215,7 @@ _kind = "Exact in PyTorch, but the gradient is a sum"
 _add(_kind, "add __add__ __radd__", cd.add, prepare=_conditions.if_scaled_or_broadcast)
 _add(_kind, "sub subtract __sub__", cd.sub, prepare=_conditions.if_scaled_or_broadcast)
 _add(_kind, "mul multiply __mul__ __rmul__", cd.mul, prepare=_conditions.if_broadcast_or_mixed)
+_add(_kind, "__rsub__", _adapters.reflected(cd.sub), prepare=_conditions.if_broadcast_or_mixed)
 _add(_kind, "torch.where", cd.where, prepare=_conditions.if_broadcast)
 _add(_kind, "expand broadcast_to", Tensor.expand, prepare=_conditions.if_expanded, is_view=True)
 _add(_kind, "expand_as", Tensor.expand, prepare=_conditions.if_expanded_as, is_view=True)

@@ -180,7 +180,7 @@ class SumsInBackward(torch.autograd.Function):
     ("function", "operation"),
     [
         (torch.digamma, "aten.digamma"),
-        (lambda x: 1.5 - x.half(), "aten.rsub"),
+        (lambda x: torch.rsub(x.half(), 0.1), "aten.rsub"),
         (lambda x: torch.rsub(x, x, alpha=3), "aten.rsub"),
         (lambda x: x + torch.poisson(x.detach().abs()), "aten.poisson"),
         (lambda x: x.detach().clone().cauchy_(), "aten.cauchy_"),
@@ -195,7 +195,7 @@ class SumsInBackward(torch.autograd.Function):
         (lambda x: torch.logspace(0, 3, 9, dtype=torch.int64), "aten.logspace"),
         (lambda x: torch.zeros_like(x).copy_(x[0]), "aten.copy_"),
         (lambda x: torch.inner(x[0, 0], x[0, 0]), "aten.mm"),
-        (lambda x: torch.arange(5) / 3, "aten.div"),
+        (lambda x: torch.arange(5).sinc(), "aten.sinc"),
         (lambda x: torch.arange(5).kthvalue(2), "aten.kthvalue"),
     ],
 )

@@ -215,6 +215,7 @@ CASES = {
     "lgamma": (lambda x: (positive(x) + 1).lgamma() * 1e-5, ROWS),
     "of pairs": (lambda x, y: (x.atan2(y), x.hypot(y), x.logaddexp(y), x.xlogy(positive(y))), ROWS, (5,)),
     "remainders": (lambda x, y: (x.fmod(y), x % y, x.div(y, rounding_mode="trunc") + x), ROWS, (5,)),
+    "reflected difference": (lambda x, y: y.__rsub__(x), ROWS, (5,)),
     "rounding": (lambda x: x.round(decimals=1) + x.detach() // 0.3 + x, ROWS),
     "shrinking": (lambda x: (F.celu(x, 0.5), F.hardshrink(x, 0.3), F.softshrink(x, 0.3)), ROWS),
     "scans": (lambda x: (x.cumsum(1), x.cumprod(1), x.logcumsumexp(0), x.prod(1), x.prod()), ROWS),

@@ -17,6 +17,7 @@ CALLS = {
     "layer norm": lambda x, y: F.layer_norm(x, x.shape[1:], y[0], y[1]),
     "attention": lambda x, y: F.scaled_dot_product_attention(x, y, y),
     "a number": lambda x, y: x * 0.1,
+    "from a number": lambda x, y: 0.1 - x,
     "in place": lambda x, y: x.clone().add_(y, alpha=0.3),
     "broadcast": lambda x, y: x + y[:1, :, :1],
     "mean": lambda x, y: x.mean((0, 2)),

@@ -150,6 +150,24 @@ def test_ties_are_sorted_in_index_order():
         assert x.topk(3, sorted=False).indices.tolist() == [1, 3, 5]
 
 
+def test_a_few_of_many_are_those_that_a_sort_gives():
+    x = leaf(3, 200)
+    for values in (x, x.round(), torch.where(x > 2, torch.nan, x)):
+        with bridge.enabled(strict=True):
+            found, (ordered, order) = values.topk(5), values.sort(descending=True)
+            assert_identical(found, [ordered[:, :5], order[:, :5]])
+            assert_identical(
+                *[torch.autograd.grad(each.sum(), x, retain_graph=True) for each in (found[0], ordered[:, :5])]
+            )
+
+
+def test_integers_that_become_floats_are_routed_and_the_rest_stay_whole():
+    k = torch.arange(1, 9, dtype=torch.uint8)
+    assert_agrees(lambda: [k / 4, 0.5**k, k**2.0, k**2, 2**k, k // 3, k.div(3, rounding_mode="floor"), (k > 3) / 2])
+    with bridge.enabled(strict=True):
+        assert_identical([k / 255, k.log(), k.sin()], [k.float() / 255, k.float().log(), k.float().sin()])
+
+
 def test_a_running_sum_does_not_depend_on_what_follows():
     x = normal(1000)
     with bridge.enabled(strict=True):
