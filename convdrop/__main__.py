@@ -1,4 +1,4 @@
-"""The command line: `python -m convdrop demo`, `info`, `verify`, `run` and `diff`."""
+"""The command line: `python -m convdrop demo`, `info`, `verify`, `run`, `diff` and `onnx`."""
 
 import argparse
 import importlib.util
@@ -6,6 +6,7 @@ import itertools
 import platform
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -124,6 +125,25 @@ def _diff(first: str, second: str) -> None:
     sys.exit(0 if is_same else 1)
 
 
+def _assignment(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not name or not value:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name, = and a value")
+    return name, value
+
+
+def _onnx(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    if not all(size.isdecimal() for _, size in options.size) or not 0 <= (options.seed or 0) < 2**64:
+        parser.error("--size takes a whole number after the =, and --seed one from 0 to 2**64 - 1")
+    sizes, device = {name: int(size) for name, size in options.size}, _device("onnx", options.device)
+    try:
+        from convdrop.onnx._command import report
+
+        report(options.model, options.seed, dict(options.input), sizes, device)
+    except (ImportError, OSError, ValueError, NotImplementedError, MemoryError) as error:
+        sys.exit(f"convdrop onnx: {error}")
+
+
 def _main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m convdrop", description=cd.__doc__, allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -153,9 +173,20 @@ def _main(arguments: list[str] | None = None) -> None:
         "diff", help="name the first operation at which two recorded runs part", allow_abbrev=False
     )
     diff.add_argument("records", nargs=2, metavar="FILE", help="as `run --record` wrote it")
+    onnx = commands.add_parser(
+        "onnx", help="list an ONNX model's inputs and outputs, or run it and print a hash", allow_abbrev=False
+    )
+    onnx.add_argument("model", metavar="MODEL.onnx")
+    onnx.add_argument("--seed", type=int, help="run it, with this seed for its random operators and other inputs")
+    pairs: dict[str, Any] = {"type": _assignment, "action": "append", "default": []}
+    onnx.add_argument("--input", metavar="NAME=FILE.npy", help="run it, with this array as an input", **pairs)
+    onnx.add_argument("--size", metavar="AXIS=N", help="a dynamic axis of the seeded inputs (default: 1)", **pairs)
+    onnx.add_argument("--device", default="cpu", help="cpu, cuda or a name such as cuda:1 (default: %(default)s)")
     options = parser.parse_args(arguments)
     if options.command == "run":
         _run(run, options)
+    elif options.command == "onnx":
+        _onnx(onnx, options)
     elif options.command == "diff":
         _diff(*options.records)
     elif options.command == "info":

@@ -15,6 +15,8 @@ from types import ModuleType
 from typing import Any
 
 import convdrop as cd
+from convdrop.onnx._operators import RULES
+from convdrop.onnx._survey import STRUCTURAL
 from convdrop.torch._rewrites import REWRITES
 from convdrop.torch._route import Route
 from convdrop.torch._table import KINDS
@@ -134,7 +136,16 @@ def left() -> str:
     )
 
 
-TABLES = {each.__name__: each for each in (functional, grad, methods, routes, rewrites, left)}
+def onnx() -> str:
+    kinds = grouped(sorted(RULES), lambda name: kind_of(RULES[name].function)) | {"Structure": list(STRUCTURAL)}
+    rows = [
+        (kind, listed(names), listed(name for name in names if name in RULES and RULES[name].only_floats))
+        for kind, names in sorted(kinds.items())
+    ]
+    return table(["Kind", "Operators", "Of those, without integers"], rows)
+
+
+TABLES = {each.__name__: each for each in (functional, grad, methods, routes, rewrites, left, onnx)}
 
 
 def refreshed(page: str) -> str:
@@ -143,5 +154,5 @@ def refreshed(page: str) -> str:
 
 
 if __name__ == "__main__":
-    for path in (DOCS / "api.md", DOCS / "pytorch.md", DOCS / "whole-programs.md"):
+    for path in (DOCS / "api.md", DOCS / "pytorch.md", DOCS / "whole-programs.md", DOCS / "onnx.md"):
         path.write_text(refreshed(path.read_text()))

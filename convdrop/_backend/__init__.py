@@ -11,7 +11,7 @@ from convdrop._native.calls import CachedCall, Caller
 from convdrop._native.memory import address_of, empty_pool
 from convdrop._native.primitive import Primitive, Tracing, active_trace
 from convdrop._native.program import ABSOLUTE, ARENA, Program
-from convdrop._native.runtime import HAS_OPENMP, StandardFloatMode, available_isas, get_isa, set_isa
+from convdrop._native.runtime import HAS_OPENMP, StandardFloatMode, ThreadCount, available_isas, get_isa, set_isa
 from convdrop._native.scopes import GradModeScope, PoppedScope, RepeatedExitScope
 from convdrop._native.step import PythonStep, Step
 
@@ -31,6 +31,7 @@ __all__ = [
     "RepeatedExitScope",
     "StandardFloatMode",
     "Step",
+    "ThreadCount",
     "Tracing",
     "active_trace",
     "address_of",

@@ -46,7 +46,7 @@ class Capture:
     def __init__(self, library: Library, model: Callable[..., Any], parts: Sequence[Any]) -> None:
         self.library, self.model, self._state, self.constants = library, model, State(library, parts), Constants()
         # Whether a program has had the model's results on other values than it was traced with.
-        self._is_checked = False
+        self.is_checked = False
         memories = [library.memory(part) for part in parts if isinstance(part, library.tensor)]
         self.weights = Weights(self.constants, [each for each in memories if each])
 
@@ -75,7 +75,7 @@ class Capture:
         try:
             with StandardFloatMode():
                 run = self._settled_run(structure, tensors)
-                others, other_run = (tensors, run) if self._is_checked else self._other_run(structure, tensors)
+                others, other_run = (tensors, run) if self.is_checked else self._other_run(structure, tensors)
         finally:
             self._state.restore()
         empty_pool()
@@ -88,13 +88,13 @@ class Capture:
         layouts, inexact = list(map(library.layout, tensors)), list(dict.fromkeys(run.watch.inexact))
         prepared = Prepared(library, graph, layouts, run.groups, run.structure, run.returned, inexact)
 
-        if not self._is_checked:
+        if not self.is_checked:
             if other_run[2:4] != run[2:4] or not self._repeats(prepared, others, other_run)[0]:
                 run.watch.reject_whole(
                     "a second call's results are not the program's. The model has state or a random generator "
                     f"outside itself, or computes on another thread or in {UNSEEN.rstrip(',')}"
                 )
-            self._is_checked = True
+            self.is_checked = True
         # A refusal must leave the caller's tensors as they were.
         trial = replicas(library, tensors) if prepared.written else tensors
         agrees, results = self._repeats(prepared, trial, run)

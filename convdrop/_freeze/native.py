@@ -23,7 +23,7 @@ from convdrop._tensor import Tensor
 from convdrop.nn import Module
 
 
-class _Native:
+class NativeLibrary:
     call = "freeze"
     tensor: type = Tensor
     module: type = Module
@@ -115,7 +115,7 @@ class _FrozenNative(Frozen):
     It then runs once with the arrays. That must give the same values, and shows which results are arrays.
     """
 
-    def __init__(self, library: _Native, model: Callable[..., Any]) -> None:
+    def __init__(self, library: NativeLibrary, model: Callable[..., Any]) -> None:
         super().__init__(library, model)
         self._arrays: WeakKeyDictionary[Prepared, list[bool]] = WeakKeyDictionary()
 
@@ -171,4 +171,4 @@ def freeze(model: Callable[..., Any]) -> Frozen:
     At its first call with each shape, it runs the model once and turns what happened into one program. It takes the
     model's arguments and returns its results. Later changes to the model are not seen.
     """
-    return _FrozenNative(_Native(), model)
+    return _FrozenNative(NativeLibrary(), model)

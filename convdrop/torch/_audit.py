@@ -69,6 +69,8 @@ class Audit(_compat.TorchDispatchMode):
         self, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         options = kwargs or {}
+        if _compat.is_exporting():
+            return func(*args, **options)
         with _compat.without_function_modes():
             # In inference mode an operation such as reshape arrives whole. It is judged by its parts.
             if _compat.is_composite(func):

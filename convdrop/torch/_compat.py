@@ -486,6 +486,13 @@ def are_writes_watched() -> bool:
     return torch.autograd.graph._allow_mutation_on_saved_tensors_enabled
 
 
+def is_exporting() -> bool:
+    """Whether this thread is inside `torch.export` or `torch.onnx.export`. Their own flags are the whole process's."""
+    if torch.compiler._is_exporting_flag:
+        return torch.compiler.is_dynamo_compiling() or torch._guards.TracingContext.try_get() is not None
+    return not torch.compiler.is_dynamo_compiling() and _C._is_tracing() and torch.onnx.is_in_onnx_export()
+
+
 def is_tracing() -> bool:
     """Whether ATen's operations are being recorded in a graph."""
     if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined, no-untyped-call]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
-from convdrop.torch._compat import CALL_WITH_HOOKS
+from convdrop.torch._compat import CALL_WITH_HOOKS, is_exporting
 from convdrop.torch._scope import in_steps, is_in_scope, run_in_scope
 from convdrop.torch._suspended import SUSPENDED
 
@@ -55,7 +55,10 @@ class Entry:
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
         if is_compiling() or not (self.takes_self and is_in_scope(self.strict)):
-            return self._enter(*arguments, **options)
+            if not is_exporting():
+                return self._enter(*arguments, **options)
+            if not self.takes_self:
+                return self.__wrapped__(*arguments, **options)
         result = getattr(type(self.module), self.name)(self.module, *arguments, **options)
         return in_steps(self.strict, None, result) if type(result) in SUSPENDED else result
 
@@ -73,7 +76,7 @@ def strictness(module: object) -> bool | None:
 def run_for(module: object, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     """Runs a function as one of the module's methods would: routed only if the module is converted."""
     strict = strictness(module)
-    if strict is None:
+    if strict is None or is_exporting():
         return function(*arguments, **options)
     return run_in_scope(strict, None, function, *arguments, **options)
 

@@ -191,7 +191,7 @@ def _check_context(name: str, device_type: str) -> None:
         )
     if _compat.is_tracing():
         raise NotImplementedError(
-            f"{name}: a trace cannot record convdrop's kernels. Trace or export a model that is not converted."
+            f"{name}: a trace cannot record convdrop's kernels. Use torch.export, or a model that is not converted."
         )
 
 

@@ -13,7 +13,7 @@ from convdrop._core.arguments import count, flag
 from convdrop.torch import _compat
 from convdrop.torch._audit import Audit, is_audited, refuse
 from convdrop.torch._binding import Arguments, Options
-from convdrop.torch._compat import function_mode_at, function_mode_count, is_outside_function
+from convdrop.torch._compat import function_mode_at, function_mode_count, is_exporting, is_outside_function
 from convdrop.torch._lookup import calls_natives, handler_of, unpatched
 from convdrop.torch._route import PLAIN, follow
 from convdrop.torch._settings import RESIDENT, Settings, program, routed
@@ -47,7 +47,7 @@ class Routing(TorchFunctionMode):
         # A tensor subclass is looked at later. This is a stranger, such as the proxy of a symbolic trace.
         if types and not all(issubclass(each, torch.Tensor) for each in types):
             return func(*args, **options)
-        if self.is_resident and self.is_idle():
+        if (self.is_resident and self.is_idle()) or is_exporting():
             return func(*args, **options)
         handler = handler_of(func)
         if types and (handler is not None or _calls_routes(func)):

@@ -23,8 +23,11 @@ cdef extern from *:
         return 0;
     #endif
     }
+    static thread_local int own_thread_count = 0;
     """
     long ask_l2_bytes()
+    # Where it is not 0, it stands in for the process's count on this thread.
+    int own_thread_count
 
 
 HAS_OPENMP, IS_INTEL, MAX_THREADS = kHasOpenMp, is_intel(), kMaxThreads
@@ -72,14 +75,35 @@ def l2_bytes():
     return max(0, ask_l2_bytes())
 
 
+cdef inline int threads_here() noexcept nogil:
+    return own_thread_count or thread_count
+
+
 def get_num_threads():
-    return thread_count
+    return threads_here()
 
 
 def set_num_threads(int count):
     global thread_count
     thread_count = max(1, min(count, kMaxThreads if kHasOpenMp else 1))
     restart()
+
+
+cdef class ThreadCount:
+    """A `with` block in which this thread's calls use `count` threads, or with 0 as many as the process's do."""
+
+    cdef int count, found
+
+    def __init__(self, count):
+        self.count = min(count, kMaxThreads if kHasOpenMp else 1)
+
+    def __enter__(self):
+        global own_thread_count
+        self.found, own_thread_count = own_thread_count, self.count
+
+    def __exit__(self, *exception):
+        global own_thread_count
+        own_thread_count = self.found
 
 
 cdef class StandardFloatMode:
@@ -104,14 +128,14 @@ cdef const Kernels* kernels_of(dtype) except NULL:
 
 
 cdef int workers_for(int64_t work, int64_t least_each) noexcept nogil:
-    return <int>max(1, min(thread_count, work // least_each))
+    return <int>max(1, min(threads_here(), work // least_each))
 
 
 cdef void run_tasks(Task task, void* job, int64_t count, int workers) noexcept nogil:
     """Calls task(job, i, worker) for each i < count, with worker < workers. Neighbours tend to share a worker."""
-    schedule(task, job, count, workers, thread_count)
+    schedule(task, job, count, workers, threads_here())
 
 
 cdef void run_in_one_region(Body body, void* argument) noexcept nogil:
     """Calls body(argument) here. Its calls of `run_tasks` share one parallel region, and so save OpenMP's two barriers each."""
-    schedule_together(body, argument, thread_count)
+    schedule_together(body, argument, threads_here())

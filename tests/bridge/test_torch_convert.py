@@ -250,7 +250,6 @@ def batched_backward(model):
         (batched_backward, NotImplementedError, "is_grads_batched"),
         (lambda model: torch.jit.trace(model, X), NotImplementedError, "a trace cannot"),
         (lambda model: torch.fx.experimental.proxy_tensor.make_fx(model)(X), NotImplementedError, "a trace cannot"),
-        (lambda model: torch.export.export(model, (X,)), NotImplementedError, "a trace cannot"),
         (lambda model: bridge.convert(torch.jit.script(nn.Tanh())), TypeError, "TorchScript"),
         (lambda model: bridge.convert(cd.nn.ReLU()), TypeError, "not a torch.nn.Module"),
         (lambda model: bridge.convert(model, strict="no"), TypeError, "True or False"),

@@ -36,7 +36,7 @@ def test_every_public_name_is_in_the_manual():
     assert [name for name, _ in surface.everything() if name.rpartition(".")[2] not in listed] == []
 
 
-@pytest.mark.parametrize("name", ["api.md", "pytorch.md", "whole-programs.md"])
+@pytest.mark.parametrize("name", ["api.md", "pytorch.md", "whole-programs.md", "onnx.md"])
 def test_the_tables_of_operations_are_those_of_the_code(name):
     refreshed = runpy.run_path(str(ROOT / "tools/operation_tables.py"))["refreshed"]
     text = (ROOT / "docs" / name).read_text()

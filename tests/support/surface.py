@@ -1,5 +1,6 @@
 """The public names. `python tests/support/surface.py` prints public_api.txt."""
 
+import enum
 import importlib
 import inspect
 import pkgutil
@@ -34,6 +35,9 @@ def everything():
 
 
 def line(name, value):
+    # The signature of an enumeration is Python's own, and changes with it.
+    if isinstance(value, enum.EnumType):
+        return name
     try:
         signature = inspect.signature(value)
     except (TypeError, ValueError):

@@ -7,13 +7,16 @@ from pathlib import Path
 import parallel
 from inference import PEERS, Inference
 from report import draw_chart
+from sessions import Sessions
 from suites import Bench
 
 DEFAULT = ["layers", "dropout"]
 FROZEN = ["models", "first_call", "model_memory"]
+FILES = ["onnx_files", "onnx_loading"]
 PARALLEL = ["shards", "record"]
 SUITES = [
     *FROZEN,
+    *FILES,
     *DEFAULT,
     "unseen",
     "onnx",
@@ -46,7 +49,7 @@ def main() -> None:
     parser.add_argument(
         "--layers", default="", metavar="REGEX", help="only the layers, or the workloads of `shared`, that match"
     )
-    parser.add_argument("--networks", default="", metavar="REGEX", help="only the networks of `models` that match")
+    parser.add_argument("--networks", default="", metavar="REGEX", help="only the whole networks that match")
     parser.add_argument(
         "--peers", default=",".join(PEERS), help="those of the frozen networks' suites (default: %(default)s)"
     )
@@ -72,6 +75,8 @@ def main() -> None:
         for suite in suites:
             if suite in PARALLEL:
                 getattr(parallel, suite)(options.threads, options.rounds)
+            elif suite in FILES:
+                getattr(Sessions(options.threads, options.rounds, options.networks), suite)()
             else:
                 getattr(inference if suite in FROZEN else bench, suite)()
         if other:

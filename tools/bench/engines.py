@@ -22,11 +22,15 @@ Call = Callable[[], Any]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "convdrop", "bench")
 
 
-def exported(name: str, batch: int | None) -> Path:
+def exported(name: str, batch: int | None, dynamo: bool = False) -> Path:
     """Where the ONNX file is kept, with its input beside it. Other definitions or libraries give another name."""
     versions = [version(each) for each in ("torch", "transformers", "diffusers", "monai")]
     digest = hashlib.sha256(Path(__file__).with_name("models.py").read_bytes() + str(versions).encode()).hexdigest()
-    return CACHE / "onnx" / f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{batch or 'default'}-{digest[:12]}.onnx"
+    return (
+        CACHE
+        / ("dynamo" if dynamo else "onnx")
+        / f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}-{batch or 'default'}-{digest[:12]}.onnx"
+    )
 
 
 def resident_mb(field: str = "VmRSS") -> float:
@@ -113,14 +117,14 @@ class Eager(Engine):
     def weights_mb(self, name: str) -> float:
         return sum(each.nbytes for each in self.build(name)[0].state_dict().values()) / 1e6
 
-    def export(self, name: str, batch: int | None = None) -> None:
-        path = exported(name, batch)
+    def export(self, name: str, batch: int | None = None, dynamo: bool = False) -> None:
+        """The input is written last, and so shows that the file is whole."""
+        path = exported(name, batch, dynamo)
         path.parent.mkdir(parents=True, exist_ok=True)
         module, x = self.build(name, batch)
-        np.save(path.with_suffix(".npy"), x.numpy())
         with warnings.catch_warnings(action="ignore"):
-            self.torch.onnx.export(module, (x,), path.with_suffix(".part"), input_names=["x"], dynamo=False)
-        path.with_suffix(".part").rename(path)
+            self.torch.onnx.export(module.eval(), (x,), path, input_names=["x"], dynamo=dynamo, verbose=False)
+        np.save(path.with_suffix(".npy"), x.numpy())
 
 
 class Inductor(Eager):
@@ -170,7 +174,40 @@ class Frozen(Eager):
         return [peak_mb(partial(call_each, shapes[at::4])) - start for at in range(4)]
 
 
-class OnnxRuntimeSession(Engine):
+Feed = dict[str, np.ndarray]
+
+
+class FileEngine(Engine):
+    def open(self, path: Path) -> Callable[[Feed], np.ndarray]:
+        raise NotImplementedError
+
+    def file(self, path: Path, feed: Feed) -> Call:
+        return partial(self.open(path), feed)
+
+    def model(self, name: str, batch: int | None = None) -> Call:
+        path = exported(name, batch)
+        return self.file(path, {"x": np.load(path.with_suffix(".npy"))})
+
+    def keep_open(self, path: Path) -> None:
+        self.kept = self.open(path)
+
+    def run_once(self, feed: Feed) -> tuple[float, np.ndarray]:
+        results = []
+        return seconds(lambda: results.append(self.kept(feed))), results[0]
+
+    def loading(self, path: Path, feeds: list[Feed]) -> list[float]:
+        """The seconds to load, those to load and run once, and the peak MB up to the end of all the runs."""
+        start, times = settled_mb(), []
+
+        def serve() -> None:
+            times.append(seconds(partial(self.keep_open, path)))
+            times.extend(self.run_once(feed)[0] for feed in feeds)
+
+        peak = peak_mb(serve)
+        return [times[0], times[0] + times[1], peak - start]
+
+
+class OnnxRuntimeSession(FileEngine):
     package = "onnxruntime"
 
     def __init__(self, threads: int) -> None:
@@ -180,14 +217,19 @@ class OnnxRuntimeSession(Engine):
         self.library, self.options = onnxruntime, onnxruntime.SessionOptions()
         self.options.intra_op_num_threads = threads
 
-    def model(self, name: str, batch: int | None = None) -> Call:
-        path = exported(name, batch)
+    def open(self, path: Path) -> Callable[[Feed], np.ndarray]:
         session = self.library.InferenceSession(path, self.options, ["CPUExecutionProvider"])
-        inputs = {"x": np.load(path.with_suffix(".npy"))}
-        return lambda: session.run(None, inputs)[0]
+        return lambda feed: session.run(None, feed)[0]
 
 
-class OpenVino(Engine):
+class Session(OnnxRuntimeSession):
+    def __init__(self, threads: int) -> None:
+        import convdrop.onnx
+
+        self.library, self.options = convdrop.onnx, convdrop.onnx.SessionOptions(intra_op_num_threads=threads)
+
+
+class OpenVino(FileEngine):
     package = "openvino"
 
     def __init__(self, threads: int) -> None:
@@ -204,8 +246,6 @@ class OpenVino(Engine):
             "ENABLE_HYPER_THREADING": threads * 2 > len(os.sched_getaffinity(0)),
         }
 
-    def model(self, name: str, batch: int | None = None) -> Call:
-        path = exported(name, batch)
+    def open(self, path: Path) -> Callable[[Feed], np.ndarray]:
         request = self.core.compile_model(path, "CPU", self.config).create_infer_request()
-        x = np.load(path.with_suffix(".npy"))
-        return lambda: request.infer([x], share_inputs=True)[0]
+        return lambda feed: request.infer(feed, share_inputs=True)[0]

@@ -46,7 +46,7 @@ class Inference:
         return Worker("Frozen" if name == OURS else PEERS[name][0], self.threads, **{**ENVIRONMENT, **environment})
 
     def export(self, wanted: list[tuple[str, int | None]]) -> None:
-        if missing := [each for each in wanted if not engines.exported(*each).exists()]:
+        if missing := [each for each in wanted if not engines.exported(*each).with_suffix(".npy").exists()]:
             with self.start("eager") as worker:
                 for each in missing:
                     worker.ask("export", *each)

@@ -120,7 +120,7 @@ class Check:
         workers = min(8, len(os.sched_getaffinity(0)))
         # By file, so that the tests that need many gigabytes take turns.
         matrix = [*PYTEST, f"--numprocesses={workers}", "--dist=loadfile", "-m", "cuda and not stand_in"]
-        matrix += ["--ignore=tests/ops/test_onnx.py"] * (importlib.util.find_spec("onnx") is None)
+        matrix += ["--ignore=tests/onnx_session"] * (not all(map(importlib.util.find_spec, ["onnx", "onnxruntime"])))
         self.step("tests and golden hashes", 0.9 if stand_in else 0.5, *matrix, OMP_NUM_THREADS="2")
         table = self.work / "speed.md"
         self.step(

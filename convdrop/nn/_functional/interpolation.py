@@ -50,6 +50,16 @@ def _antialiased_taps(before: int, after: int, step: float, align_corners: bool,
     return np.minimum(indices, np.maximum(end - 1, 0)).clip(max=before - 1), weights / np.where(total, total, 1)
 
 
+def resampled(x: Tensor, along: int, taps: Taps) -> Tensor:
+    """The taps' products are added in order."""
+    total: Any = None
+    for indices, weights in zip(*taps, strict=True):
+        spread = uploaded(weights, x).reshape(len(weights), *[1] * (x.ndim - along - 1))
+        term = index_select(x, along, uploaded(indices, x, int64)) * spread
+        total = term if total is None else total + term
+    return total  # type: ignore[no-any-return]
+
+
 @in_standard_mode
 def interpolate(
     input: Tensor,
@@ -72,10 +82,5 @@ def interpolate(
             if factor
             else before / after
         )
-        total: Any = None
-        for indices, weights in zip(*taps_of(before, after, step, align_corners, is_cubic), strict=True):
-            spread = uploaded(weights, x).reshape(after, *[1] * (x.ndim - along - 1))
-            term = index_select(x, along, uploaded(indices, x, int64)) * spread
-            total = term if total is None else total + term
-        x = total
+        x = resampled(x, along, taps_of(before, after, step, align_corners, is_cubic))
     return x.clone() if x is input else x

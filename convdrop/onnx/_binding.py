@@ -1,0 +1,117 @@
+"""Checks a node against its schema, and binds its attributes to its operator's rule."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from onnx import IR_VERSION, AttributeProto, NodeProto, TensorProto, checker, defs, helper
+
+from convdrop._tensor import Tensor
+from convdrop.onnx._errors import invalid
+from convdrop.onnx._operators import RULES, Rule
+from convdrop.onnx._survey import schema_of
+from convdrop.onnx._types import HELD_IN, NARROW, NUMBERS, name_of, wrapped
+
+# The attributes that choose the type of a result.
+_TYPE_ATTRIBUTES = ("to", "dtype", "stash_type")
+
+
+class Operation(NamedTuple):
+    rule: Rule
+    options: dict[str, Any]
+    kinds: list[int]  # of the results
+    # What convdrop lacks to run it.
+    missing: list[str]
+
+    def bound(self) -> Callable[..., Sequence[Tensor]]:
+        """Its results have the dtypes that hold their types."""
+        function, options = self.rule.function, self.options
+        if self.rule.is_random:
+            options = {**options, "node": object()}
+        finishes = [(HELD_IN[kind], kind if kind in NARROW and not self.rule.only_moves else 0) for kind in self.kinds]
+
+        def compute(*arguments: Any) -> Sequence[Tensor]:
+            found, results = function(*arguments, **options), []
+            for (dtype, narrow), each in zip(finishes, (found,) if isinstance(found, Tensor) else found, strict=False):
+                each = each if each._array.dtype is dtype else each.to(dtype)
+                results.append(wrapped(each, narrow) if narrow else each)
+            return results
+
+        return compute
+
+
+def _python_value(attribute: AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if attribute.type == AttributeProto.STRINGS:
+        return [each.decode(errors="replace") for each in value]
+    return value.decode(errors="replace") if attribute.type == AttributeProto.STRING else value
+
+
+def _check(node: NodeProto, attributes: Sequence[AttributeProto], opset: int, label: str) -> None:
+    inputs, outputs = (["x" * bool(name) for name in names] for names in (node.input, node.output))
+    plain = NodeProto(op_type=node.op_type, input=inputs, output=outputs, attribute=attributes)
+    context = checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = IR_VERSION, {"": opset}
+    try:
+        checker.check_node(plain, context)
+    except (checker.ValidationError, UnicodeError) as error:
+        raise invalid(f"{label} does not fit its operator in opset {opset}: {str(error).rstrip('. ')}") from None
+
+
+def _result_types(
+    schema: defs.OpSchema, kinds: Sequence[int | None], count: int, values: Mapping[str, Any], label: str
+) -> list[int]:
+    allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    inputs, outputs, chosen = schema.inputs, schema.outputs, dict[str, int]()
+
+    def choose(formal: defs.OpSchema.FormalParameter, kind: int) -> int:
+        options = allowed.get(formal.type_str, [formal.type_str])
+        if name_of(kind) not in options:
+            raise invalid(f"{label} cannot have {name_of(kind)} as its {formal.name}, only {', '.join(options)}")
+        if chosen.setdefault(formal.type_str, kind) != kind:
+            raise invalid(f"{label} needs one type, but has {name_of(chosen[formal.type_str])} and {name_of(kind)}")
+        return kind
+
+    for at, kind in enumerate(kinds):
+        if kind is not None:
+            choose(inputs[min(at, len(inputs) - 1)], kind)
+    named = [values[name] for name in _TYPE_ATTRIBUTES if name in values]
+    if schema.name == "ConstantOfShape":
+        named = [values["value"].data_type if "value" in values else TensorProto.FLOAT]
+    results = []
+    for at in range(count):
+        formal = outputs[min(at, len(outputs) - 1)]
+        options = allowed.get(formal.type_str, [formal.type_str])
+        only = [NUMBERS[options[0]]] if len(options) == 1 else []
+        results.append(chosen.get(formal.type_str) or choose(formal, [*only, *named, kinds[0] if kinds else 0][0] or 0))
+    return results
+
+
+def operation_of(
+    node: NodeProto,
+    attributes: Sequence[AttributeProto],
+    kinds: Sequence[int | None],
+    opset: int,
+    label: str,
+    tensor_of: Callable[[TensorProto], Tensor | None],
+) -> Operation:
+    name, rule, schema = node.op_type, RULES[node.op_type], schema_of(node.op_type, opset)
+    assert schema is not None, "the survey has found it"
+    _check(node, attributes, opset, label)
+    given = {each.name: _python_value(each) for each in attributes}
+    defaults = {
+        key: _python_value(each.default_value) for key, each in schema.attributes.items() if each.default_value.type
+    }
+    values = defaults | given
+    results = _result_types(schema, kinds, len(node.output), values, label)
+
+    missing = [f"{name} with {key}" for key in given if key not in rule.parameters and key not in rule.ignored]
+    for kind in {*kinds, *results} - {None}:
+        if kind not in HELD_IN or (rule.only_floats and HELD_IN[kind].kind != "f"):
+            missing.append(f"{name} of {name_of(kind or 0)}")
+    context = {"opset": opset, "outputs": len(results), "kinds": [*kinds[:1], *results[:1]]}
+    options = {
+        key: tensor_of(value) if isinstance(value, TensorProto) else value
+        for key, value in (values | context).items()
+        if key in rule.parameters
+    }
+    return Operation(rule, options, results, missing)

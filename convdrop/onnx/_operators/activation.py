@@ -1,0 +1,105 @@
+"""Activation functions."""
+
+from collections.abc import Callable
+from math import prod
+
+import numpy as np
+
+from convdrop._creation import arange
+from convdrop._functions.arithmetic import where
+from convdrop._functions.operands import as_floats
+from convdrop._ops.activation import leak
+from convdrop._tensor import Tensor
+from convdrop.nn._functional import activation as native
+from convdrop.onnx._operators.table import axis_of, chosen, operator
+
+_ONE_SIXTH = float(np.float32(1 / 6))
+
+operator("Relu", only_moves=True)(lambda x: x.relu())
+operator("Sigmoid")(lambda x: native.sigmoid(x))
+operator("Tanh")(lambda x: native.tanh(x))
+operator("HardSwish")(lambda x: native.hardswish(x))
+operator("Mish")(lambda x: native.mish(x))
+operator("Softsign")(lambda x: x / (x.abs() + 1))
+operator("LeakyRelu")(lambda x, *, alpha: native.leaky_relu(x, alpha))
+operator("Elu")(lambda x, *, alpha: native.elu(x, alpha))
+operator("Celu")(lambda x, *, alpha: native.celu(x, alpha))
+operator("Selu")(lambda x, *, alpha, gamma: native.elu(x, alpha) * gamma)
+operator("Gelu")(lambda x, *, approximate: native.gelu(x, approximate))
+operator("GeGLU")(lambda a, b, *, approximate: native.gelu(a, approximate) * b)
+operator("ThresholdedRelu")(lambda x, *, alpha: where(x > alpha, x, 0))
+
+
+@operator("Softplus")
+def softplus(x: Tensor) -> Tensor:
+    """Past the threshold, float32 could not tell the function from `x`. Nor can float64 past twice that."""
+    return native.softplus(x, threshold=5.0 * x.dtype.itemsize)
+
+
+@operator("Swish")
+def swish(x: Tensor, *, alpha: float) -> Tensor:
+    return native.silu(x) if alpha == 1 else x * native.sigmoid(x * alpha)
+
+
+@operator("SwiGLU")
+def swiglu(a: Tensor, b: Tensor, *, alpha: float) -> Tensor:
+    return swish(a, alpha=alpha) * b
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
+    return native.hardsigmoid(x) if (alpha, beta) == (_ONE_SIXTH, 0.5) else (x * alpha + beta).clamp(0, 1)
+
+
+@operator("PRelu", only_floats=True)
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    result: Tensor = leak(as_floats("PRelu", "X", x), x, slope.expand(x.shape))
+    return result
+
+
+@operator("Shrink", only_floats=True)
+def shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
+    return where(x < -lambd, x + bias, where(x > lambd, x - bias, 0))
+
+
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    places = arange(x.shape[axis], device=x.device).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
+    return places == x.argmax(axis, True) if x.numel() else x
+
+
+def _add_by_rows(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
+    @operator(name)
+    def by_rows(x: Tensor, *, axis: int, opset: int) -> Tensor:
+        """Before opset 13, a row is everything from `axis` on."""
+        along = axis_of(axis, x.ndim)
+        if opset >= 13:
+            return function(x, along)
+        return function(x.reshape(*x.shape[:along], prod(x.shape[along:])), along).reshape(x.shape)
+
+
+_add_by_rows("Softmax", native.softmax)
+_add_by_rows("LogSoftmax", native.log_softmax)
+_add_by_rows("Hardmax", _hardmax)
+
+
+def by_name(name: str, alpha: float | None, beta: float | None) -> Callable[[Tensor], Tensor]:
+    """An activation of a recurrent layer."""
+
+    def given(value: float | None, default: float) -> float:
+        return default if value is None else value
+
+    functions: dict[str, Callable[[Tensor], Tensor]] = {
+        "relu": native.relu,
+        "tanh": native.tanh,
+        "sigmoid": native.sigmoid,
+        "softsign": lambda x: x / (x.abs() + 1),
+        "softplus": softplus,
+        "affine": lambda x: x * given(alpha, 1) + given(beta, 0),
+        "leakyrelu": lambda x: native.leaky_relu(x, given(alpha, 0.01)),
+        "thresholdedrelu": lambda x: where(x > given(alpha, 1), x, 0),
+        "scaledtanh": lambda x: native.tanh(x * given(beta, 1)) * given(alpha, 1),
+        "hardsigmoid": lambda x: hard_sigmoid(x, alpha=given(alpha, 0.2), beta=given(beta, 0.5)),
+        "elu": lambda x: native.elu(x, given(alpha, 1)),
+    }
+    function: Callable[[Tensor], Tensor] = chosen("an activation", name, functions)
+    return function

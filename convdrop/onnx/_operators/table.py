@@ -1,0 +1,115 @@
+"""The table of rules, and what rules share."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import Any, TypeVar
+
+from convdrop._backend import HOST
+from convdrop._core import layout
+from convdrop._tensor import Tensor
+from convdrop.onnx._graph import Conversion, Value
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+# No smaller block is worth asking for in advance.
+_LARGE_BYTES = 64 << 20
+
+
+def as_list(x: Tensor) -> Any:
+    return (x if x.ndim == 1 else x.flatten()).tolist()
+
+
+def as_number(x: Tensor) -> Any:
+    if x.numel() != 1:
+        raise ValueError(f"an operand of shape {x.shape} must be one number.")
+    return x.item()
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`function` takes a node's inputs by position, and its attributes by name, with their schema's defaults.
+
+    It may also ask for `opset`, for the count of `outputs`, and for `kinds`: the types of the first input and output.
+    """
+
+    function: Callable[..., Any]
+    # The inputs that it takes as a list, as a number, and as a number if they are constants without axes.
+    lists: Sequence[str] = ()
+    numbers: Sequence[str] = ()
+    literals: Sequence[str] = ()
+    # Attributes that have no effect here.
+    ignored: Sequence[str] = ()
+    # The shapes of its results depend on the values of its tensors.
+    reads_all: bool = False
+    is_random: bool = False
+    has_products: bool = False
+    only_floats: bool = False
+    only_shapes: bool = False
+    # It makes no new value, so no integer can leave its type's range.
+    only_moves: bool = False
+
+    @cached_property
+    def parameters(self) -> list[str]:
+        return list(inspect.signature(self.function).parameters)
+
+    def conversion(self, place: int, value: Value | None) -> Conversion:
+        name = self.parameters[min(place, len(self.parameters) - 1)]
+        constant = None if value is None else value.constant
+        if name in self.numbers or (name in self.literals and constant is not None and not constant.shape):
+            return as_number
+        return as_list if name in self.lists else None
+
+    def draws(self, inputs: Sequence[Value | None]) -> bool:
+        """Dropout only does in training."""
+        if not self.is_random or "training_mode" not in self.parameters:
+            return self.is_random
+        mode = dict(zip(self.parameters, inputs, strict=False)).get("training_mode")
+        return mode is not None and (mode.constant is None or bool(mode.constant.any()))
+
+
+RULES: dict[str, Rule] = {}
+
+
+def operator(name: str, **traits: Any) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        RULES[name] = Rule(function, **traits)
+        return function
+
+    return register
+
+
+def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """For a view or NumPy's array. It is refused, and counted when folded, as an allocation of its size would be."""
+    size = 4 * prod([max(each, 1) for each in shape])
+    if min(shape, default=0) < 0 or size > layout.MAX_ELEMENTS:
+        raise ValueError(f"no tensor can have the shape {tuple(shape)}.")
+    if size > _LARGE_BYTES:
+        HOST.allocate(size)
+    return tuple(shape)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis {axis} is out of range for {rank} axes.")
+    return axis % rank
+
+
+def axes_of(axes: Sequence[int], rank: int) -> list[int]:
+    found = [axis_of(axis, rank) for axis in axes]
+    if len(set(found)) < len(found):
+        raise ValueError(f"axes={list(axes)} names an axis twice.")
+    return found
+
+
+def chosen(name: str, value: Any, options: Any) -> Any:
+    """The entry of a dict, or the value itself if it is in a list."""
+    if value not in options:
+        raise ValueError(f"{name}={value!r} is none of {list(options)}.")
+    return options[value] if isinstance(options, dict) else value
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
