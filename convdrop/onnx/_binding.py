@@ -72,8 +72,11 @@ def _result_types(
         return kind
 
     for at, kind in enumerate(kinds):
+        formal = inputs[min(at, len(inputs) - 1)]
         if kind is not None:
-            choose(inputs[min(at, len(inputs) - 1)], kind)
+            choose(formal, kind)
+        elif formal.option != defs.OpSchema.FormalParameterOption.Optional:
+            raise invalid(f"{label} has no name for its input {at}")
     named = [values[name] for name in _TYPE_ATTRIBUTES if name in values]
     if schema.name == "ConstantOfShape":
         named = [values["value"].data_type if "value" in values else TensorProto.FLOAT]

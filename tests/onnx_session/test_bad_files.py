@@ -100,6 +100,7 @@ INVALID = {
         [node("Relu", ["a"], ["y"]), node("Neg", ["b"], ["a"]), node("Abs", ["a"], ["b"])], X
     ),
     "needs 'z', which is no input": model([node("Neg", ["z"], ["y"])], X),
+    "no name for its input 1": model([node("Concat", ["x", ""], ["y"], axis=0)], X),
     "'y' is defined twice": model([node("Neg", ["x"], ["y"]), node("Abs", ["x"], ["y"])], X),
     r"data of 'w' does not fit its shape \(8, 3, 3, 3, 2\)": changed(lambda m: m.graph.initializer[0].dims.append(2)),
     "a size is negative": changed(lambda m: m.graph.initializer[0].dims.append(-1)),

@@ -17,6 +17,8 @@ EXAMPLES = {
 }
 
 
+# PyTorch's ONNX exporter warns of its own code.
+@pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
