@@ -11,6 +11,9 @@ from convdrop._backend.protocol import Device
 from convdrop._native import runtime
 from devices import is_stand_in
 
+# Otherwise `from_pretrained` of transformers wants to fetch kernels of its own.
+os.environ["USE_HUB_KERNELS"] = "0"
+
 MARKERS = {
     "cuda": "needs a CUDA device, real or the stand-in; set on every test that gets one from a fixture",
     "stand_in": "needs the stand-in of tools/hostcuda",

@@ -79,7 +79,7 @@ class Capture:
         finally:
             self._state.restore()
         empty_pool()
-        graph = optimize(run.watch.graph, self.constants, without)
+        graph = optimize(run.watch.graph, self.constants, without, self.weights.give_up_for)
         run.watch.forget()
         self.weights.note(graph)
         # What the model's own run took goes back before the program takes its memory.

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from convdrop._backend import empty_pool
 from convdrop._freeze.frozen import Frozen
 from convdrop._freeze.native import NativeLibrary
 from convdrop._freeze.private import Private
@@ -27,6 +28,7 @@ class FrozenWhenRepeated(Frozen):
         self._capture.is_checked = True
         self._latest: deque[Hashable] = deque(maxlen=_LATEST)
         self._at_once, self._keeps_weights = first_at_once, False
+        self._largest = 0
         self.refusal: str | None = None
         if not first_at_once:
             self._keep_weights()
@@ -53,4 +55,9 @@ class FrozenWhenRepeated(Frozen):
                 self.refusal = str(error)
         if not self._keeps_weights:
             self._keep_weights()
+        size = sum([each.numel() for each in call.tensors])
+        if size > self._largest:
+            # The idle blocks are those of smaller calls, and would mostly stay idle.
+            self._largest = size
+            empty_pool()
         return self._capture.model(*arguments, **options)

@@ -45,7 +45,7 @@ class Weights:
         self._released: dict[Slot, Slot] = {}
 
     def note(self, graph: Graph) -> None:
-        """Comes before the graph's program runs, while the weights are present."""
+        """Comes before the graph's program runs, and before `release`."""
         slots = {view.slot for node in graph.nodes for view in node.reads}
         for slot in slots:
             self._spare.pop(slot, None)
@@ -54,6 +54,14 @@ class Weights:
             # A copy that only older programs use must not outlive them.
             if weight in self._spare and self._spare[weight] not in slots and self._unpacks_to(packed, weight):
                 self._spare[weight] = packed
+
+    def give_up_for(self, packed: Slot) -> None:
+        """Releases its weight at once, so that the plain and the packed ones are never all held together."""
+        packing = self._constants.packings.get(packed)
+        weight = packing.weight.slot if packing else None
+        if weight and weight in self._spare and (self._spare[weight] is packed or self._unpacks_to(packed, weight)):
+            self._spare[weight] = packed
+            self._release(weight, packed)
 
     def _unpack(self, packed: Slot, address: int) -> None:
         weight, unpack = self._constants.packings[packed]
@@ -69,9 +77,13 @@ class Weights:
 
     def release(self) -> None:
         for weight, packed in self._spare.items():
-            if weight and packed and weight not in self._released:
-                self._released[weight] = packed
-                _release_pages(weight.address or 0, weight.size)
+            if weight and packed:
+                self._release(weight, packed)
+
+    def _release(self, weight: Slot, packed: Slot) -> None:
+        if weight not in self._released:
+            self._released[weight] = packed
+            _release_pages(weight.address or 0, weight.size)
 
     def restore(self) -> None:
         for weight, packed in list(self._released.items()):

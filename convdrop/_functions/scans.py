@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from convdrop._array import Array
 from convdrop._core import dtypes
 from convdrop._core.arguments import axis, flag
-from convdrop._core.dtypes import float64
+from convdrop._core.dtypes import float64, int64
 from convdrop._functions import arithmetic, shapes, transcendental
 from convdrop._functions.operands import as_tensor
 from convdrop._graph.record import record
@@ -41,10 +42,22 @@ def _along(call: str, x: Tensor, dim: int, combine: Combine) -> Tensor:
     return _scan(wide.transpose(0, along), combine).transpose(0, along).to(x.dtype)
 
 
+def _sums_in_place(array: Array, along: int) -> Array:
+    """The order of `_scan`: a pass up the tree, and one down."""
+    length = array.shape[along]
+    gaps = [1 << level for level in range(length.bit_length() - 1)]
+    for first, gap in [*[(2 * gap - 1, gap) for gap in gaps], *[(3 * gap - 1, gap) for gap in reversed(gaps)]]:
+        later = array.narrowed(along, range(first, length, 2 * gap))
+        later.assign("add", array.narrowed(along, range(first - gap, length - gap, 2 * gap)), later)
+    return array
+
+
 def cumsum(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     x = _converted("cumsum", input, dtype)
-    sums = _along("cumsum", x.detach(), dim, arithmetic.add)
-    return record("cumsum", sums._array, ("input", x, lambda c: cumsum(c.flip(dim), dim).flip(dim)))
+    along, sums = axis("cumsum", dim, x.ndim), x._array.copy(float64 if x.is_floating_point() else int64)
+    sums = _sums_in_place(sums, along) if x.shape else sums
+    result = sums if sums.dtype is x.dtype else sums.copy(x.dtype)
+    return record("cumsum", result, ("input", x, lambda c: cumsum(c.flip(dim), dim).flip(dim)))
 
 
 def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:

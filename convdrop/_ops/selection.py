@@ -47,7 +47,8 @@ def count_true(flags: Array) -> int:
 
 def _check_range(call: str, name: str, indices: Array, least: int, size: int) -> None:
     values = _host.to_numpy(indices)
-    if wrong := values[(values < least) | (values >= size)][:1].tolist():
+    if values.size and not least <= values.min() <= values.max() < size:
+        wrong = values[(values < least) | (values >= size)]
         raise IndexError(f"{call}: {name} holds {wrong[0]}, but the axis has size {size}. Use {least} to {size - 1}.")
 
 
@@ -68,8 +69,13 @@ _CHECK_RANGE = Primitive("check_indices", _prepare_check, writes=lambda indices,
 def checked_indices(call: str, name: str, indices: Array, size: int, from_end: bool) -> Array:
     """A copy with every index in [0, size). With `from_end`, negative ones count from the end."""
     least = -size if from_end else 0
+    if indices.storage.backend is HOST and active_trace() is None:
+        # The copy is what is checked, since another thread may write to the indices.
+        own = indices.copy()
+        _check_range(call, name, own, least, size)
+        return own.assign("remainder", own, size) if from_end else own
     inside = elementwise("clamp", indices, least, size - 1)
-    if active_trace() is not None and indices.storage.backend is HOST:
+    if indices.storage.backend is HOST:
         _CHECK_RANGE(indices, (call, name, least, size))
     elif count_true(elementwise("ne", inside, indices, result=bool_)) or (indices.size and not size):
         _check_range(call, name, indices, least, size)

@@ -1,17 +1,21 @@
 """Reads a model and its tensors."""
 
 import os
+from collections.abc import Mapping
+from contextlib import suppress
+from io import BytesIO
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
-from onnx import ModelProto, TensorProto, load_model_from_string, numpy_helper
+from onnx import ModelProto, TensorProto, numpy_helper
 
 from convdrop.onnx._errors import InvalidModel, invalid
 from convdrop.onnx._types import numpy_dtype
+from convdrop.onnx._wire import model_and_weights
 
 Source = str | os.PathLike[str] | bytes | ModelProto
 FOLDER_KEY = "session.model_external_initializers_file_folder_path"
@@ -29,14 +33,18 @@ class File(NamedTuple):
 
     model: ModelProto
     folders: tuple[Path, ...]
+    # The `raw_data` that was left out of the graph's initialisers, by their index.
+    raw: Mapping[int, bytes]
 
-    def array(self, tensor: TensorProto, name: str) -> NDArray[Any]:
+    def array(self, tensor: TensorProto, name: str, raw: bytes | None) -> NDArray[Any]:
         shape = tuple(tensor.dims)
         try:
             if min(shape, default=0) < 0:
                 raise ValueError("a size is negative")
             if tensor.data_location == TensorProto.EXTERNAL:
                 return self._external(tensor, name).reshape(shape)
+            if raw is not None:
+                return np.frombuffer(raw, numpy_dtype(tensor.data_type)).reshape(shape)
             return numpy_helper.to_array(tensor)
         except InvalidModel:
             raise
@@ -68,26 +76,27 @@ class File(NamedTuple):
 def read(source: Source, folder: str | None) -> File:
     folders = (Path(folder).resolve(),) if folder else ()
     if isinstance(source, ModelProto):
-        return File(source, folders)
+        return File(source, folders, {})
     if isinstance(source, bytes):
-        return File(_parsed(source, f"the model of {len(source):,} bytes"), folders)
+        return _parsed(BytesIO(source), f"the model of {len(source):,} bytes", folders)
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"InferenceSession: the model is a {type(source).__name__}. Pass a path, or the file's bytes.")
     path = Path(source)
-    if path.is_dir() or not path.exists():
+    if not path.is_file():
         raise FileNotFoundError(f"InferenceSession: there is no file {path}. Pass the path of an .onnx file.")
-    # Hugging Face's cache holds links to a model and its data, which lie side by side in another folder.
-    return File(_parsed(path.read_bytes(), str(path)), (path.parent.resolve(), path.resolve().parent))
+    with path.open("rb") as stream:
+        # Hugging Face's cache holds links to a model and its data, which lie side by side in another folder.
+        return _parsed(stream, str(path), (path.parent.resolve(), path.resolve().parent))
 
 
-def _parsed(data: bytes, subject: str) -> ModelProto:
-    try:
-        model = load_model_from_string(data)
-    except DecodeError:
-        model = ModelProto()
-    if model.HasField("graph") and model.opset_import:
-        return model
-    causes = [cause for start, cause in _OTHER_FILES.items() if data.startswith(start)]
+def _parsed(stream: BinaryIO, subject: str, folders: tuple[Path, ...]) -> File:
+    with suppress(DecodeError):
+        model, raw = model_and_weights(stream)
+        if model.HasField("graph") and model.opset_import:
+            return File(model, folders, raw)
+    stream.seek(0)
+    head = stream.read(64)
+    causes = [cause for start, cause in _OTHER_FILES.items() if head.startswith(start)]
     raise InvalidModel(
         f"InferenceSession: {subject} is {[*causes, 'cut off, damaged or not ONNX. Copy or export it again'][0]}."
     )

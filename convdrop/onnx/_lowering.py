@@ -124,22 +124,24 @@ class _Lowering:
         self._computes: dict[Hashable, Callable[..., Sequence[Tensor]]] = {}
         self._converted: dict[Hashable, Any] = {}
 
-    def constant(self, tensor: TensorProto, name: str) -> Value:
+    def constant(self, tensor: TensorProto, name: str, raw: bytes | None = None) -> Value:
         kind = tensor.data_type
         if kind not in HELD_IN:
             self.missing[f"constants of {name_of(kind)}"] += 1
             return Value(kind)
-        array = self._file.array(tensor, name)
+        array = self._file.array(tensor, name, raw)
         self._budget.limit += 4 * array.nbytes
         key = (kind, array.shape, array.tobytes()) if array.nbytes <= _SMALL_BYTES else object()
         if key not in self._small:
             self._small[key] = Value(kind, True, held(array, kind))
         return self._small[key]
 
-    def graph(self, graph: GraphProto, scope: _Scope, fed: Collection[str] = ()) -> list[Value]:
-        for tensor in graph.initializer:
-            if tensor.name not in fed:
-                _define(scope, tensor.name, self.constant(tensor, tensor.name))
+    def graph(self, graph: GraphProto, scope: _Scope, fed: Collection[str] | None = None) -> list[Value]:
+        """`fed` is None for a branch."""
+        for at, tensor in enumerate(graph.initializer):
+            if tensor.name not in (fed or ()):
+                raw = None if fed is None else self._file.raw.get(at)
+                _define(scope, tensor.name, self.constant(tensor, tensor.name, raw))
         self._nodes(graph.node, scope)
         outputs = [_find(scope, info.name, "the graph's output") for info in graph.output]
         if not outputs or None in outputs:

@@ -56,6 +56,9 @@ class InferenceSession:
         self._overridden: tuple[list[str], Block] = [], self._block
 
     def _built(self, file: _file.File, fed: list[str]) -> Block:
+        if self._overridable:
+            # A frozen model gives up the pages of its plain weights, and the file is needed again.
+            file = file._replace(raw={at: bytes(memoryview(data)) for at, data in file.raw.items()})
         with ThreadCount(self._threads), StandardFloatMode():
             block = lowered(file, fed, self._device)
         is_off = self._options.graph_optimization_level is GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -33,6 +33,10 @@ def schema_of(operator: str, opset: int) -> defs.OpSchema | None:
     return defs.get_schema(operator, opset) if 0 < opset < 2**31 and defs.has(operator, opset) else None
 
 
+# The onnx package builds all its schemas when it is first asked for one. As in ONNX Runtime, that is part of the import.
+schema_of("Identity", OLDEST_OPSET)
+
+
 def type_name(info: ValueInfoProto) -> str:
     kind = info.type.WhichOneof("value")
     return name_of(info.type.tensor_type.elem_type) if kind == "tensor_type" else str(kind).removesuffix("_type")

@@ -136,7 +136,8 @@ def test_nodes_may_come_in_any_order_and_functions_may_nest():
 
 def test_a_weight_that_is_listed_as_an_input_may_be_fed():
     feed = {"x": noise(2, 3), "w": noise(3, 4, seed=2)}
-    proto = model([node("MatMul", ["x", "w"], ["y"])], feed, {"w": noise(3, 4, seed=1)})
+    nodes = [node("MatMul", ["x", "w"], ["h"]), node("MatMul", ["h", "large"], ["y"])]
+    proto = model(nodes, feed, {"w": noise(3, 4, seed=1), "large": noise(4, 9000)})
     running = session(proto)
     assert [each.name for each in (*running.get_inputs(), *running.get_overridable_initializers())] == ["x", "w"]
     for given in ({"x": feed["x"]}, feed, {"x": feed["x"]}):

@@ -12,6 +12,9 @@ from torch import nn
 
 def without_compressais_datasets():
     """It imports these for its datasets and point clouds, and they take gigabytes."""
+    # Dynamo looks for pandas as it is imported, and would trip over the mock.
+    import torch._dynamo  # noqa: F401
+
     for name in "torchvision", "torchvision.transforms", "torch_geometric", "torch_geometric.transforms", "pandas":
         sys.modules[name] = MagicMock(BaseTransform=object)
     for name in "torch_geometric.data", "torch_geometric.data.datapipes":

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from convdrop._program.constants import Constants
-from convdrop._program.graph import Graph
+from convdrop._program.graph import Graph, Slot
 from convdrop._program.passes import copies, folding, fusion, layouts, memory, padding, strips
 from convdrop._program.passes.editor import Editor
 
@@ -24,8 +24,14 @@ _IN_ORDER: dict[str, Callable[[Editor], None]] = {
 PASSES = tuple(_IN_ORDER)
 
 
-def optimize(graph: Graph, constants: Constants, without: frozenset[str] = frozenset()) -> Graph:
+def optimize(
+    graph: Graph,
+    constants: Constants,
+    without: frozenset[str] = frozenset(),
+    on_packed: Callable[[Slot], None] | None = None,
+) -> Graph:
     editor = Editor(graph, constants)
+    editor.on_packed = on_packed
     for name, rewrite in _IN_ORDER.items():
         if name not in without:
             rewrite(editor)

@@ -1,7 +1,7 @@
 """A graph as it is being rewritten, with an index of the nodes that use each slot."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from convdrop._backend import HOST, fusing
 from convdrop._program.constants import Constants
@@ -32,6 +32,8 @@ class Editor:
     def __init__(self, graph: Graph, constants: Constants) -> None:
         self.inputs, self.outputs, self.constants = graph.inputs, list(graph.outputs), constants
         self.input_slots = {view.slot for view in graph.inputs}
+        # Is given a packed weight, as soon as no node reads the plain one any more.
+        self.on_packed: Callable[[Slot], None] | None = None
         self.start_over(graph.nodes)
 
     def start_over(self, nodes: Sequence[Node]) -> None:

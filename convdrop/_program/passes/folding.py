@@ -84,3 +84,5 @@ def pack_weights(editor: Editor, threads: int | None = None) -> None:
                 editor.constants.packings[slot] = Packing(weight, packed.unpack)
         weights = View(slot, 0, (packed.size // out.dtype.itemsize,), (1,), out.dtype)
         editor[at] = Node(PACKED, out, source, weights, geometry, finish, packed)
+        if editor.on_packed and not editor.readers[weight.slot]:
+            editor.on_packed(slot)

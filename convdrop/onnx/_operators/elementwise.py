@@ -9,6 +9,7 @@ from typing import Any
 from convdrop._core.dtypes import float64, int64
 from convdrop._functions import arithmetic, logic, rounding, transcendental, unary
 from convdrop._functions.arithmetic import where
+from convdrop._ops import arithmetic as ops
 from convdrop._tensor import Tensor
 from convdrop.onnx._operators.table import chosen, operator
 from convdrop.onnx._types import HALVES, HELD_IN, rounded
@@ -23,9 +24,10 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "BitwiseNot": logic.invert,
 }
 _BINARY: dict[str, Callable[[Tensor, Any], Any]] = {
-    "Add": arithmetic.add,
-    "Sub": arithmetic.sub,
-    "Mul": arithmetic.mul,
+    # The schema has already checked the types, which is most of a small call.
+    "Add": ops.add,
+    "Sub": ops.sub,
+    "Mul": ops.mul,
     "Equal": logic.eq,
     "Less": logic.lt,
     "LessOrEqual": logic.le,

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from convdrop._array import elementwise
 from convdrop._core.dtypes import float64, int64
 from convdrop._creation import arange
 from convdrop._functions import arithmetic, scattering
@@ -44,12 +45,15 @@ def _rows(x: Tensor, indices: Tensor, batch_axes: int) -> tuple[Tensor, Tensor, 
         0 <= batch_axes < indices.ndim and end <= x.ndim and x.shape[:batch_axes] == indices.shape[:batch_axes],
         "the last axis of the indices must hold at most one for each axis of the data, after equal batch axes.",
     )
-    batches = x.shape[:batch_axes]
-    places = arange(prod(batches), device=x.device).reshape(batches + (1,) * (indices.ndim - batch_axes - 1))
+    batches, tuples = prod(x.shape[:batch_axes]), prod(indices.shape[batch_axes:-1])
+    table = indices._array.reshaped((batches, tuples, end - batch_axes))
+    places = uploaded(np.arange(batches)[:, None], indices)._array
     for at, size in enumerate(x.shape[batch_axes:end]):
-        places = places * size + _from_start(indices[..., at], size)
+        column = table.view(table.shape[:2], table.strides[:2], at * table.strides[2])
+        places = elementwise("add_scaled", checked_indices("indexing", "indices", column, size, True), places, size)
     rows = x.reshape(prod(x.shape[:end]), prod(x.shape[end:]))
-    return rows, places.expand(indices.shape[:-1]).flatten(), indices.shape[:-1] + x.shape[end:]
+    flat = places.broadcast_to((batches, tuples)).reshaped((batches * tuples,))
+    return rows, x._of(flat), indices.shape[:-1] + x.shape[end:]
 
 
 @operator("GatherND", only_moves=True)
