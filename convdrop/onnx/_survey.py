@@ -33,7 +33,7 @@ def schema_of(operator: str, opset: int) -> defs.OpSchema | None:
     return defs.get_schema(operator, opset) if 0 < opset < 2**31 and defs.has(operator, opset) else None
 
 
-# The onnx package builds all its schemas when it is first asked for one. As in ONNX Runtime, that is part of the import.
+# The onnx package builds all its schemas when first asked for one. As in ONNX Runtime, that is part of the import.
 schema_of("Identity", OLDEST_OPSET)
 
 
