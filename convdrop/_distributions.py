@@ -1,8 +1,12 @@
 """Random tensors that are made from `rand` and `randn`. Those that take a function of a draw do so in float64."""
 
+from math import isfinite
 from typing import Any
 
+import numpy as np
+
 from convdrop import _creation
+from convdrop._backend import StandardFloatMode
 from convdrop._core.arguments import real
 from convdrop._core.dtypes import float64
 from convdrop._functions.arithmetic import where
@@ -23,18 +27,17 @@ def _fractions(like: Tensor, generator: Generator) -> Tensor:
 def stretched(unit: Tensor, low: float, high: float) -> Tensor:
     """From [0, 1) to [low, high), by one fused multiply-add. What that rounds up to `high` becomes `low`."""
     low, high = real("uniform_", "the lower bound", low), real("uniform_", "the upper bound", high, low)
-    bounds = _creation.tensor([low, high], dtype=unit.dtype, device=unit.device)
-    width = bounds[1] - bounds[0]
-    if not width.isfinite():
+    with StandardFloatMode(), np.errstate(all="ignore"):
+        width = float(unit.dtype.type(high) - unit.dtype.type(low))
+    if not isfinite(width):
         raise ValueError(f"uniform_: the range from {low} to {high} is too wide for {unit.dtype}. Pass a narrower one.")
-    values = Tensor._of(unit._array.assign("normalize", unit._array, 0, width._array, low))
-    return where(values == bounds[1], bounds[0], values)
+    return Tensor._of(unit._array.assign("stretch", unit._array, width, low, high))
 
 
 def normal(like: Tensor, generator: Generator, mean: float = 0, std: float = 1) -> Tensor:
     drawn = _like(_creation.randn, like, generator, like.dtype)
     mean, std = real("normal_", "mean", mean), real("normal_", "std", std, 0)
-    return drawn if (mean, std) == (0, 1) else drawn.mul_(std).add_(mean)
+    return drawn if (mean, std) == (0, 1) else Tensor._of(drawn._array.assign("add_scaled", mean, drawn._array, std))
 
 
 def log_normal(like: Tensor, generator: Generator, mean: float = 1, std: float = 2) -> Tensor:

@@ -473,8 +473,8 @@ class Tensor(Variable, unary.UnaryMethods):
     add_, sub_, mul_, div_, relu_ = inplace.add_, inplace.sub_, inplace.mul_, inplace.div_, inplace.relu_
     copy_, fill_, zero_ = inplace.copy_, inplace.fill_, inplace.zero_
     uniform_, normal_ = inplace.uniform_, inplace.normal_
-    pow_, clamp_, lerp_ = inplace.of(pow), inplace.of(clamp), inplace.of(lerp)
-    addcmul_, addcdiv_, masked_fill_ = inplace.of(addcmul), inplace.of(addcdiv), inplace.of(masked_fill)
+    pow_, clamp_, lerp_ = inplace.of(pow), inplace.of(clamp), inplace.lerp_
+    addcmul_, addcdiv_, masked_fill_ = inplace.addcmul_, inplace.addcdiv_, inplace.of(masked_fill)
     neg_, abs_ = inplace.of(unary.neg), inplace.of(unary.abs)
     round_, floor_ = inplace.of(unary.round), inplace.of(unary.floor)
     sqrt_, rsqrt_ = inplace.of(unary.sqrt), inplace.of(unary.rsqrt)

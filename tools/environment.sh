@@ -19,6 +19,8 @@ prepare() {
             python -c 'import sys, tomllib; print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"])' \
                 <"$root/pyproject.toml" | xargs python -m pip install --quiet >&2
             python -m pip install --quiet --no-build-isolation --editable "$root${1:+[$(IFS=,; echo "$*")]}" >&2
+            # Its own requirements bring in torchvision, and with that gigabytes.
+            [[ " $* " != *" test "* ]] || python -m pip install --quiet --no-deps compressai==1.2.8 >&2
             echo "$sources" > "$venv/built"
             (cd "$venv" && touch built "${@/#/has-}")
         fi

@@ -10,8 +10,9 @@ from convdrop import _random
 from convdrop._backend import StandardFloatMode
 from convdrop._core import dtypes
 from convdrop._core.arguments import real
-from convdrop._functions.arithmetic import OperatorCall, refuse_bools, sum_step
+from convdrop._functions.arithmetic import OperatorCall, addcdiv, addcmul, lerp, refuse_bools, sum_step
 from convdrop._functions.operands import as_operand, is_tensor, promoted
+from convdrop._graph.mode import state
 from convdrop._graph.variable import Variable
 from convdrop._ops import activation
 from convdrop._ops import arithmetic as ops
@@ -57,6 +58,47 @@ def of(function: Callable[Concatenate[Tensor, Arguments], Tensor]) -> Callable[C
     method.__doc__ = f"`{function.__name__}`, in place."
     method.__dict__["__signature__"] = inspect.signature(function)
     return method
+
+
+def _in_one_pass(name: str, target: Tensor, *operands: object) -> bool:
+    """Runs the table's operator that has the bits of the composed function, if the call is plain enough for it."""
+    out, arrays = target._array, list[Any]()
+    if out.dtype.kind != "f" or (state.recording and target._requires_grad):
+        return False
+    for each in operands:
+        if isinstance(each, Variable):
+            array = each._array
+            is_alike = (array.shape, array.dtype, array.storage.backend) == (out.shape, out.dtype, out.storage.backend)
+            if not is_alike or (state.recording and each._requires_grad):
+                return False
+            arrays.append(array.apart_from(out))
+        elif type(each) is float or (type(each) is int and abs(each) < 2**24):
+            arrays.append(each)
+        else:
+            return False
+    if not any(isinstance(each, Variable) for each in operands[:2]) or check_writable(f"{name}_", target):
+        return False
+    out.overwritten().assign(name, out, *arrays)
+    return True
+
+
+def lerp_(input: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
+    """`lerp`, in place."""
+    return input if _in_one_pass("lerp", input, end, weight) else _overwrite("lerp_", input, lerp, input, end, weight)
+
+
+def addcmul_(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+    """`addcmul`, in place."""
+    if not is_tensor(value) and _in_one_pass("addcmul", input, tensor1, tensor2, value):
+        return input
+    return _overwrite("addcmul_", input, addcmul, input, tensor1, tensor2, value=value)
+
+
+def addcdiv_(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+    """`addcdiv`, in place."""
+    if not is_tensor(value) and _in_one_pass("addcdiv", input, tensor1, tensor2, value):
+        return input
+    return _overwrite("addcdiv_", input, addcdiv, input, tensor1, tensor2, value=value)
 
 
 def _update(call: str, target: Tensor, step: OperatorCall) -> Tensor:

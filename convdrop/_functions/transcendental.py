@@ -7,6 +7,7 @@ from functools import wraps
 from math import inf, nan, pi
 from typing import TYPE_CHECKING, Any
 
+from convdrop._array import elementwise
 from convdrop._core.dtypes import float64
 from convdrop._functions.arithmetic import where
 from convdrop._functions.operands import promoted
@@ -146,10 +147,7 @@ def _share(c: Tensor, side: Tensor, length: Tensor) -> Tensor:
 
 @_in_float64(a=lambda c, a, result: _share(c, a, result), b=lambda c, b, result: _share(c, b, result))
 def hypot(x: Tensor, y: Tensor) -> Tensor:
-    x, y = x.abs(), y.abs()
-    largest = x.maximum(y)
-    scale = where(largest > 2.0**500, 2.0**-600, where(largest < 2.0**-500, 2.0**600, constant(1, x)))
-    return where((x == inf) | (y == inf), inf, ((x * scale).square() + (y * scale).square()).sqrt() / scale)
+    return x._of(elementwise("hypot", x._array, y._array))
 
 
 def _gap(a: Tensor, b: Tensor) -> Tensor:

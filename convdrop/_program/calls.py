@@ -19,6 +19,7 @@ from convdrop._program.trace import Trace
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
+Operands = TypeVar("Operands", bound=Variable | None)
 
 # Tracing costs as much as several small calls, so a shape or a number that changes all the time is never traced.
 TRACED_AT = 3
@@ -87,3 +88,13 @@ def cached(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retur
         return _call(function, arguments, options)  # type: ignore[no-any-return]
 
     return through_the_cache
+
+
+def cacheable(x: Operands) -> Operands:
+    """For a loop of cached calls. The bridge's tensors have a backend of their own, whose calls are not cached."""
+    if x is None or state.recording:
+        return x
+    array = x._array
+    if array.storage.backend is HOST or array.storage.backend.device != HOST.device:
+        return x
+    return x._of(Array(Storage(HOST, array.storage, False), array.address, array.shape, array.strides, array.dtype))

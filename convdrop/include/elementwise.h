@@ -53,6 +53,7 @@
     X(kFloats, T, near_sine, (T a, T quarters), near_sine(a, quarters)) \
     X(kFloats, T, mended_sine, (T near_value, T a, T quarters), mended_sine(near_value, a, quarters)) \
     X(kFloats, T, atan2, (T y, T x), angle_of(y, x)) \
+    X(kFloats, T, hypot, (T a, T b), length_of(magnitude(a), magnitude(b))) \
     X(kFloats, T, cosine_of_turns, (T a), point_on_circle((a >= 0) & (a <= 1) ? a : 0).even) \
     X(kFloats, T, elu, (T a, T alpha), a > 0 ? a : alpha * rounded(exponential_minus_one(a))) \
     X(kFloats, T, gelu, (T a), saturated_below(a) * normal_cdf(a)) \
@@ -81,6 +82,10 @@
     X(kFloats, T, normalize, (T x, T mean, T scale, T shift), fused(x - mean, scale, shift)) \
     X(kFloats, T, normalize_weighted, (T x, T mean, T inverse, T weight, T rescale, T shift), fused(x - mean, inverse * weight * rescale, shift)) \
     X(kFloats, T, normalize_backward, (T c, T scale, T x, T mean, T slope, T shift, T rescale), fused(c, scale, fused((x - mean) * rescale, slope, shift))) \
+    X(kFloats, T, stretch, (T unit, T width, T low, T high), fused(unit, width, low) == high ? low : fused(unit, width, low)) \
+    X(kFloats, T, lerp, (T a, T end, T weight), a + weight * (end - a)) \
+    X(kFloats, T, addcmul, (T a, T b, T c, T value), a + b * c * value) \
+    X(kFloats, T, addcdiv, (T a, T b, T c, T value), a + b / c * value) \
     X(kFloats, T, blend, (T a, T keep, T b, T take), fused(a, keep, b * take)) \
     X(kFloats, T, blend_unscaled, (T a, T keep, T b, T take, T rescale), fused(a, keep, b * take / rescale / rescale)) \
     X(kFloats, T, blend_square, (T a, T keep, T b, T take), fused(a, keep, b * b * take)) \
@@ -101,6 +106,14 @@ constexpr int kMaxOperands = 7;
 template <class T>
 CONVDROP_INLINE T soft_ramp(T x) {
     return (x > 0 ? x : T(0)) + logarithm_of_one_plus(exponential(-magnitude(x)));
+}
+
+// sqrt(x^2 + y^2) of two sizes, in float64, and scaled so that no square leaves the range.
+CONVDROP_INLINE double length_of(double x, double y) {
+    const double largest = larger(x, y), scale = largest > 0x1p500 ? 0x1p-600 : largest < 0x1p-500 ? 0x1p600 : 1;
+    const double root = square_root((x * scale) * (x * scale) + (y * scale) * (y * scale)) / scale;
+    // An infinity wins over NaN.
+    return x > 0x1.fffffffffffffp1023 ? x : y > 0x1.fffffffffffffp1023 ? y : root;
 }
 
 // clamp(x + 3, 0, 6) / 6

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from convdrop.torch import _compat
 from convdrop.torch._binding import Arguments, Options
 from convdrop.torch._rewrites import REWRITES, Rewrite
+from convdrop.torch._route import overwriting_call
 
 Tensors = Sequence[torch.Tensor]
 
@@ -29,21 +31,34 @@ def _power(base: float, exponent: int) -> float:
     return result
 
 
+def _adam_step(
+    weight: Any, grad: Any, mean: Any, square: Any, largest: Any, decoupled: bool, step: int, *numbers: float
+) -> Any:
+    """On either library's tensors."""
+    lr, beta1, beta2, decay, eps = numbers
+    if decay and decoupled:
+        weight.mul_(1 - lr * decay)
+    elif decay:
+        grad = grad.add(weight, alpha=decay)
+    mean.lerp_(grad, 1 - beta1)
+    square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+    square = square if largest is None else largest.clamp_(min=square)
+    first, second = (1 - _power(beta, step) for beta in (beta1, beta2))
+    return weight.addcdiv_(mean, square.sqrt().div_(sqrt(second)).add_(eps), value=-lr / first)
+
+
 def _adam(decoupled: bool, params: Tensors, grads: Tensors, *state: Tensors, **settings: Any) -> None:
     means, squares, largest, steps = state
-    lr, beta1, beta2, decay = (float(settings[name]) for name in ("lr", "beta1", "beta2", "weight_decay"))
+    numbers = [float(settings[name]) for name in ("lr", "beta1", "beta2", "weight_decay", "eps")]
     for at, grad in enumerate(
         _gradients(grads, settings["maximize"], settings.get("grad_scale"), settings.get("found_inf"))
     ):
-        if decay and decoupled:
-            params[at].mul_(1 - lr * decay)
-        elif decay:
-            grad = grad.add(params[at], alpha=decay)
-        means[at].lerp_(grad, 1 - beta1)
-        square = squares[at].mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        square = largest[at].clamp_min_(square) if settings["amsgrad"] else square
-        first, second = (1 - _power(beta, int(steps[at])) for beta in (beta1, beta2))
-        params[at].addcdiv_(means[at], (square.sqrt() / sqrt(second)).add_(settings["eps"]), value=-lr / first)
+        tensors = params[at], grad, means[at], squares[at], largest[at] if settings["amsgrad"] else None
+        arguments = *tensors, decoupled, int(steps[at]), *numbers
+        with _compat.without_function_modes():
+            result = overwriting_call("adam", _adam_step, *arguments)
+        if result is NotImplemented:
+            _adam_step(*arguments)
 
 
 def _sgd(params: Tensors, grads: Tensors, velocities: Tensors, **settings: Any) -> None:

@@ -52,6 +52,13 @@ def call(name: str, route: Route, *arguments: Any) -> Any:
     return _call(name, route, arguments, {}) if is_ours(arguments) else NotImplemented
 
 
+def overwriting_call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """For a native function that writes to its operands. NotImplemented unless they can be written to as they are."""
+    tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+    are_writable = all(each.dtype in DTYPES and _may_overwrite(each) for each in tensors) and not is_recorded(tensors)
+    return _call(name, Route(function), arguments, {}, True) if is_ours(tensors) and are_writable else NotImplemented
+
+
 def follow(name: str, route: Route, arguments: Arguments, options: Options) -> Any:
     """The result, or NotImplemented."""
     if "out" in options:

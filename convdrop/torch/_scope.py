@@ -165,6 +165,11 @@ class enabled(RepeatedExitScope):
     samples have in the whole batch. Both carry on into inner blocks and converted models.
     """
 
+    # Dynamo in PyTorch 2.11 warns if it meets the compiled one.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __new__(cls, *, strict: bool = False, sample_offset: int | None = None) -> "enabled":
+        return super().__new__(cls)
+
     def __init__(self, *, strict: bool = False, sample_offset: int | None = None) -> None:
         self._strict = flag("enabled", "strict", strict)
         self._sample_offset = None if sample_offset is None else count("enabled", "sample_offset", sample_offset)

@@ -10,6 +10,7 @@ from convdrop._backend import active_trace
 from convdrop._functions import contractions, transcendental
 from convdrop._random import Generator
 from convdrop.nn._functional import ctc, recurrent, spectral
+from convdrop.nn._functional.recurrent_cells import CELLS
 from convdrop.torch._dropout import draw_seed
 from convdrop.torch._layouts import row_major
 from convdrop.torch._rewrites import exact
@@ -45,7 +46,7 @@ def _cell(kind: str, input: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None
     return call(f"{kind}_cell", route, kind, input, w_ih, w_hh, b_ih, b_hh, *_listed(hx))
 
 
-for _kind in recurrent.CELLS:
+for _kind in CELLS:
     exact(_kind)(partial(_recurrent, _kind))
     exact(f"{_kind}_cell")(partial(_cell, _kind))
 

@@ -168,7 +168,9 @@ _add(_kind, "torch.linalg.norm", composed_reductions.vector_norm, layout=row_maj
 
 _kind = "Elementwise"
 _add_namesakes(_kind, "exp log log2 log1p erf erfc sqrt rsqrt", cd, takes_integers=True)
-_add_namesakes(_kind, "square lerp addcmul addcdiv", cd)
+_add(_kind, "square", cd.square)
+for _name in ("lerp", "addcmul", "addcdiv"):
+    _add(_kind, _name, getattr(cd, _name), getattr(Tensor, f"{_name}_"))
 _add_namesakes(_kind, "sin cos tan sinh cosh expm1 log10 exp2 erfinv", transcendental, takes_integers=True)
 _add_namesakes(_kind, "hypot logaddexp xlogy logit", transcendental)
 for _name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh"):

@@ -4,6 +4,7 @@ PyTorch keeps those values. Only then does it check them for changes, free them,
 """
 
 import gc
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from operator import mul
@@ -64,15 +65,20 @@ class Tape:
         self.saves_history = False
         # The inputs that a higher derivative reaches at once. It reaches the others through this call's backward.
         self.direct: set[int] = set()
+        # A long tape would otherwise search all its carriers for each saved value.
+        self._places: dict[int, int] = {}
+        by_storage: dict[int, list[int]] = defaultdict(list)
+        for at, carrier in enumerate(carriers):
+            by_storage[id(carrier.storage)].append(at)
 
         def kept(value: object, node: Node) -> object:
             if isinstance(value, Array):
-                return self._keep(value, carriers, None, False)
+                return self._keep(value, carriers, by_storage, None, False)
             if not isinstance(value, Saved):
                 return value
             source = sources.get(id(node if value.origin is None else value.origin))
             self.saves_history |= source is not None and source >= len(inputs)
-            found = self._keep(value.array, carriers, source, True)
+            found = self._keep(value.array, carriers, by_storage, source, True)
             # The two ways add terms in different orders, so the choice must not hang on whether a reshape copied.
             origin, is_view = _rearranged_from(node if value.origin is None else value.origin, value.array.shape)
             at = sources.get(id(origin), len(inputs))
@@ -80,7 +86,7 @@ class Tape:
                 self.direct.add(self.used[found.carrier])
             elif is_view:
                 self.direct.add(at)
-                self.used += [at] * (at not in self.used)
+                self._place_of(at)
             return found
 
         self._steps = [
@@ -102,16 +108,29 @@ class Tape:
             for array in (each._array for each in inputs)
         ]
 
-    def _keep(self, array: Array, carriers: list[Array], source: Source | None, is_variable: bool) -> _Kept:
-        at = next((at for at, carrier in enumerate(carriers) if _holds(carrier, array)), len(carriers))
+    def _place_of(self, carrier: int) -> int:
+        """Among those that are used, which it now is."""
+        if carrier not in self._places:
+            self._places[carrier] = len(self.used)
+            self.used.append(carrier)
+        return self._places[carrier]
+
+    def _keep(
+        self,
+        array: Array,
+        carriers: list[Array],
+        by_storage: dict[int, list[int]],
+        source: Source | None,
+        is_variable: bool,
+    ) -> _Kept:
+        sharing = by_storage[id(array.storage)]
+        at = next((at for at in sharing if _holds(carriers[at], array)), len(carriers))
         if at == len(carriers):
-            shared = any(carrier.storage is array.storage for carrier in carriers)
-            array = array.copy() if shared or min(array.strides, default=0) < 0 else array
+            array = array.copy() if sharing or min(array.strides, default=0) < 0 else array
             carriers.append(array)
-        if at not in self.used:
-            self.used.append(at)
+            by_storage[id(array.storage)].append(at)
         offset = (array.address - carriers[at].address) // array.dtype.itemsize
-        return _Kept(self.used.index(at), offset, array.shape, array.strides, source, is_variable)
+        return _Kept(self._place_of(at), offset, array.shape, array.strides, source, is_variable)
 
     def gradients(
         self, carriers: Sequence[Array], inputs: dict[int, Any], cotangents: dict[int, Any], wanted: Sequence[int]

@@ -1,7 +1,4 @@
-"""CompressAI's autoregressive codec decodes on one machine what another has encoded. Both play their parts here.
-
-It needs `pip install --no-deps compressai scipy einops pytorch-msssim`.
-"""
+"""CompressAI's autoregressive codec decodes on one machine what another has encoded. Both play their parts here."""
 
 from importlib.util import find_spec
 

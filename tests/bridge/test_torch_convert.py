@@ -307,7 +307,7 @@ def test_a_compiled_function_is_routed_inside_a_block_and_only_there():
     compiled = torch.compile(lambda x: (x * 2).exp().sum(1), backend="eager")
     x = leaf(4, 100, dtype=torch.float32)
     routed = [bridge.enabled()(compiled), compiled, bridge.enabled()(compiled)]
-    assert ["Convdrop" in function(x).grad_fn.name() for function in routed] == [True, False, True]
+    assert ["Convdrop" in type(function(x).grad_fn).__name__ for function in routed] == [True, False, True]
 
 
 @pytest.mark.slow

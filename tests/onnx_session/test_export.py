@@ -58,7 +58,10 @@ def nodes_of(proto):
     return [(each.op_type, each.input, each.output, each.attribute) for each in proto.graph.node]
 
 
-@pytest.mark.parametrize("strict", [False, True])
+OLD_DYNAMO = pytest.mark.skipif(torch.__version__ < "2.11", reason="it cannot trace a subclass of property")
+
+
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=OLD_DYNAMO)])
 def test_torch_export_gives_the_plain_graph(strict):
     def code_of(module):
         return torch.export.export(module, (X,), strict=strict).graph_module.code
@@ -87,7 +90,7 @@ def test_another_thread_does_not_lose_its_routing_during_an_export():
 
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_a_converted_model_exports_the_plain_graph_and_a_session_has_its_bits(dynamo, tmp_path):
-    converted, options = bridge.convert(Network(), strict=True), WITHOUT_FOLDING[dynamo]
+    converted, options = bridge.convert(Network(), strict=True), {"opset_version": 20, **WITHOUT_FOLDING[dynamo]}
     plain = exported(Network(), X, tmp_path / "plain.onnx", dynamo, **options)
     assert nodes_of(exported(converted, X, tmp_path / "converted.onnx", dynamo, **options)) == nodes_of(plain)
     assert_same_bits(session(tmp_path / "converted.onnx").run(None, {"x": X.numpy()})[0], converted(X).detach().numpy())

@@ -1,5 +1,7 @@
 """Recurrent layers, contractions, audio, indexing and long attention against PyTorch's, under `strict`."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 import convdrop.torch as bridge
 from convdrop.nn._functional import attention
+from examples import imported
 from torch_cases import assert_identical, leaf, normal
-from whole_programs import Recogniser
 
 
 def outcome(function, leaves):
@@ -48,6 +50,31 @@ def test_recurrent_layers(make, is_packed):
     assert_agrees(run, x, *layer.parameters())
 
 
+@pytest.mark.parametrize("make", [nn.GRU, nn.RNN, lambda *sizes, **options: nn.LSTM(*sizes, proj_size=2, **options)])
+def test_recurrent_layers_have_second_derivatives(make):
+    layer, x = make(3, 4, bidirectional=True).double(), leaf(5, 3, 3)
+
+    def gradients():
+        output = layer(nn.utils.rnn.pack_padded_sequence(x, [5, 4, 1]))[0].data
+        return torch.autograd.grad(output.square().sum(), [x, *layer.parameters()], create_graph=True)
+
+    assert_agrees(gradients, x, *layer.parameters())
+
+
+@pytest.mark.parametrize("size", [1, 2, 6, 7, 15, 16, 50, 400])
+def test_stft_of_any_size_of_frame(size):
+    x, window = leaf(2, 450), leaf(size)
+    for onesided in (False, True):
+        assert_agrees(
+            partial(torch.stft, x, size, 20, window=window, center=False, onesided=onesided, return_complex=True),
+            x,
+            window,
+        )
+    with bridge.enabled(strict=True):
+        spectrum = torch.stft(x, size, 20, window=window, center=False, return_complex=True)
+    assert not spectrum.imag[:, [0, -1 + size % 2]].any()
+
+
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
 def test_cells(kind):
     cell, x = kind(3, 4).double(), leaf(2, 3)
@@ -55,7 +82,11 @@ def test_cells(kind):
 
 
 def test_a_recogniser_gives_a_sample_the_same_outputs_and_loss_in_any_batch():
-    model, features, lengths = Recogniser().eval(), normal(3, 20, 30, dtype=torch.float32), torch.tensor([22, 30, 17])
+    model, features, lengths = (
+        imported("bench/programs.py").Recogniser().eval(),
+        normal(3, 20, 30, dtype=torch.float32),
+        torch.tensor([22, 30, 17]),
+    )
     targets, counts = torch.tensor([[1, 1, 2], [3, 4, 0], [5, 0, 0]]), torch.tensor([3, 2, 1])
     with bridge.enabled(strict=True):
         together = model(features, lengths)

@@ -5,6 +5,7 @@ import platform
 from pathlib import Path
 
 import parallel
+import whole_programs
 from inference import PEERS, Inference
 from report import draw_chart
 from sessions import Sessions
@@ -13,6 +14,7 @@ from suites import Bench
 DEFAULT = ["layers", "dropout"]
 FROZEN = ["models", "first_call", "model_memory"]
 FILES = ["onnx_files", "onnx_loading"]
+WHOLE = ["programs", "program_operations"]
 PARALLEL = ["shards", "record"]
 SUITES = [
     *FROZEN,
@@ -31,6 +33,7 @@ SUITES = [
     "networks",
     "memory",
     "converted",
+    *WHOLE,
     *PARALLEL,
 ]
 
@@ -49,7 +52,12 @@ def main() -> None:
     parser.add_argument(
         "--layers", default="", metavar="REGEX", help="only the layers, or the workloads of `shared`, that match"
     )
-    parser.add_argument("--networks", default="", metavar="REGEX", help="only the whole networks that match")
+    parser.add_argument(
+        "--networks",
+        default="",
+        metavar="REGEX",
+        help="only the networks, or programs and their operations, that match",
+    )
     parser.add_argument(
         "--peers", default=",".join(PEERS), help="those of the frozen networks' suites (default: %(default)s)"
     )
@@ -75,6 +83,8 @@ def main() -> None:
         for suite in suites:
             if suite in PARALLEL:
                 getattr(parallel, suite)(options.threads, options.rounds)
+            elif suite in WHOLE:
+                getattr(whole_programs, suite)(options.threads, options.rounds, options.networks)
             elif suite in FILES:
                 getattr(Sessions(options.threads, options.rounds, options.networks), suite)()
             else:

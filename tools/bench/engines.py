@@ -174,6 +174,33 @@ class Frozen(Eager):
         return [peak_mb(partial(call_each, shapes[at::4])) - start for at in range(4)]
 
 
+class Programs(Engine):
+    """Whole programs, in plain PyTorch until `enable` is called."""
+
+    def __init__(self, threads: int) -> None:
+        import program_operations
+        import programs
+        import torch
+
+        import convdrop.torch
+
+        self.programs, self.operations, self.enable = programs, program_operations, convdrop.torch.enable
+        torch.set_num_threads(threads)
+        convdrop.set_num_threads(threads)
+
+    def route(self, strict: bool) -> None:
+        self.enable(strict=strict)
+
+    def seconds_of(self, name: str, full: bool) -> float:
+        return seconds(lambda: self.programs.results_of(name, full))
+
+    def operation_names(self) -> list[str]:
+        return list(self.operations.OPERATIONS)
+
+    def operation(self, name: str) -> Call:
+        return self.operations.prepared(name)
+
+
 Feed = dict[str, np.ndarray]
 
 

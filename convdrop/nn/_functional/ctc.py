@@ -10,10 +10,12 @@ from convdrop._functions.arithmetic import where
 from convdrop._functions.operands import uploaded
 from convdrop._functions.scattering import scatter_add
 from convdrop._functions.shapes import cat, stack
-from convdrop._graph.mode import state
+from convdrop._graph.mode import no_grad, state
 from convdrop._graph.record import record
+from convdrop._program.calls import cacheable, cached
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.other_losses import MEAN, reduced
+from convdrop.nn._functional.padding import pad
 
 
 def _states(targets: Tensor, lengths: Sequence[int], blank: int, classes: int) -> np.ndarray:
@@ -29,21 +31,27 @@ def _states(targets: Tensor, lengths: Sequence[int], blank: int, classes: int) -
     return states
 
 
+@cached
+def _advance(arrived: Tensor, scores: Tensor, barred: Tensor) -> Tensor:
+    before = pad(arrived + scores, (2, 0), value=-inf)
+    stay, move, skip = before[:, 2:], before[:, 1:-1], before[:, :-2] + barred
+    better = stay.maximum(move)
+    best = better.maximum(skip)
+    # Beside the best one's 1, only the other two need an exponential.
+    shift = best.clamp(min=-1e300)
+    return ((stay.minimum(move) - shift).exp() + (better.minimum(skip) - shift).exp() + 1).log() + best
+
+
+@no_grad()
 def _arrivals(scores: Tensor, states: np.ndarray) -> Tensor:
     """For (T, N, S): the logarithm of the weight of the paths that reach a state, without its own score there."""
-    can_skip = np.zeros(states.shape, bool)
+    scores, can_skip = cacheable(scores), np.zeros(states.shape, bool)
     can_skip[:, 2:] = states[:, 2:] != states[:, :-2]
-    barred, margin = (
-        where(uploaded(can_skip, scores, bool_), 0, scores.new_full((), -inf)),
-        scores.new_full((len(states), 2), -inf),
-    )
-    steps = [uploaded(np.where(np.arange(states.shape[1]) < 2, 0, -inf), scores).expand(states.shape)]
+    barred = uploaded(np.where(can_skip, 0, -inf), scores)
+    steps = [uploaded(np.where(np.indices(states.shape)[1] < 2, 0, -inf), scores)]
     for at in range(len(scores) - 1):
-        before = cat([margin, steps[-1] + scores[at]], 1)
-        stay, move, skip = before[:, 2:], before[:, 1:-1], before[:, :-2] + barred
-        shift = stay.maximum(move).maximum(skip).clamp(min=-1e300)
-        steps.append(((stay - shift).exp() + (move - shift).exp() + (skip - shift).exp()).log() + shift)
-    return stack(steps)
+        steps.append(_advance(steps[-1], scores[at], barred))
+    return cat(steps).reshape(scores.shape)
 
 
 def ctc_loss(

@@ -1,7 +1,6 @@
 """Recurrent layers, with PyTorch's order of gates and weights. A sequence's results do not depend on its batch."""
 
-from collections.abc import Callable, Sequence
-from itertools import accumulate
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from convdrop._functions.shapes import cat, stack
@@ -10,36 +9,14 @@ from convdrop._tensor import Tensor
 from convdrop.nn._functional.dropout import dropout
 from convdrop.nn._functional.linear import linear
 
-State = Sequence[Tensor]
-# From the products of the input and of the hidden state, and the state, to the next state.
-Cell = Callable[[Tensor, Tensor, State], State]
-
-
-def _lstm(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    enters, stays, candidate, leaves = (from_input + from_hidden).chunk(4, -1)
-    memory = stays.sigmoid() * state[1] + enters.sigmoid() * candidate.tanh()
-    return leaves.sigmoid() * memory.tanh(), memory
-
-
-def _gru(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    size = state[0].shape[-1]
-    reset, update = (from_input[..., : 2 * size] + from_hidden[..., : 2 * size]).sigmoid().chunk(2, -1)
-    candidate = (from_input[..., 2 * size :] + reset * from_hidden[..., 2 * size :]).tanh()
-    return [(state[0] - candidate) * update + candidate]
-
-
-CELLS: dict[str, Cell] = {
-    "lstm": _lstm,
-    "gru": _gru,
-    "rnn_tanh": lambda from_input, from_hidden, state: [(from_input + from_hidden).tanh()],
-    "rnn_relu": lambda from_input, from_hidden, state: [(from_input + from_hidden).relu()],
-}
+from convdrop.nn._functional.recurrent_cells import CELLS, State
+from convdrop.nn._functional.recurrent_sweep import sweep
 
 
 def cell(
     kind: str, input: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None, b_hh: Tensor | None, *state: Tensor
 ) -> tuple[Tensor, ...]:
-    return tuple(CELLS[kind](linear(input, w_ih, b_ih), linear(state[0], w_hh, b_hh), state))
+    return tuple(CELLS[kind].step(linear(input, w_ih, b_ih), linear(state[0], w_hh, b_hh), state))
 
 
 class Layers(NamedTuple):
@@ -55,17 +32,9 @@ class Layers(NamedTuple):
 def _one_direction(
     layers: Layers, rows: Tensor, batch_sizes: Sequence[int], first: State, weights: Sequence[Tensor], backwards: bool
 ) -> tuple[Tensor, State]:
-    """`rows` holds each step's samples in turn, longest first. Those that a step lacks keep their state."""
     w_ih, w_hh, *rest = weights
-    b_ih, b_hh, *projection = rest if layers.has_biases else (None, None, *rest)
-    products, state, outputs = linear(rows, w_ih, b_ih), first, []
-    for end, size in list(zip(accumulate(batch_sizes), batch_sizes, strict=True))[:: -1 if backwards else 1]:
-        active = state if size == len(state[0]) else [each[:size] for each in state]
-        hidden, *others = CELLS[layers.kind](products[end - size : end], linear(active[0], w_hh, b_hh), active)
-        outputs.append(linear(hidden, projection[0]) if projection else hidden)  # type: ignore[arg-type]
-        pairs = zip((outputs[-1], *others), state, strict=True)
-        state = [new if size == len(old) else cat([new, old[size:]]) for new, old in pairs]
-    return cat(outputs[:: -1 if backwards else 1]), state
+    b_ih, b_hh, projection, *_ = (*rest, None) if layers.has_biases else (None, None, *rest, None)
+    return sweep(layers.kind, linear(rows, w_ih, b_ih), batch_sizes, first, (w_hh, b_hh, projection), backwards)
 
 
 def packed(layers: Layers, batch_sizes: Sequence[int], rows: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:

@@ -1,11 +1,11 @@
-"""Short-time Fourier transforms, as convolutions with the Fourier basis, and windows.
+"""Short-time Fourier transforms, as products with Fourier bases, and windows.
 
-A complex number is a last axis of two reals. An FFT would be faster, but each bin here is one chain, in any batch.
+A complex number is a last axis of two reals. A frame's bins do not depend on the other frames.
 """
 
 from collections.abc import Sequence
 from functools import lru_cache
-from math import pi
+from math import isqrt, pi
 from typing import Any
 
 import numpy as np
@@ -13,25 +13,48 @@ import numpy as np
 from convdrop import _creation
 from convdrop._backend import Tracing
 from convdrop._core.arguments import count
-from convdrop._core.dtypes import DType, float64
+from convdrop._core.dtypes import DType, float64, int64
 from convdrop._functions.operands import uploaded
+from convdrop._functions.products import multiplied
+from convdrop._functions.scattering import index_select
 from convdrop._functions.transcendental import cos, sin
 from convdrop._host import in_standard_mode
 from convdrop._tensor import Tensor
-from convdrop.nn._functional.conv import conv1d, conv_transpose1d
+from convdrop.nn._functional.conv import conv_transpose1d
+from convdrop.nn._functional.linear import linear
 from convdrop.nn._functional.padding import pad
 
 
-@lru_cache(4)
 @in_standard_mode
-def _basis(size: int, bins: int, dtype: DType) -> Any:
-    """(2 * bins, 1, size): the real and imaginary parts of each bin's wave. On the axes, they are exact."""
+def _waves(size: int, dtype: DType) -> Any:
+    """(2, size): the real and imaginary parts of `exp(-2 pi i k / size)`. On the axes, they are exact."""
     steps = np.arange(size)
     with Tracing(None):
         angles = _creation.tensor(np.minimum(steps, size - steps) * (2 * pi / size))
         waves = np.array([cos(angles).numpy(), sin(angles).numpy() * np.where(2 * steps > size, 1, -1)])
-    waves = np.where(4 * steps % size == 0, waves.round(), waves).astype(dtype)
-    return waves[:, np.arange(bins)[:, None] * steps % size].transpose(1, 0, 2).reshape(2 * bins, 1, size)
+    return np.where(4 * steps % size == 0, waves.round(), waves).astype(dtype)
+
+
+@lru_cache(4)
+def _basis(size: int, bins: int, dtype: DType) -> Any:
+    """(2 * bins, 1, size): both parts of each bin's wave."""
+    turns = np.arange(bins)[:, None] * np.arange(size) % size
+    return _waves(size, dtype)[:, turns].transpose(1, 0, 2).reshape(2 * bins, 1, size)
+
+
+@lru_cache(8)
+def _stages(size: int, bins: int, dtype: DType) -> tuple[Any, Any]:
+    """Cooley and Tukey's two factors, for a frame as a matrix. An even count of columns keeps the middle bin real.
+
+    The first transforms each column, with its twiddles. The second then transforms the complex rows.
+    """
+    columns = max([each for each in range(1, isqrt(2 * size) + 1) if not size % each and each % 2 == size % 2])
+    rows, waves = size // columns, _waves(size, dtype)
+    places = np.arange(size).reshape(rows, columns).T
+    first = np.moveaxis(waves[:, places[..., None] * np.arange(rows) % size], 0, -1)
+    real, imaginary = waves[:, np.arange(0, bins, rows)[:, None] * np.arange(columns) % size]
+    second = np.array([[real, -imaginary], [imaginary, real]]).transpose(2, 0, 3, 1)
+    return first.reshape(columns, rows, 2 * rows), second.reshape(-1, 2 * columns)
 
 
 def _centred(call: str, like: Tensor, window: Tensor | None, length: int, size: int) -> Tensor:
@@ -51,9 +74,15 @@ def stft(
             f"stft: n_fft={size} and hop_length={hop} do not fit input {input.shape}. Pass (N, L), L >= n_fft."
         )
     bins, taps = size // 2 + 1 if onesided else size, _centred("stft", input, window, length, size)
-    weight = uploaded(_basis(size, bins, input.dtype), input) * (taps / np.sqrt(size).item() if normalized else taps)
-    spectrum = conv1d(input.unsqueeze(-2), weight, stride=hop)
-    return spectrum.reshape(*input.shape[:-1], bins, 2, spectrum.shape[-1]).transpose(-2, -1)
+    first, second = (uploaded(each, input) for each in _stages(size, bins, input.dtype))
+    places = np.arange(0, input.shape[-1] - size + 1, hop)[:, None] + np.arange(size)
+    frames = index_select(input, -1, uploaded(places.ravel(), input, int64))
+    (columns, rows, _), count = first.shape, frames.numel() // size
+    frames = frames.reshape(count, size) * (taps / np.sqrt(size).item() if normalized else taps)
+    partial = multiplied("stft", frames.reshape(count, rows, columns).permute(2, 0, 1), first, row_major=False)
+    whole = linear(partial.reshape(columns, count, rows, 2).permute(1, 2, 0, 3).flatten(2), second)
+    spectrum = whole.reshape(count, rows, len(second) // 2, 2).transpose(1, 2).flatten(1, 2)[:, :bins]
+    return spectrum.reshape(*input.shape[:-1], len(places), bins, 2).transpose(-3, -2)
 
 
 @in_standard_mode

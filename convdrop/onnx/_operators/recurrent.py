@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. With the default activations, a step has the operations of `nn/_functional/recurrent.py`."""
+"""RNN, GRU and LSTM. With the default activations, a step has the operations of `nn/_functional/recurrent_cells.py`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple

@@ -107,11 +107,26 @@ void dropout_select(char* out, const char* x, const char* words, const Loop* loo
 // Elements first ... first + count - 1 of `rand` or `randn`. Preconditions: `first` is even, and `out` points to element 0.
 template <class T>
 void draw(char* out, int64_t first, int64_t count, bool normal, const PhiloxStream* stream) {
-    for (int64_t i = first, end = first + count; i < end; i += 2) {
-        Pair pair = normal ? normal_pair(stream->seed, stream->call, i / 2)
-                           : uniform_pair(stream->seed, stream->call, i / 2, sizeof(T) == 4 ? 24 : 53);
-        store(out + i * sizeof(T), T(pair.even));
-        if (i + 1 < end) store(out + (i + 1) * sizeof(T), T(pair.odd));
+    // Each stage is a loop of its own, since a processor cannot look past the series of all of them.
+    constexpr int kPairs = 128;
+    const int bits = normal || sizeof(T) == 8 ? 53 : 24;
+    alignas(64) uint32_t words[4 * kPairs];
+    alignas(64) double values[2 * kPairs], even[kPairs], odd[kPairs];
+    for (const int64_t end = first + count; first < end; first += 2 * kPairs) {
+        const int elements = smaller(end - first, 2 * kPairs), pairs = (elements + 1) / 2;
+        random_words(words, 2 * first, 4 * pairs, stream);
+#pragma omp simd
+        for (int i = 0; i < 2 * pairs; ++i) values[i] = fraction_of(words[2 * i], words[2 * i + 1], bits);
+        if (normal) {
+#pragma omp simd
+            for (int i = 0; i < pairs; ++i) even[i] = normal_radius(values[2 * i]), odd[i] = values[2 * i + 1];
+            for (int i = 0; i < pairs; ++i) {
+                const Pair point = point_on_circle(odd[i]);
+                values[2 * i] = even[i] * point.even, values[2 * i + 1] = even[i] * point.odd;
+            }
+        }
+#pragma omp simd
+        for (int i = 0; i < elements; ++i) store(out + (first + i) * sizeof(T), T(values[i]));
     }
 }
 
