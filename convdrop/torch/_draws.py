@@ -61,7 +61,8 @@ def _computed(function: Callable[..., Any], operand: torch.Tensor, *arguments: A
 def _seeded(function: Callable[..., Any], like: torch.Tensor, generator: Any, *parameters: Any) -> torch.Tensor:
     """Narrower floats are drawn as float32."""
     dtype = like.dtype if like.dtype in _WIDE else torch.float32
-    blank = torch.empty((), dtype=dtype, device=like.device).expand(like.shape)
+    with _compat.without_dispatch_modes():
+        blank = torch.empty_strided(like.shape, [0] * like.dim(), dtype=dtype, device=like.device)
     numbers = [each.item() if isinstance(each, torch.Tensor) else each for each in parameters]
     return _computed(function, blank, Generator(draw_seed(generator)), *numbers)
 
@@ -74,7 +75,7 @@ def _fractions(like: torch.Tensor, generator: Any) -> torch.Tensor:
 
 
 def _into(target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    return target.copy_(values.detach())
+    return target.copy_(values.detach() if values.requires_grad else values)
 
 
 # Draws in place.
