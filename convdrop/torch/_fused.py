@@ -54,7 +54,7 @@ def _adam(decoupled: bool, params: Tensors, grads: Tensors, *state: Tensors, **s
         _gradients(grads, settings["maximize"], settings.get("grad_scale"), settings.get("found_inf"))
     ):
         tensors = params[at], grad, means[at], squares[at], largest[at] if settings["amsgrad"] else None
-        arguments = *tensors, decoupled, int(steps[at]), *numbers
+        arguments: Any = *tensors, decoupled, int(steps[at]), *numbers
         with _compat.without_function_modes():
             result = overwriting_call("adam", _adam_step, *arguments)
         if result is NotImplemented:

@@ -179,10 +179,10 @@ class Programs(Engine):
 
     def __init__(self, threads: int) -> None:
         import program_operations
-        import programs
         import torch
 
         import convdrop.torch
+        import programs
 
         self.programs, self.operations, self.enable = programs, program_operations, convdrop.torch.enable
         torch.set_num_threads(threads)

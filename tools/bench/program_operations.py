@@ -62,6 +62,11 @@ def sampling(mode: str) -> Call:
     return partial(F.grid_sample, noise(1, 1, 64, 64, 64), grid, mode, "reflection", False)
 
 
+def in_bfloat16() -> Call:
+    x, weight = noise(1500, 384).bfloat16(), noise(1536, 384).bfloat16()
+    return lambda: F.linear(x, weight)[:8].float()
+
+
 OPERATIONS: dict[str, Callable[[], Call]] = {
     "normal_ of 512x256x7": lambda: spread_of(lambda weight: weight.normal_(0, 0.1)),
     "kaiming_uniform_ of 512x256x7": lambda: spread_of(nn.init.kaiming_uniform_),
@@ -76,9 +81,7 @@ OPERATIONS: dict[str, Callable[[], Call]] = {
     "cumsum of 100x10": lambda: partial(torch.cumsum, noise(100, 10), 1),
     "sin of 1500x192": lambda: partial(torch.sin, noise(1500, 192)),
     "attention of 6x1500x64": lambda: partial(F.scaled_dot_product_attention, *[noise(1, 6, 1500, 64)] * 3),
-    "linear of 1500x384 in bfloat16": lambda: (
-        lambda x=noise(1500, 384).bfloat16(), weight=noise(1536, 384).bfloat16(): F.linear(x, weight)[:8].float()
-    ),
+    "linear of 1500x384 in bfloat16": in_bfloat16,
 }
 
 

@@ -8,7 +8,6 @@ from convdrop._random import Generator
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.dropout import dropout
 from convdrop.nn._functional.linear import linear
-
 from convdrop.nn._functional.recurrent_cells import CELLS, State
 from convdrop.nn._functional.recurrent_sweep import sweep
 

@@ -1,6 +1,6 @@
 """The recurrent cells, with PyTorch's order of gates, and their derivatives.
 
-Within one step a cell is elementwise. So its derivative is a few `slopes` for each unit, which are computed for all steps at once.
+Within a step, a cell is elementwise. So its derivative is a few `slopes` for each unit, computed for all steps at once.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,6 +1,6 @@
 """One direction of one recurrent layer, as one node of the graph. Each of its steps is one cached call.
 
-A state's parts lie side by side in one row for each sample. The derivative is made of other operations, so every order follows.
+A state's parts lie side by side, in a row for each sample. The derivative is composed, so every order follows.
 """
 
 from collections.abc import Sequence
@@ -65,7 +65,7 @@ def sweep(
     weights: tuple[Tensor, Tensor | None, Tensor | None],
     backwards: bool,
 ) -> tuple[Tensor, State]:
-    """`products` holds each step's samples in turn, longest first. It gives the outputs in that order, and the last state."""
+    """`products` holds each step's samples in turn, longest first. It gives outputs like that, and the last state."""
     start, way = cat(first, 1), -1 if backwards else 1
     batch, spans = len(start), list(pairwise(accumulate(batch_sizes, initial=0)))[::way]
     # For each row of the products, that of the state before it, among those of all steps.
