@@ -1,6 +1,7 @@
 """Random tensors that are made from `rand` and `randn`. Those that take a function of a draw do so in float64."""
 
-from math import isfinite
+from collections.abc import Callable
+from math import isfinite, pi
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from convdrop._backend import StandardFloatMode
 from convdrop._core.arguments import real
 from convdrop._core.dtypes import float64
 from convdrop._functions.arithmetic import where
+from convdrop._functions.transcendental import lgamma, tan
 from convdrop._random import Generator
 from convdrop._tensor import Tensor
 
@@ -52,6 +54,79 @@ def exponential(like: Tensor, generator: Generator, lambd: float = 1) -> Tensor:
 def geometric(like: Tensor, generator: Generator, p: float) -> Tensor:
     failure = _creation.tensor(-real("geometric_", "p", p, 5e-324, 1 - 2**-53), dtype=float64, device=like.device)
     return (_fractions(like, generator).log() / failure.log1p()).ceil()
+
+
+def cauchy(like: Tensor, generator: Generator, median: float = 0, sigma: float = 1) -> Tensor:
+    median, sigma = real("cauchy_", "median", median), real("cauchy_", "sigma", sigma, 5e-324)
+    return tan((_fractions(like, generator) - 0.5) * pi) * sigma + median
+
+
+def _accepted(parameters: Tensor, propose: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
+    """Rejection sampling. In each round, the elements that have no value yet get a candidate and a verdict."""
+    flat = parameters.flatten()
+    values, pending = flat.new_zeros(len(flat)), _creation.arange(len(flat), device=flat.device)
+    while len(pending):
+        values[pending], is_accepted = propose(flat[pending])
+        pending = pending[~is_accepted]
+    return values.reshape(parameters.shape)
+
+
+def _checked(call: str, parameters: Tensor) -> Tensor:
+    if not (parameters.isfinite() & (parameters >= 0)).all():
+        raise ValueError(f"{call}: a parameter is negative, infinite or NaN. Pass finite ones of at least 0.")
+    return parameters.double()
+
+
+def _gamma(call: str, concentration: Tensor, generator: Generator) -> Tensor:
+    """Marsaglia and Tsang's method (2000). Below 1, a draw for one more is scaled down."""
+
+    def propose(excess: Tensor) -> tuple[Tensor, Tensor]:
+        x = _like(_creation.randn, excess, generator)
+        cube = (x / (excess * 9).sqrt() + 1) ** 3
+        bound = x * x / 2 + excess * (1 - cube + cube.log())
+        return excess * cube, (cube > 0) & (_fractions(excess, generator).log() < bound)
+
+    shapes = _checked(call, concentration)
+    drawn = _accepted(where(shapes < 1, shapes + 1, shapes) - 1 / 3, propose)
+    return where(shapes < 1, drawn * (_fractions(shapes, generator).log() / shapes).exp(), drawn)
+
+
+def gamma(concentration: Tensor, generator: Generator) -> Tensor:
+    """As in PyTorch, no value is below the smallest normal number."""
+    drawn = _gamma("gamma", concentration, generator).to(concentration.dtype)
+    return drawn.clamp(min=float(np.finfo(drawn.dtype).tiny))
+
+
+def dirichlet(concentration: Tensor, generator: Generator) -> Tensor:
+    """As in PyTorch, no share is 0 or 1."""
+    drawn = _gamma("dirichlet", concentration, generator).clamp(min=float(np.finfo(float64).tiny))
+    limits = np.finfo(concentration.dtype)
+    return (drawn / drawn.sum(-1, True)).to(concentration.dtype).clamp(float(limits.tiny), float(1 - limits.epsneg))
+
+
+def poisson(rate: Tensor, generator: Generator) -> Tensor:
+    """Below 10 by inverting the distribution, and from there by Hörmann's transformed rejection (1993)."""
+
+    def propose(mean: Tensor) -> tuple[Tensor, Tensor]:
+        u, v = _fractions(mean, generator) - 0.5, _fractions(mean, generator)
+        b, margin = mean.sqrt() * 2.53 + 0.931, 0.5 - u.abs()
+        a = b * 0.02483 - 0.059
+        count = ((a * 2 / margin + b) * u + mean + 0.43).floor()
+        height = (v * (1.1328 / (b - 3.4) + 1.1239) / (a / (margin * margin) + b)).log()
+        is_below = (count >= 0) & (height <= count * mean.log() - mean - lgamma(count.clamp(min=0) + 1))
+        return count, is_below | ((margin >= 0.07) & (v <= 0.9277 - 3.6224 / (b - 2)))
+
+    means = _checked("poisson", rate)
+    small, left = where(means < 10, means, 0), _fractions(means, generator)
+    counts, chance = means.new_zeros(means.shape), (-small).exp()
+    # A count beyond these is rarer than any fraction.
+    for count in range(1, 50):
+        left = left - chance
+        if not (left > 0).any():
+            break
+        counts, chance = counts + (left > 0), chance * small / count
+    counts[means >= 10] = _accepted(means[means >= 10], propose)
+    return counts.to(rate.dtype)
 
 
 def bernoulli(like: Tensor, generator: Generator, p: float = 0.5) -> Tensor:

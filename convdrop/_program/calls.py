@@ -90,8 +90,8 @@ def cached(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retur
     return through_the_cache
 
 
-def cacheable(x: Operands) -> Operands:
-    """For a loop of cached calls. The bridge's tensors have a backend of their own, whose calls are not cached."""
+def on_host(x: Operands) -> Operands:
+    """For a loop's operands. The bridge's have a backend that caches no call, and whose freed blocks malloc strands."""
     if x is None or state.recording:
         return x
     array = x._array

@@ -13,15 +13,16 @@ import torch
 
 from convdrop import _distributions
 from convdrop._backend import active_trace
+from convdrop._functions.factorizations import qr
 from convdrop._random import Generator
 from convdrop.torch import _compat
-from convdrop.torch._autograd import run
+from convdrop.torch._autograd import is_recorded, run
 from convdrop.torch._binding import Arguments, Options
 from convdrop.torch._crossing import DTYPES
 from convdrop.torch._dropout import draw_seed, may_be_replayed_unrouted
 from convdrop.torch._record.recorder import recorder
 from convdrop.torch._rewrites import REWRITES, Rewrite
-from convdrop.torch._route import is_plain
+from convdrop.torch._route import Route, call, is_plain
 
 _WIDE = (torch.float32, torch.float64)
 
@@ -114,6 +115,11 @@ def _log_normal(tensor: torch.Tensor, mean: Any = 1, std: Any = 2, *, generator:
 
 
 _draws("exponential_")(partial(_fill, _distributions.exponential, True))
+_draws("cauchy_")(
+    lambda tensor, median=0, sigma=1, *, generator=None: _fill(
+        _distributions.cauchy, True, tensor, median, sigma, generator=generator
+    )
+)
 _draws("geometric_")(partial(_fill, _distributions.geometric, False))
 
 
@@ -187,6 +193,35 @@ def _bernoulli(input: torch.Tensor, p: Any = None, *, generator: Any = None, out
     blank = torch.empty_like(input, memory_format=torch.contiguous_format)
     result = _bernoulli_(blank, input if p is None else p, generator=generator)
     return _given_to(out, _with_zero_gradients(result, input))
+
+
+def _by_parameters(function: Callable[..., Any], input: torch.Tensor, generator: Any = None) -> Any:
+    if not _is_ours(input) or input.dtype not in _WIDE:
+        return NotImplemented
+    return _computed(function, input.detach(), Generator(draw_seed(generator)))
+
+
+@_draws("poisson")
+def _poisson(input: torch.Tensor, generator: Any = None) -> Any:
+    return _with_zero_gradients(_by_parameters(_distributions.poisson, input, generator), input)
+
+
+def _without_gradient(function: Callable[..., Any], input: torch.Tensor, generator: Any = None) -> Any:
+    """The gradient through such a draw is PyTorch's own."""
+    return NotImplemented if is_recorded([input]) else _by_parameters(function, input, generator)
+
+
+_draws("_standard_gamma")(partial(_without_gradient, _distributions.gamma))
+_draws("_sample_dirichlet")(partial(_without_gradient, _distributions.dirichlet))
+
+
+@_draws("linalg_qr")
+def _qr(A: torch.Tensor, mode: str = "reduced", **options: Any) -> Any:
+    """For `nn.init.orthogonal_`."""
+    if options or mode != "reduced" or A.dim() != 2 or not A.numel() or A.dtype not in _WIDE or is_recorded([A]):
+        return NotImplemented
+    factors = call("qr", Route(qr), A)
+    return factors if factors is NotImplemented else torch.return_types.linalg_qr(factors)  # type: ignore[attr-defined]
 
 
 @_draws("multinomial")

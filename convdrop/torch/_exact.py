@@ -22,11 +22,11 @@ def _names(text: str) -> frozenset[str]:
 # Each element goes to at most one place, so the gradients only move elements too.
 _MOVES = _names("""
     alias as_strided_scatter cat channel_shuffle clone constant_pad_nd copy detach diagonal diagonal_backward diag_embed
-    flip lift_fresh lift_fresh_copy masked_select narrow_copy permute pixel_shuffle pixel_unshuffle resize resize_as
-    roll rot90 select select_backward select_scatter set slice slice_backward slice_scatter split split_with_sizes
-    squeeze stack t transpose tril triu unbind unsafe_split unsafe_split_with_sizes unsqueeze view _local_scalar_dense
-    view_as_real view_as_complex _pack_padded_sequence
-    _neg_view _reshape_alias _to_copy _unsafe_view record_stream is_pinned _pin_memory is_same_size
+    diagonal_copy flip lift_fresh lift_fresh_copy masked_select narrow_copy permute pixel_shuffle pixel_unshuffle resize
+    resize_as roll rot90 select select_backward select_scatter set slice slice_backward slice_scatter split
+    split_with_sizes squeeze stack t transpose tril triu unbind unsafe_split unsafe_split_with_sizes unsqueeze view
+    _local_scalar_dense view_as_real view_as_complex _pack_padded_sequence _neg_view _reshape_alias _to_copy
+    _unsafe_view record_stream is_pinned _pin_memory is_same_size
 """)
 _CREATES = _names("""
     empty empty_like empty_strided eye fill full full_like new_empty new_empty_strided new_full new_ones new_zeros ones

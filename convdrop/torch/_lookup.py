@@ -37,7 +37,11 @@ def calls_natives(function: Any) -> bool:
     )
 
 
-_NAMED = [*ROUTES, *[getattr(each, name) for name in REWRITES for each in NAMESPACES if hasattr(each, name)]]
+_NAMED = [
+    *ROUTES,
+    torch.linalg.qr,
+    *[getattr(each, name) for name in REWRITES for each in NAMESPACES if hasattr(each, name)],
+]
 _FUNCTIONS = [each for each in _NAMED if not calls_natives(each)]
 _BY_FUNCTION: dict[Any, Handler | None] = {
     each: Handler(each.__name__, ROUTES.get(each), REWRITES.get(each.__name__)) for each in _FUNCTIONS

@@ -5,12 +5,14 @@ import math
 import sys
 
 import pytest
+import scipy.stats
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import convdrop.torch as bridge
 from cases import python
+from convdrop._native import runtime
 from torch_cases import assert_identical
 
 SHAPE = (10, 20, 10, 10)
@@ -88,6 +90,40 @@ def test_they_are_the_same_on_a_played_older_machine():
     assert python("-c", source, ATEN_CPU_CAPABILITY="default", CONVDROP_ISA="scalar").stdout.strip() == HASH
 
 
+# Each with the name and the parameters of its distribution in SciPy.
+OTHERS = {
+    "cauchy_": (lambda x: x.cauchy_(sigma=2, median=1), "cauchy", 1, 2),
+    **{
+        f"poisson {rate}": (lambda x, r=rate: torch.poisson(x * r), "poisson", rate) for rate in (0.3, 9.5, 10, 47, 1e5)
+    },
+    **{f"gamma {a}": (lambda x, a=a: torch.distributions.Gamma(x * a, 1).sample(), "gamma", a) for a in (0.2, 1, 7.5)},
+    "beta": (lambda x: torch.distributions.Beta(x * 0.8, x * 3).sample(), "beta", 0.8, 3),
+    "orthogonal_": (lambda x: nn.init.orthogonal_(x.reshape(400, 100)) * 20, "norm"),
+}
+
+
+def other_draw(name, memory_format=torch.contiguous_format):
+    torch.manual_seed(5)
+    # Beta draws inside an autograd.Function, where only `enable` routes a draw.
+    bridge.enable(strict=True)
+    try:
+        return OTHERS[name][0](torch.ones(10, 10, 20, 20).contiguous(memory_format=memory_format))
+    finally:
+        bridge.disable()
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_the_other_draws_have_their_distribution_functions(name):
+    values, (_, family, *parameters) = other_draw(name), OTHERS[name]
+    distribution = getattr(scipy.stats, family)(*parameters)
+    for edge in distribution.ppf([0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99]):
+        share = distribution.cdf(edge)
+        spread = math.sqrt(share * (1 - share) / values.numel())
+        assert (values <= edge).double().mean().item() == pytest.approx(share, abs=4.5 * spread)
+    runtime.set_isa("scalar")
+    assert_identical(other_draw(name, torch.channels_last), values)
+
+
 def test_options_and_other_dtypes():
     out, mean = torch.empty(0), torch.zeros(3, requires_grad=True)
     with bridge.enabled(strict=True):
@@ -112,6 +148,8 @@ def test_options_and_other_dtypes():
         (lambda x: x.normal_(0, -1), "normal_: std"),
         (lambda x: torch.normal(x, -x), "normal: std"),
         (lambda x: x.exponential_(0), "exponential_: lambd"),
+        (lambda x: torch.poisson(-x), "poisson: a parameter is negative"),
+        (lambda x: x.cauchy_(0, 0), "cauchy_: sigma"),
         (lambda x: x.bernoulli_(2), "bernoulli_: p"),
         (lambda x: x.bernoulli_(x * 2), "outside 0 to 1"),
         (lambda x: (x * 0).multinomial(1), "only zeros"),

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import convdrop.torch as bridge
+from convdrop._backend import cache
 from convdrop.nn._functional import attention
 from examples import imported
 from torch_cases import assert_identical, leaf, normal
@@ -217,6 +218,38 @@ def test_attention_in_blocks_of_rows_has_the_same_bits_and_holds_few_scores(opti
         assert_identical(F.scaled_dot_product_attention(query * 1, key, key, enable_gqa=True, **options), whole)
     assert max(each.numel() for each in held) == 1000
     torch.testing.assert_close(whole, F.scaled_dot_product_attention(query, key, key, enable_gqa=True, **options))
+
+
+MASK = torch.arange(600 * 50).view(600, 50) % 7 * torch.arange(600).unsqueeze(1) % 3 > 0
+
+
+@pytest.mark.parametrize("needs", ["qkv", "q", "v", "k"])
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"attn_mask": MASK}, {"attn_mask": MASK[5] * -2.0}])
+def test_attention_that_computes_its_scores_again_has_the_same_gradients(options, needs, monkeypatch):
+    shapes = {"q": (2, 3, 600, 8), "k": (2, 3, 50, 8), "v": (1, 3, 50, 5)}
+    operands = [normal(*shape, seed=ord(name)).requires_grad_(name in needs) for name, shape in shapes.items()]
+    leaves, sizes, scores = [each for each in operands if each.requires_grad], [], attention._scores
+
+    @bridge.enabled(strict=True)
+    def derivatives(order):
+        loss = F.scaled_dot_product_attention(*operands, **options).tanh().sum()
+        found = torch.autograd.grad(loss, leaves, create_graph=order > 1)
+        return found if order == 1 else torch.autograd.grad(sum(each.square().sum() for each in found) + loss, leaves)
+
+    expected = derivatives(1), derivatives(2)
+    cache.clear()
+    monkeypatch.setattr(attention, "_MOST_SCORES", 30_000)
+    monkeypatch.setattr(attention, "_MOST_SAVED_SCORES", 30_000)
+    monkeypatch.setattr(attention, "_scores", lambda *given: sizes.append((found := scores(*given)).numel()) or found)
+    assert_identical(derivatives(1), expected[0])
+    assert max(sizes) <= 30_000
+    assert_identical(derivatives(2), expected[1])
+
+
+@pytest.mark.parametrize("shape", [(7, 4), (4, 7), (5, 5), (1, 3), (3, 1)])
+def test_qr_has_lapacks_factors(shape):
+    for matrix in (normal(*shape).double(), torch.eye(*shape).double()):
+        assert_agrees(lambda matrix=matrix: (torch.linalg.qr(matrix).Q, torch.linalg.qr(matrix).R))
 
 
 class Tagged(torch.Tensor):

@@ -1,27 +1,33 @@
 """Attention. It builds whole rows of scores, so that each softmax has one order of summation."""
 
+from collections.abc import Sequence
+from functools import partial
 from math import inf, prod, sqrt
-from typing import Any
+from typing import Any, NamedTuple
 
 from convdrop._backend import StandardFloatMode
 from convdrop._core import layout
 from convdrop._core.arguments import flag, number
 from convdrop._core.dtypes import bool_, int64
+from convdrop._engine import gradients
 from convdrop._functions.arithmetic import where
 from convdrop._functions.operands import as_floats, as_tensor, common_dtype
 from convdrop._functions.products import multiplied
 from convdrop._functions.shapes import cat
-from convdrop._graph.mode import state
+from convdrop._graph.mode import enable_grad, no_grad, state
+from convdrop._graph.record import record_jointly
 from convdrop._host import upload
 from convdrop._ops.operands import check_same_device
+from convdrop._ops.regions import narrow
+from convdrop._program.calls import on_host
 from convdrop._random import Generator
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.dropout import drop, probability
 from convdrop.nn._functional.operands import Same, TensorLike, as_partner, returned
 
 _CALL = "scaled_dot_product_attention"
-# Where no gradient needs them, the most scores that are held at a time.
-_MOST_SCORES = 1 << 22
+# The most scores in a block, and the most that a gradient saves rather than computes again.
+_MOST_SCORES, _MOST_SAVED_SCORES = 1 << 22, 1 << 25
 
 
 def _check_operands(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
@@ -39,23 +45,92 @@ def _check_operands(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | No
     layout.broadcast_shapes(_CALL, scores[:-2], value.shape[:-2])
 
 
-def _weights(
-    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float, first_row: int = 0
-) -> Tensor:
+class _Rule(NamedTuple):
+    is_causal: bool
+    scale: float
+
+
+def _scores(query: Tensor, key: Tensor, mask: Tensor | None, rule: _Rule, offset: int) -> Tensor:
+    """`offset` is the index of the first query, less that of the first key."""
     # The product with the values reads the scores in the layout in which this one writes them.
-    scores = multiplied("matmul", query, key.transpose(-2, -1), row_major=False) * scale
-    if is_causal:
+    scores = multiplied("matmul", query, key.transpose(-2, -1), row_major=False) * rule.scale
+    if rule.is_causal:
         backend = scores._array.storage.backend
         rows, columns = (scores._of(upload(_CALL, range(size), int64, backend)) for size in scores.shape[-2:])
-        scores = where(columns <= rows.unsqueeze(1) + first_row, scores, -inf)
+        scores = where(columns <= rows.unsqueeze(1) + offset, scores, -inf)
     if mask is None or not scores.numel():
-        return scores.softmax(-1)
-    scores = where(mask, scores, -inf) if mask.dtype is bool_ else scores + mask
-    # As in PyTorch, a query whose keys are all masked gives zeros, where softmax would give NaN.
-    all_masked = scores.detach().amax(-1, True) == -inf
-    if scores.requires_grad:
-        scores = where(all_masked, 0, scores)  # keeps that NaN out of the gradients
-    return where(all_masked, 0, scores.softmax(-1))
+        return scores
+    return where(mask, scores, -inf) if mask.dtype is bool_ else scores + mask
+
+
+def _zeroed(all_masked: Tensor | None, x: Tensor) -> Tensor:
+    """As in PyTorch, a query whose keys are all masked gives zeros, where softmax would give NaN."""
+    return x if all_masked is None else where(all_masked, 0, x)
+
+
+def _all_masked(scores: Tensor, mask: Tensor | None) -> Tensor | None:
+    return None if mask is None or not scores.numel() else scores.detach().amax(-1, True) == -inf
+
+
+def _weights(query: Tensor, key: Tensor, mask: Tensor | None, rule: _Rule, first_row: int = 0) -> Tensor:
+    scores = _scores(query, key, mask, rule, first_row)
+    all_masked = _all_masked(scores, mask)
+    # The inner one keeps NaN out of the gradients.
+    return _zeroed(all_masked, (_zeroed(all_masked, scores) if scores.requires_grad else scores).softmax(-1))
+
+
+def _blocks(x: Tensor, other: Tensor, share: int = 1) -> list[slice]:
+    """Of the rows of `x`, so that each makes few scores with all those of `other`."""
+    batch = prod(layout.broadcast_shapes(_CALL, x.shape[:-2], other.shape[:-2]))
+    rows = max(_MOST_SCORES // (share * batch * other.shape[-2]), 1)
+    return [slice(first, first + rows) for first in range(0, x.shape[-2], rows)]
+
+
+def _part(mask: Tensor | None, axis: int, part: slice) -> Tensor | None:
+    is_whole = mask is None or mask.ndim < -axis or mask.shape[axis] == 1
+    return mask if is_whole or mask is None else narrow(mask, mask.ndim + axis, part)
+
+
+def _by_blocks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rule: _Rule) -> Tensor:
+    parts = [_weights(q[..., rows, :], k, _part(mask, -2, rows), rule, rows.start) @ v for rows in _blocks(q, k)]
+    return cat(parts, -2)
+
+
+def _recomputed_gradients(
+    rule: _Rule, cotangent: Tensor, wanted: Sequence[bool], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+) -> list[Tensor | None]:
+    """They have the bits of the whole graph's, since no sum is cut: queries go by blocks, and then keys do."""
+    if state.recording:
+        operands = [each.view(each.shape) for each in (q, k, v)]
+        chosen = [each for each, needed in zip(operands, wanted, strict=True) if needed]
+        result = _weights(operands[0], operands[1], mask, rule) @ operands[2]
+        found = iter(gradients(_CALL, [result], [cotangent], chosen, None, True))
+        return [next(found) if needed else None for needed in wanted]
+    q, k, v = q.detach(), k.detach(), v.detach()
+    by_rows, by_keys = list[Sequence[Any]](), list[Sequence[Any]]()
+    with enable_grad():
+        # A block's graph holds several arrays as large as its scores.
+        for rows in _blocks(q, k, 4):
+            queries, hidden = q[..., rows, :].detach().requires_grad_(), _part(mask, -2, rows)
+            scores = _scores(queries, k, hidden, rule, rows.start)
+            all_masked = _all_masked(scores, hidden)
+            scores = _zeroed(all_masked, scores)
+            shift = scores.detach().amax(-1, True)
+            powers = (scores - shift).exp()
+            total = powers.sum(-1, True)
+            result, seed = _zeroed(all_masked, powers / total) @ v, cotangent[..., rows, :].detach()
+            of_rows = gradients(_CALL, [result], [seed], [queries, total], None, False)
+            by_rows.append([*of_rows, shift, total.detach(), all_masked])
+        *parts, flags = zip(*by_rows, strict=True)
+        of_q, of_total, shift, total = (cat(each, -2) for each in parts)
+        all_masked = None if mask is None else cat(flags, -2)
+        for columns in _blocks(k, q, 4) if wanted[1] or wanted[2] else ():
+            keys, values = (each[..., columns, :].detach().requires_grad_() for each in (k, v))
+            scores = _scores(q, keys, _part(mask, -1, columns), rule, -columns.start)
+            powers = (_zeroed(all_masked, scores) - shift).exp()
+            results = [_zeroed(all_masked, powers / total) @ values, powers.sum(-1, True)]
+            by_keys.append(gradients(_CALL, results, [cotangent.detach(), of_total], [keys, values], None, False))
+    return [of_q, *[cat(each, -2) for each in zip(*by_keys, strict=True)]] if by_keys else [of_q, None, None]
 
 
 def scaled_dot_product_attention(
@@ -81,15 +156,16 @@ def scaled_dot_product_attention(
     p, is_causal = probability(_CALL, dropout_p), flag(_CALL, "is_causal", is_causal)
     with StandardFloatMode():
         scale = 1 / sqrt(max(q.shape[-1], 1)) if scale is None else number(_CALL, "scale", scale)
-    rows = max(_MOST_SCORES // max(prod(q.shape[:-2]) * k.shape[-2], 1), 1)
-    is_recorded = state.recording and any(each is not None and each.requires_grad for each in (q, k, v, mask))
-    if rows < q.shape[-2] and not (p or is_recorded):
-        blocks = []
-        for first in range(0, q.shape[-2], rows):
-            part = mask if mask is None or mask.shape[-2:-1] in ((), (1,)) else mask[..., first : first + rows, :]
-            blocks.append(_weights(q[..., first : first + rows, :], k, part, is_causal, scale, first) @ v)
-        return returned(cat(blocks, -2), query, key, value, attn_mask)
-    weights = _weights(q, k, mask, is_causal, scale)
+    rule, batch = _Rule(is_causal, scale), prod(layout.broadcast_shapes(_CALL, q.shape[:-2], k.shape[:-2]))
+    count = batch * q.shape[-2] * k.shape[-2]
+    needs = [state.recording and each is not None and each.requires_grad for each in (q, k, v, mask)]
+    if count > (_MOST_SAVED_SCORES if any(needs) else _MOST_SCORES) and not (p or needs[3]):
+        with no_grad():
+            array = _by_blocks(on_host(q), on_host(k), on_host(v), on_host(mask), rule)._array
+        operands: dict[str, Tensor | None] = {"query": q, "key": k, "value": v}
+        result = record_jointly(_CALL, array, operands, partial(_recomputed_gradients, rule), q, k, v, mask)
+        return returned(result, query, key, value, attn_mask)
+    weights = _weights(q, k, mask, rule)
     if p:
         weights = drop(_CALL, 0, weights, p, True, False, generator, sample_offset)
     return returned(weights @ v, query, key, value, attn_mask)

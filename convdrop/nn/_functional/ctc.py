@@ -12,7 +12,7 @@ from convdrop._functions.scattering import scatter_add
 from convdrop._functions.shapes import cat, stack
 from convdrop._graph.mode import no_grad, state
 from convdrop._graph.record import record
-from convdrop._program.calls import cacheable, cached
+from convdrop._program.calls import cached, on_host
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.other_losses import MEAN, reduced
 from convdrop.nn._functional.padding import pad
@@ -45,7 +45,7 @@ def _advance(arrived: Tensor, scores: Tensor, barred: Tensor) -> Tensor:
 @no_grad()
 def _arrivals(scores: Tensor, states: np.ndarray) -> Tensor:
     """For (T, N, S): the logarithm of the weight of the paths that reach a state, without its own score there."""
-    scores, can_skip = cacheable(scores), np.zeros(states.shape, bool)
+    scores, can_skip = on_host(scores), np.zeros(states.shape, bool)
     can_skip[:, 2:] = states[:, 2:] != states[:, :-2]
     barred = uploaded(np.where(can_skip, 0, -inf), scores)
     steps = [uploaded(np.where(np.indices(states.shape)[1] < 2, 0, -inf), scores)]

@@ -14,7 +14,7 @@ from convdrop._functions.scattering import index_select
 from convdrop._functions.shapes import cat
 from convdrop._graph.mode import no_grad
 from convdrop._graph.record import RESULT, record_jointly
-from convdrop._program.calls import cacheable, cached
+from convdrop._program.calls import cached, on_host
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.linear import linear
 from convdrop.nn._functional.recurrent_cells import CELLS, Pulled, State
@@ -82,9 +82,9 @@ def sweep(
         (bias, projection), places = rest, uploaded(sources, states, int64)
         before = _parts(index_select(states, 0, places), weight)
         from_hidden = linear(before[0], weight, bias)
-        slopes, given = CELLS[kind].slopes(products, from_hidden, before), cacheable(cotangent)
-        rows, totals = cacheable(slopes), [given[len(spans) * batch :]]
-        matrices = cacheable(weight), cacheable(projection)
+        slopes, given = CELLS[kind].slopes(products, from_hidden, before), on_host(cotangent)
+        rows, totals = on_host(slopes), [given[len(spans) * batch :]]
+        matrices = on_host(weight), on_host(projection)
         for at, (low, end) in reversed(list(enumerate(spans))):
             totals.append(_step_back(kind, rows[low:end], totals[-1], given[at * batch : (at + 1) * batch], *matrices))
         after = index_select(cat(totals[-2::-1]), 0, places)
@@ -98,8 +98,8 @@ def sweep(
         ]
 
     with no_grad():
-        steps, rows = [cacheable(start)], cacheable(products)
-        own = cacheable(weights[0]), cacheable(weights[1]), cacheable(weights[2])
+        steps, rows = [on_host(start)], on_host(products)
+        own = on_host(weights[0]), on_host(weights[1]), on_host(weights[2])
         for low, end in spans:
             steps.append(_step(kind, rows[low:end], steps[-1], *own))
         array = cat(steps)._array
