@@ -149,6 +149,7 @@ CALLS = {
         x.roll(3, 3),
         x.rot90(1, (2, 3)),
         square(x).diag_embed(),
+        torch.diag(x[0, 0]),
         F.pad(x, (1, 2, -1, 0)),
     ),
     "shuffles": lambda x, y: (
