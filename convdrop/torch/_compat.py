@@ -228,6 +228,8 @@ def _popped_safely(original: Callable[[], Any]) -> Callable[[], Any]:
     def popped() -> Any:
         return original() if torch.compiler.is_compiling() else PoppedScope(_pop_function_mode, push_function_mode)
 
+    # Compiled alone, it would take an eager call for a traced one.
+    skip_code(popped.__code__)
     return popped
 
 

@@ -13,6 +13,8 @@ from convdrop.torch._scope import Routing, active_mode
 from convdrop.torch._settings import RESIDENT, program
 
 Report = Callable[[Uncovered], None]
+# PyTorch 2.8 frees a dispatch mode that it pops, as to print a tensor, unless something else holds it.
+_held = threading.local()
 
 
 class _ResidentAudit(Audit):  # type: ignore[no-untyped-call]
@@ -58,7 +60,8 @@ def _join() -> None:
     if active_mode() is None:
         _compat.insert_function_mode(Routing(RESIDENT))
     if program.report and not any(type(mode) is _ResidentAudit for mode in _compat.dispatch_modes()):
-        _compat.insert_dispatch_mode(_ResidentAudit())
+        _held.audit = _ResidentAudit()
+        _compat.insert_dispatch_mode(_held.audit)
 
 
 def _leave() -> None:

@@ -49,6 +49,13 @@ def test_after_disable_pytorch_gives_its_own_bits_on_every_thread():
             pool.submit(bridge.enabled(strict=True)(inexact)).result()
 
 
+def test_tensors_can_be_printed_under_strict():
+    source = (
+        "import torch, convdrop.torch; convdrop.torch.enable(True); print({f'{torch.ones(2)}' for _ in range(200)})"
+    )
+    assert python("-c", source).stdout == "{'tensor([1., 1.])'}\n"
+
+
 def test_a_subclass_of_thread_and_the_threads_that_it_starts():
     seen = []
 
