@@ -74,15 +74,14 @@ class Audit(_compat.TorchDispatchMode):
         with _compat.without_function_modes():
             # In inference mode an operation such as reshape arrives whole. It is judged by its parts.
             if _compat.is_composite(func):
-                flags = _compat.dispatch_flags()
                 try:
-                    self.__enter__()  # type: ignore[no-untyped-call]
+                    _compat.push_dispatch_mode(self)
                     return _compat.run_in_parts(func, args, options)
                 finally:
                     try:
-                        _compat.remove_dispatch_mode(self, flags)
+                        _compat.remove_dispatch_mode(self)
                     except BaseException:  # Ctrl-C came in the removal itself.
-                        _compat.remove_dispatch_mode(self, flags)
+                        _compat.remove_dispatch_mode(self)
                         raise
             # The backward pass reads memory only in an order that it chose itself.
             by_memory = reads_memory_order(func, args) and _compat.current_backward_node() is None

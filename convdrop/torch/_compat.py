@@ -12,6 +12,7 @@ from types import CellType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 from convdrop._backend import PoppedScope
+from convdrop._graph.locks import fork_safe_lock
 
 Result = TypeVar("Result")
 
@@ -78,7 +79,7 @@ with _assuming("its private names exist"):
     function_mode_count, function_mode_at = _C._len_torch_function_stack, _C._get_function_stack_at
     push_function_mode, _pop_function_mode = _C._push_on_torch_function_stack, _C._pop_torch_function_stack
     dispatch_mode_count, _dispatch_mode_at = _C._len_torch_dispatch_stack, _C._get_dispatch_stack_at
-    _push_dispatch_mode, _pop_dispatch_mode = _C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack
+    push_dispatch_mode, _pop_dispatch_mode = _C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack
     # `with` blocks.
     without_function_modes, without_dispatch_modes = _C.DisableTorchFunction, _C._DisableTorchDispatch
     _are_subclasses_asked = _C._is_torch_function_enabled
@@ -260,23 +261,42 @@ def dispatch_flags() -> dict[str, bool]:
 
 
 _DISPATCH_FLAGS = [name for name in vars(_python_dispatch) if name.startswith("_is_in_")]
+# The flags are the whole process's, so the first mode to enter saves them and the last to leave restores them.
+_entered: set[object] = set()
+_flags_outside: dict[str, bool] = {}
+_ENTERING = fork_safe_lock()
 
 
 def insert_dispatch_mode(mode: object) -> None:
-    """At the bottom. The compiler's flags are the whole process's, and are left alone."""
+    """At the bottom. The compiler's flags are left alone."""
     above = dispatch_modes()
     for _ in above:
         _pop_dispatch_mode(None)
     for each in (mode, *above):
-        _push_dispatch_mode(each)
+        push_dispatch_mode(each)
 
 
-def remove_dispatch_mode(mode: object, flags: dict[str, bool]) -> None:
-    """Unlike the mode's `__exit__`, this may follow an `__enter__` that was cut short, and may be repeated."""
-    _remove(mode, dispatch_modes(), lambda: _pop_dispatch_mode(None), _push_dispatch_mode)
-    vars(_python_dispatch).update(flags)
-    if (mirrored := flags.get("_is_in_any_mode_without_ignore_compile_internals")) is not None:
-        _python_dispatch.set_is_in_mode_without_ignore_compile_internals(mirrored)  # type: ignore[attr-defined]
+def remove_dispatch_mode(mode: object) -> None:
+    _remove(mode, dispatch_modes(), lambda: _pop_dispatch_mode(None), push_dispatch_mode)
+
+
+def enter_dispatch_mode(mode: Any) -> None:
+    with _ENTERING:
+        if not _entered:
+            _flags_outside.update(dispatch_flags())
+        _entered.add(mode)
+        mode.__enter__()
+
+
+def leave_dispatch_mode(mode: object) -> None:
+    """Unlike the mode's `__exit__`, this may follow an entry that was cut short, and may be repeated."""
+    remove_dispatch_mode(mode)
+    with _ENTERING:
+        if _entered == {mode}:
+            vars(_python_dispatch).update(_flags_outside)
+            if (mirrored := _flags_outside.get("_is_in_any_mode_without_ignore_compile_internals")) is not None:
+                _python_dispatch.set_is_in_mode_without_ignore_compile_internals(mirrored)  # type: ignore[attr-defined]
+        _entered.discard(mode)
 
 
 @cache
@@ -298,7 +318,7 @@ def flop_counters() -> list[Any]:
 def only_dispatch_modes(modes: Sequence[Any]) -> Iterator[None]:
     with _python_dispatch._disable_current_modes():
         for mode in modes:
-            _push_dispatch_mode(mode)
+            push_dispatch_mode(mode)
         try:
             yield
         finally:
@@ -318,7 +338,7 @@ class _DispatchWatcher(TorchDispatchMode):
 
 with _checking("a dispatch mode sees ATen's operations, the parts of composite ones, and nothing that is hidden"):
     _x, _dispatched, _before, _flags = _leaf(2), _DispatchWatcher(), dispatch_modes(), dispatch_flags()
-    _dispatched.__enter__()  # type: ignore[no-untyped-call]
+    enter_dispatch_mode(_dispatched)
     try:
         _expect(dispatch_modes()[: len(_before) + 1].count(_dispatched), 1)
         run_in_parts(aten.square.default, [_x], {})
@@ -327,7 +347,7 @@ with _checking("a dispatch mode sees ATen's operations, the parts of composite o
         with only_dispatch_modes([]):
             _x.neg()
     finally:
-        remove_dispatch_mode(_dispatched, _flags)
+        leave_dispatch_mode(_dispatched)
     _expect((_dispatched.seen, dispatch_modes(), dispatch_flags()), ([aten.pow.Tensor_Scalar], _before, _flags))
     _expect([is_composite(aten.square.default), is_composite(aten.neg.default)], [True, False])
 

@@ -1,13 +1,13 @@
 """Lists what a model leaves to PyTorch."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from convdrop.torch._audit import Audit, Uncovered
-from convdrop.torch._compat import buffers_of
+from convdrop.torch._compat import buffers_of, enter_dispatch_mode, leave_dispatch_mode
 
 
 def coverage(model: Callable[..., Any], example: Any) -> list[Uncovered]:
@@ -22,7 +22,10 @@ def coverage(model: Callable[..., Any], example: Any) -> list[Uncovered]:
     arguments = () if isinstance(example, Mapping) else example if isinstance(example, tuple) else (example,)
     module = model if isinstance(model, torch.nn.Module) else torch.nn.Module()
     found: list[Uncovered] = []
-    with _undone(module), Audit(found.append):
+    audit = Audit(found.append)
+    with _undone(module), ExitStack() as leaving:
+        leaving.callback(leave_dispatch_mode, audit)
+        enter_dispatch_mode(audit)
         results = [tensor for tensor in _tensors(model(*arguments, **options)) if tensor.requires_grad]
         if results:
             _differentiate(results, module)

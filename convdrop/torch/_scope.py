@@ -110,7 +110,7 @@ class Scope:
         self._before = self._mode.settings
         self._audit = None
         if strict and not self._before.strict and not is_audited():
-            self._audit = Audit(refuse), _compat.dispatch_flags()
+            self._audit = Audit(refuse)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter(self) -> None:
@@ -120,13 +120,13 @@ class Scope:
         if self._outer is None:
             _compat.push_function_mode(self._mode)
         if self._audit is not None:
-            self._audit[0].__enter__()  # type: ignore[no-untyped-call]
+            _compat.enter_dispatch_mode(self._audit)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def leave(self) -> None:
         self._mode.settings = self._before
         if self._audit is not None:
-            _compat.remove_dispatch_mode(*self._audit)
+            _compat.leave_dispatch_mode(self._audit)
         if self._outer is None:
             _compat.remove_function_mode(self._mode)
 

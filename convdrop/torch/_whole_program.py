@@ -69,7 +69,7 @@ def _leave() -> None:
     if mode is not None and mode.settings is RESIDENT:
         _compat.remove_function_mode(mode)
     for audit in [each for each in _compat.dispatch_modes() if type(each) is _ResidentAudit]:
-        _compat.remove_dispatch_mode(audit, {})
+        _compat.remove_dispatch_mode(audit)
 
 
 class _EnablesAsItLoads:

@@ -77,3 +77,20 @@ def test_threads_share_one_block():
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(work, [True, False])) == [(True, False)] * 2
+
+
+def test_strict_blocks_that_overlap_on_two_threads_leave_the_compiler_on():
+    before, block = state(), bridge.enabled(strict=True)
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        for pool in (first, second):
+            pool.submit(block.__enter__).result()
+        first.submit(block.__exit__, None, None, None).result()
+        assert all(_compat.dispatch_flags().values())
+        second.submit(block.__exit__, None, None, None).result()
+    assert state() == before
+
+
+def test_coverage_of_a_composite_operation_leaves_the_compiler_on():
+    before = state()
+    bridge.coverage(torch.inference_mode()(lambda x: x.reshape(4)), X)
+    assert state() == before

@@ -282,15 +282,14 @@ def _is_switched_off(func: Any, args: Sequence[Any], options: dict[str, Any]) ->
 
 
 def _inside(mode: _Operations, function: Callable[[], Any]) -> Any:
-    flags = _compat.dispatch_flags()
     try:
-        mode.__enter__()  # type: ignore[no-untyped-call]
+        _compat.enter_dispatch_mode(mode)
         return function()
     finally:
         try:
-            _compat.remove_dispatch_mode(mode, flags)
+            _compat.leave_dispatch_mode(mode)
         except BaseException:  # Ctrl-C came in the removal itself.
-            _compat.remove_dispatch_mode(mode, flags)
+            _compat.leave_dispatch_mode(mode)
             raise
 
 

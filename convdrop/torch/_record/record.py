@@ -40,8 +40,8 @@ class record:
         writer = Writer(self._path + _rank_suffix(), about)
         mode = Recorder(writer)
         self._leaving.callback(lambda: writer.close() if mode.process == os.getpid() else None)
-        self._leaving.callback(_compat.remove_dispatch_mode, mode, _compat.dispatch_flags())
-        mode.__enter__()  # type: ignore[no-untyped-call]
+        self._leaving.callback(_compat.leave_dispatch_mode, mode)
+        _compat.enter_dispatch_mode(mode)
         return self
 
     def __exit__(self, *exception: object) -> None:
