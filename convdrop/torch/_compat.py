@@ -281,6 +281,7 @@ def remove_dispatch_mode(mode: object) -> None:
 
 
 def enter_dispatch_mode(mode: Any) -> None:
+    """Pushes it and sets the compiler's flags. `leave_dispatch_mode` undoes both."""
     with _ENTERING:
         if not _entered:
             _flags_outside.update(dispatch_flags())
@@ -297,6 +298,18 @@ def leave_dispatch_mode(mode: object) -> None:
             if (mirrored := _flags_outside.get("_is_in_any_mode_without_ignore_compile_internals")) is not None:
                 _python_dispatch.set_is_in_mode_without_ignore_compile_internals(mirrored)  # type: ignore[attr-defined]
         _entered.discard(mode)
+
+
+def under_dispatch_mode(mode: object, function: Callable[[], Result]) -> Result:
+    try:
+        enter_dispatch_mode(mode)
+        return function()
+    finally:
+        try:
+            leave_dispatch_mode(mode)
+        except BaseException:  # Ctrl-C came in the removal itself.
+            leave_dispatch_mode(mode)
+            raise
 
 
 @cache

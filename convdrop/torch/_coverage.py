@@ -1,13 +1,13 @@
 """Lists what a model leaves to PyTorch."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from convdrop.torch._audit import Audit, Uncovered
-from convdrop.torch._compat import buffers_of, enter_dispatch_mode, leave_dispatch_mode
+from convdrop.torch._compat import buffers_of, under_dispatch_mode
 
 
 def coverage(model: Callable[..., Any], example: Any) -> list[Uncovered]:
@@ -22,13 +22,14 @@ def coverage(model: Callable[..., Any], example: Any) -> list[Uncovered]:
     arguments = () if isinstance(example, Mapping) else example if isinstance(example, tuple) else (example,)
     module = model if isinstance(model, torch.nn.Module) else torch.nn.Module()
     found: list[Uncovered] = []
-    audit = Audit(found.append)
-    with _undone(module), ExitStack() as leaving:
-        leaving.callback(leave_dispatch_mode, audit)
-        enter_dispatch_mode(audit)
+
+    def run() -> None:
         results = [tensor for tensor in _tensors(model(*arguments, **options)) if tensor.requires_grad]
         if results:
             _differentiate(results, module)
+
+    with _undone(module):
+        under_dispatch_mode(Audit(found.append), run)
     return list(dict.fromkeys(found))
 
 

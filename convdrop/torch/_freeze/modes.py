@@ -102,7 +102,7 @@ class _Operations(_compat.TorchDispatchMode):
         with _compat.without_function_modes():
             if _compat.is_composite(func):
                 # In inference mode an operation such as reshape arrives whole.
-                return _inside(self, lambda: _compat.run_in_parts(func, args, options))
+                return _compat.under_dispatch_mode(self, lambda: _compat.run_in_parts(func, args, options))
             if func.namespace in ("profiler", "prim"):
                 return func(*args, **options)
             if func is _compat.aten.lift_fresh.default:
@@ -281,24 +281,12 @@ def _is_switched_off(func: Any, args: Sequence[Any], options: dict[str, Any]) ->
     return any(name in named and not named[name] for name in ("dropout_p", "dropout", "train", "training"))
 
 
-def _inside(mode: _Operations, function: Callable[[], Any]) -> Any:
-    try:
-        _compat.enter_dispatch_mode(mode)
-        return function()
-    finally:
-        try:
-            _compat.leave_dispatch_mode(mode)
-        except BaseException:  # Ctrl-C came in the removal itself.
-            _compat.leave_dispatch_mode(mode)
-            raise
-
-
 def watched(function: Callable[[], Any], watch: Watch, strict: bool, may_draw: bool) -> Any:
     """The function mode goes above the routing one, whose own looks at tensors it must not see."""
     functions = _Functions(watch)
     try:
         _compat.push_function_mode(functions)
-        return _inside(_Operations(watch, strict, may_draw), function)
+        return _compat.under_dispatch_mode(_Operations(watch, strict, may_draw), function)
     finally:
         try:
             _compat.remove_function_mode(functions)
