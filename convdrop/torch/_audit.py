@@ -74,15 +74,7 @@ class Audit(_compat.TorchDispatchMode):
         with _compat.without_function_modes():
             # In inference mode an operation such as reshape arrives whole. It is judged by its parts.
             if _compat.is_composite(func):
-                try:
-                    _compat.push_dispatch_mode(self)
-                    return _compat.run_in_parts(func, args, options)
-                finally:
-                    try:
-                        _compat.remove_dispatch_mode(self)
-                    except BaseException:  # Ctrl-C came in the removal itself.
-                        _compat.remove_dispatch_mode(self)
-                        raise
+                return _compat.run_in_parts(self, func, args, options)
             # The backward pass reads memory only in an order that it chose itself.
             by_memory = reads_memory_order(func, args) and _compat.current_backward_node() is None
             result = func(*args, **options)

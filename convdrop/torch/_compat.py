@@ -79,7 +79,7 @@ with _assuming("its private names exist"):
     function_mode_count, function_mode_at = _C._len_torch_function_stack, _C._get_function_stack_at
     push_function_mode, _pop_function_mode = _C._push_on_torch_function_stack, _C._pop_torch_function_stack
     dispatch_mode_count, _dispatch_mode_at = _C._len_torch_dispatch_stack, _C._get_dispatch_stack_at
-    push_dispatch_mode, _pop_dispatch_mode = _C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack
+    _push_dispatch_mode, _pop_dispatch_mode = _C._push_on_torch_dispatch_stack, _C._pop_torch_dispatch_stack
     # `with` blocks.
     without_function_modes, without_dispatch_modes = _C.DisableTorchFunction, _C._DisableTorchDispatch
     _are_subclasses_asked = _C._is_torch_function_enabled
@@ -273,11 +273,11 @@ def insert_dispatch_mode(mode: object) -> None:
     for _ in above:
         _pop_dispatch_mode(None)
     for each in (mode, *above):
-        push_dispatch_mode(each)
+        _push_dispatch_mode(each)
 
 
 def remove_dispatch_mode(mode: object) -> None:
-    _remove(mode, dispatch_modes(), lambda: _pop_dispatch_mode(None), push_dispatch_mode)
+    _remove(mode, dispatch_modes(), lambda: _pop_dispatch_mode(None), _push_dispatch_mode)
 
 
 def enter_dispatch_mode(mode: Any) -> None:
@@ -319,8 +319,17 @@ def is_composite(operation: Any) -> bool:
     return _C._dispatch_has_kernel(name) and has_kernel(name, _COMPOSITE) and not has_kernel(name, _C.DispatchKey.CPU)
 
 
-def run_in_parts(operation: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
-    return operation._op_dk(_COMPOSITE, *arguments, **options)
+def run_in_parts(mode: object, operation: Any, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+    """PyTorch pops a mode while it handles an operation, so it is pushed back to see the parts."""
+    try:
+        _push_dispatch_mode(mode)
+        return operation._op_dk(_COMPOSITE, *arguments, **options)
+    finally:
+        try:
+            remove_dispatch_mode(mode)
+        except BaseException:  # Ctrl-C came in the removal itself.
+            remove_dispatch_mode(mode)
+            raise
 
 
 def flop_counters() -> list[Any]:
@@ -331,7 +340,7 @@ def flop_counters() -> list[Any]:
 def only_dispatch_modes(modes: Sequence[Any]) -> Iterator[None]:
     with _python_dispatch._disable_current_modes():
         for mode in modes:
-            push_dispatch_mode(mode)
+            _push_dispatch_mode(mode)
         try:
             yield
         finally:
@@ -351,10 +360,10 @@ class _DispatchWatcher(TorchDispatchMode):
 
 with _checking("a dispatch mode sees ATen's operations, the parts of composite ones, and nothing that is hidden"):
     _x, _dispatched, _before, _flags = _leaf(2), _DispatchWatcher(), dispatch_modes(), dispatch_flags()
+    run_in_parts(_dispatched, aten.square.default, [_x], {})
     enter_dispatch_mode(_dispatched)
     try:
         _expect(dispatch_modes()[: len(_before) + 1].count(_dispatched), 1)
-        run_in_parts(aten.square.default, [_x], {})
         with without_dispatch_modes():
             _x.neg()
         with only_dispatch_modes([]):

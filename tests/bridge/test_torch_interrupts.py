@@ -94,3 +94,14 @@ def test_coverage_of_a_composite_operation_leaves_the_compiler_on():
     before = state()
     bridge.coverage(torch.inference_mode()(lambda x: x.reshape(4)), X)
     assert state() == before
+
+
+def test_a_composite_operation_leaves_the_compiler_off_for_the_rest_of_a_capture():
+    @torch.inference_mode()
+    def function(x):
+        flat = x.reshape(4)
+        return flat * (2 if all(_compat.dispatch_flags().values()) else 3)
+
+    before = state()
+    assert torch.equal(bridge.freeze(function)(X), X.reshape(4) * 2)
+    assert state() == before

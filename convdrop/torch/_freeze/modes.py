@@ -102,7 +102,7 @@ class _Operations(_compat.TorchDispatchMode):
         with _compat.without_function_modes():
             if _compat.is_composite(func):
                 # In inference mode an operation such as reshape arrives whole.
-                return _compat.under_dispatch_mode(self, lambda: _compat.run_in_parts(func, args, options))
+                return _compat.run_in_parts(self, func, args, options)
             if func.namespace in ("profiler", "prim"):
                 return func(*args, **options)
             if func is _compat.aten.lift_fresh.default:
