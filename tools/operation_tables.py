@@ -17,9 +17,9 @@ from typing import Any
 import convdrop as cd
 from convdrop.onnx._operators import RULES
 from convdrop.onnx._survey import STRUCTURAL
-from convdrop.torch._rewrites import REWRITES
-from convdrop.torch._route import Route
-from convdrop.torch._table import KINDS
+from convdrop.torch._calls.route import Route
+from convdrop.torch._rewrites.registry import REWRITES
+from convdrop.torch._table.routes import KINDS
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 REGION = re.compile(r"(<!-- tools/operation_tables\.py: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)

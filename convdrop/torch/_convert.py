@@ -11,8 +11,8 @@ import torch
 
 from convdrop._core.arguments import flag
 from convdrop.torch import _compat
-from convdrop.torch._entries import Entry, run_for, strictness
-from convdrop.torch._methods import INITIALISER, is_own_callable, methods_of
+from convdrop.torch._modules.entries import Entry, run_for, strictness
+from convdrop.torch._modules.methods import INITIALISER, is_own_callable, methods_of
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

@@ -14,7 +14,7 @@ class Settings(NamedTuple):
 
 class _Routed(local):
     settings = Settings()
-    # While _known.py watches a call: each function of convdrop's that it has run, as `_autograd.Ran`.
+    # While _routing/known.py watches a call: a `Ran` for each function of convdrop's that it has run.
     ran: list[Any] | None = None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from convdrop._core.arguments import flag
 from convdrop.torch import _compat
 from convdrop.torch._audit import Audit, Uncovered, refuse
-from convdrop.torch._scope import Routing, active_mode
+from convdrop.torch._routing.mode import Routing, active_mode
 from convdrop.torch._settings import RESIDENT, program
 
 Report = Callable[[Uncovered], None]

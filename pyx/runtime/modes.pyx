@@ -35,7 +35,7 @@ cdef class PlainContext:
 
 
 cdef class MethodInScope:
-    """Gives the bound method that an entry of convdrop/torch/_entries.py stands for.
+    """Gives the bound method that an entry of convdrop/torch/_modules/entries.py stands for.
 
     It gives None unless that is an ordinary method, and entering another scope would change nothing.
     """

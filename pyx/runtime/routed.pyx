@@ -1,4 +1,4 @@
-"""Finds and runs the Programs of PyTorch's calls. See convdrop/torch/_known.py.
+"""Finds and runs the Programs of PyTorch's calls. See convdrop/torch/_routing/known.py.
 
 It reads tensors through their Python attributes alone, so it is not compiled against PyTorch.
 """

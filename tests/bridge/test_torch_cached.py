@@ -14,7 +14,9 @@ import convdrop.torch as bridge
 from convdrop._backend import cache
 from convdrop._program import calls
 from convdrop._program.calls import TRACED_AT
-from convdrop.torch import _autograd, _compat, _scope
+from convdrop.torch import _compat
+from convdrop.torch._calls import autograd
+from convdrop.torch._routing import mode as routing
 from torch_cases import assert_identical, converted_copy, leaf, normal
 
 
@@ -25,8 +27,8 @@ def stop_caching(monkeypatch):
 
 def spy_on_routes(monkeypatch):
     """The names of the calls that go through the bridge's Python."""
-    names, follow = [], _scope.follow
-    monkeypatch.setattr(_scope, "follow", lambda name, *rest: names.append(name) or follow(name, *rest))
+    names, follow = [], routing.follow
+    monkeypatch.setattr(routing, "follow", lambda name, *rest: names.append(name) or follow(name, *rest))
     return names
 
 
@@ -160,7 +162,7 @@ def test_a_known_call_and_its_gradient_skip_the_bridges_python(name, grad_mode, 
     with grad_mode(), bridge.enabled(strict=strict):
         known(KNOWN[name], *inputs)
         followed = spy_on_routes(monkeypatch)
-        monkeypatch.setattr(_autograd, "to_array", None)
+        monkeypatch.setattr(autograd, "to_array", None)
         known(KNOWN[name], *inputs)
     assert followed == []
 

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 import convdrop as cd
 import convdrop.torch as bridge
 from convdrop._backend import HOST
-from convdrop.torch import _cached, _crossing
+from convdrop.torch import _crossing
+from convdrop.torch._calls import programs
 from devices import queue_of
 from torch_cases import assert_identical, converted_copy, leaf, normal, small_network
 
@@ -51,7 +52,7 @@ def test_all_results_can_live_in_pytorchs_allocator_as_on_a_gpu(monkeypatch):
 
     expected, backend = step(), _crossing.TorchAllocated(HOST, torch.device("cpu"))
     monkeypatch.setattr(_crossing, "backend_of", lambda tensor, lasting: backend)
-    monkeypatch.setattr(_cached, "key_of", lambda *arguments: None)  # only the CPU caches its calls
+    monkeypatch.setattr(programs, "key_of", lambda *arguments: None)  # only the CPU caches its calls
     monkeypatch.setattr(HOST, "allocate", None)
     found = step()
     assert_identical(found, expected)

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 import convdrop.torch as bridge
 from convdrop._backend import cache
-from convdrop.torch import _scope
-from convdrop.torch._table import ROUTES
+from convdrop.torch._routing import mode as routing
+from convdrop.torch._table.routes import ROUTES
 from routed_calls import CASES, FIRST_ORDER, IMAGE, ROWS, as_tuple
 from torch_cases import leaf, normal, uncovered
 
@@ -68,7 +68,7 @@ def test_hardsigmoid_agrees_with_pytorch():
 
 
 def test_the_cases_reach_every_function_of_the_table(monkeypatch):
-    reached, follow = set(), _scope.follow
+    reached, follow = set(), routing.follow
 
     def watched(name, route, *call):
         result = follow(name, route, *call)
@@ -77,7 +77,7 @@ def test_the_cases_reach_every_function_of_the_table(monkeypatch):
         return result
 
     cache.clear()  # A known call is not followed.
-    monkeypatch.setattr(_scope, "follow", watched)
+    monkeypatch.setattr(routing, "follow", watched)
     with bridge.enabled():
         for function, *shapes in [
             *CASES.values(),

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader
 import convdrop.torch as bridge
 from cases import python
 from convdrop.__main__ import _main
-from convdrop.torch import _compat, _updates
+from convdrop.torch import _compat
+from convdrop.torch._rewrites import updates
 from ranks import CONTEXT
 from torch_cases import assert_identical, converted_copy, is_routed, leaf, normal, small_network
 
@@ -222,11 +223,11 @@ def test_one_update_of_all_parameters_has_the_bits_of_a_call_on_each(name, optio
                 optimizer.step()
         return [each.detach().view(torch.int32) for each in weights]
 
-    calls, update = [], _updates.update_rows
-    monkeypatch.setattr(_updates, "update_rows", lambda *arguments: calls.append(update(*arguments)))
+    calls, update = [], updates.update_rows
+    monkeypatch.setattr(updates, "update_rows", lambda *arguments: calls.append(update(*arguments)))
     found = trained()
     assert len(calls) >= 4
-    monkeypatch.setattr(_updates, "_suits_an_update", lambda rows: False)
+    monkeypatch.setattr(updates, "_suits_an_update", lambda rows: False)
     assert all(map(torch.equal, found, trained()))
 
 

@@ -8,7 +8,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from convdrop.torch import _compat
-from convdrop.torch._scope import Routing, run_in_scope
+from convdrop.torch._routing.mode import Routing
+from convdrop.torch._scope import run_in_scope
 from convdrop.torch._settings import RESIDENT
 
 

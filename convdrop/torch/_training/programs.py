@@ -14,7 +14,7 @@ from convdrop._program.build import build
 from convdrop._program.graph import Graph, Node, Slot, View
 from convdrop._program.halves import Halves
 from convdrop.torch import _compat
-from convdrop.torch._cached import routed_program
+from convdrop.torch._calls.programs import routed_program
 from convdrop.torch._crossing import TORCH_DTYPES, has_values
 from convdrop.torch._freeze.library import Torch
 from convdrop.torch._freeze.tensors import layout_of, resolved

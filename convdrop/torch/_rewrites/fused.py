@@ -7,10 +7,10 @@ from math import sqrt
 from typing import Any
 
 from convdrop.torch import _compat
-from convdrop.torch._binding import Arguments, Options
-from convdrop.torch._rewrites import REWRITES, Rewrite
-from convdrop.torch._route import overwriting_call
-from convdrop.torch._updates import Noted, Step, Tensors, updated_at_once
+from convdrop.torch._calls.binding import Arguments, Options
+from convdrop.torch._calls.route import overwriting_call
+from convdrop.torch._rewrites.registry import REWRITES, Rewrite
+from convdrop.torch._rewrites.updates import Noted, Step, Tensors, updated_at_once
 
 
 def _rows(params: Tensors, grads: Tensors, state: Sequence[Tensors], settings: Options) -> list[Tensors]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from convdrop.torch import _compat
-from convdrop.torch._binding import Arguments, Options
+from convdrop.torch._calls.binding import Arguments, Options
 
 _PRODUCTS = frozenset(
     ["convolution", "linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "scaled_dot_product_attention"]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from convdrop.torch import _compat
-from convdrop.torch._binding import Arguments, Options
+from convdrop.torch._calls.binding import Arguments, Options
 
 NARROW = (torch.float16, torch.bfloat16)
 

@@ -7,7 +7,7 @@ import torch
 import convdrop as cd
 from convdrop._tensor import Tensor
 from convdrop.torch import _nearest
-from convdrop.torch._conditions import Prepared, needs_gradient
+from convdrop.torch._table.conditions import Prepared, needs_gradient
 
 _CHANNELS_LAST = {4: (cd.channels_last, torch.channels_last), 5: (cd.channels_last_3d, torch.channels_last_3d)}
 

@@ -10,9 +10,10 @@ import torch
 from convdrop._backend import active_trace
 from convdrop._core.layout import Shape, may_overlap
 from convdrop._tensor import Tensor
-from convdrop.torch import _compat, _flops, _half
-from convdrop.torch._autograd import Gate, is_recorded, run
-from convdrop.torch._binding import Arguments, Options, bound
+from convdrop.torch import _compat
+from convdrop.torch._calls import flops, half
+from convdrop.torch._calls.autograd import Gate, is_recorded, run
+from convdrop.torch._calls.binding import Arguments, Options, bound
 from convdrop.torch._crossing import DTYPES, PLAIN, is_borrowed, make_resizable
 from convdrop.torch._record.recorder import recorder
 
@@ -81,7 +82,7 @@ def follow(name: str, route: Route, arguments: Arguments, options: Options) -> A
         return _follow_in_place(name, route, *prepared)
     result = _call(name, route, *prepared)
     if _compat.dispatch_mode_count():
-        _flops.count(name, *given, result)
+        flops.count(name, *given, result)
     memory_format = route.memory_format and route.memory_format(*given[0])
     return result if memory_format is None else result.contiguous(memory_format=memory_format)
 
@@ -232,7 +233,7 @@ def _call(name: str, route: Route, arguments: Arguments, options: Options, overw
 
 def _widened(name: str, route: Route, arguments: Arguments, options: Options) -> Any:
     in_float32 = partial(_computed, name, route._replace(is_view=False), overwrites=False)
-    return _half.computed(in_float32, arguments, options, route.autocast, route.follows_first)
+    return half.computed(in_float32, arguments, options, route.autocast, route.follows_first)
 
 
 def _computed(name: str, route: Route, arguments: Arguments, options: Options, overwrites: bool) -> Any:
@@ -242,13 +243,13 @@ def _computed(name: str, route: Route, arguments: Arguments, options: Options, o
     places, tensors = [], []
     for at, value in enumerate(values):
         if isinstance(value, torch.Tensor):
-            if value.dtype in _half.NARROW:
+            if value.dtype in half.NARROW:
                 return _widened(name, route, arguments, options)
             places.append(at)
             tensors.append(_operand(name, value))
             values[at] = None
         elif isinstance(value, torch.dtype):
-            if value in _half.NARROW:
+            if value in half.NARROW:
                 return _widened(name, route, arguments, options)
             if value not in DTYPES:
                 raise _unsupported_dtype(name, value)

@@ -16,13 +16,13 @@ from convdrop._backend import active_trace
 from convdrop._functions.factorizations import qr
 from convdrop._random import Generator
 from convdrop.torch import _compat
-from convdrop.torch._autograd import is_recorded, run
-from convdrop.torch._binding import Arguments, Options
+from convdrop.torch._calls.autograd import is_recorded, run
+from convdrop.torch._calls.binding import Arguments, Options
+from convdrop.torch._calls.route import Route, call, is_plain
 from convdrop.torch._crossing import DTYPES
-from convdrop.torch._dropout import draw_seed, may_be_replayed_unrouted
 from convdrop.torch._record.recorder import recorder
-from convdrop.torch._rewrites import REWRITES, Rewrite
-from convdrop.torch._route import Route, call, is_plain
+from convdrop.torch._rewrites.registry import REWRITES, Rewrite
+from convdrop.torch._table.streams import draw_seed, may_be_replayed_unrouted
 
 _WIDE = (torch.float32, torch.float64)
 

@@ -18,12 +18,13 @@ from convdrop._graph.mode import Recording
 from convdrop._graph.record import record
 from convdrop._graph.variable import Variable
 from convdrop._program.calls import CallTrace, is_due
-from convdrop.torch import _cached, _compat
-from convdrop.torch._cached import Cached, Signature, Tensors
+from convdrop.torch import _compat
+from convdrop.torch._calls import programs
+from convdrop.torch._calls.programs import Cached, Signature, Tensors
+from convdrop.torch._calls.tape import ShortTape, Tape, tape_of
 from convdrop.torch._crossing import in_stream_order, is_borrowed, is_its_owner, materialized, to_array, to_tensor
 from convdrop.torch._record.recorder import recorder
 from convdrop.torch._settings import routed
-from convdrop.torch._tape import ShortTape, Tape, tape_of
 
 # From convdrop tensors to a sequence of them, in which there may be None.
 Function = Callable[..., Sequence[Any]]
@@ -70,9 +71,9 @@ def run(
             "convdrop.torch has no forward-mode derivatives. Call torch.autograd.functional.jvp instead."
         )
     recorded = is_recorded(tensors)
-    key = _cached.key_of(signature, tensors, recorded)
+    key = programs.key_of(signature, tensors, recorded)
     results: Sequence[Any] | None = None
-    cached = _cached.find(key)
+    cached = programs.find(key)
     if cached and _compat.dispatch_mode_count() and not recorded:
         with _compat.without_dispatch_modes():
             results = cached.run(tensors)
@@ -89,7 +90,7 @@ def run(
                 results = _run_unrecorded(function, operands, overwrites, key, join)
             results = results if join is None else join(operands, results)
     if routed.ran is not None:
-        routed.ran.append(Ran(tensors, results, overwrites, _cached.find(key)))
+        routed.ran.append(Ran(tensors, results, overwrites, programs.find(key)))
     return results
 
 
@@ -103,7 +104,7 @@ def _run_unrecorded(function: Function, tensors: Tensors, overwrites: bool, key:
         arrays = [given[0]] if overwrites else _separate(outputs)
         results = tensors[:1] if overwrites else [None if array is None else to_tensor(array) for array in arrays]
     if key and trace:
-        _cached.keep(key, trace, given, arrays, join)
+        programs.keep(key, trace, given, arrays, join)
     return results
 
 
@@ -170,7 +171,7 @@ class _Call:
         self._lay_out(tape, needs, outputs)
         if key and trace and tape.is_reusable():
             self.is_cached = True
-            _cached.keep(key, trace, given, arrays, self._joined)
+            programs.keep(key, trace, given, arrays, self._joined)
         return played
 
     def _lay_out(self, tape: Tape | ShortTape, needs: Sequence[bool], outputs: Sequence[Variable | None]) -> None:

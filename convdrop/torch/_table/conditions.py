@@ -11,10 +11,10 @@ from convdrop._backend import active_trace
 from convdrop._core.arguments import is_number
 from convdrop.torch import _nearest
 from convdrop.torch._audit import Audit
-from convdrop.torch._binding import Arguments, Options
+from convdrop.torch._calls.binding import Arguments, Options
+from convdrop.torch._calls.half import NARROW
 from convdrop.torch._compat import plain_context
 from convdrop.torch._crossing import DTYPES
-from convdrop.torch._half import NARROW
 
 Prepared = tuple[Arguments, Options] | None
 

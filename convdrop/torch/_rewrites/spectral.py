@@ -1,63 +1,19 @@
-"""Rewrites of the calls that take lists of tensors or complex numbers: recurrent layers, `einsum`, CTC and audio."""
+"""Audio: the short-time Fourier transform, its windows, and the magnitude and angle of its complex results."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from convdrop._backend import active_trace
-from convdrop._functions import contractions, transcendental
-from convdrop._random import Generator
-from convdrop.nn._functional import ctc, recurrent, spectral
-from convdrop.nn._functional.recurrent_cells import CELLS
-from convdrop.torch._dropout import draw_seed
-from convdrop.torch._layouts import row_major
-from convdrop.torch._rewrites import exact
-from convdrop.torch._route import Route, call, is_ours, is_plain
+from convdrop._functions import transcendental
+from convdrop.nn._functional import spectral
+from convdrop.torch._calls.route import Route, call, is_plain
+from convdrop.torch._rewrites.registry import exact
+from convdrop.torch._table.layouts import row_major
 
 # The Fourier basis of a longer one would take over 256 MB.
 _LONGEST_FRAME = 8192
-
-
-@exact("einsum")
-def _einsum(equation: str, tensors: Sequence[torch.Tensor], path: Any = None) -> Any:
-    """PyTorch's path depends on whether opt_einsum is installed, and on the sizes."""
-    return call("einsum", Route(contractions.einsum, autocast="lower"), equation, *tensors)
-
-
-def _listed(state: Any) -> list[torch.Tensor]:
-    return [state] if isinstance(state, torch.Tensor) else list(state)
-
-
-def _recurrent(kind: str, input: torch.Tensor, *rest: Any) -> Any:
-    is_packed = isinstance(rest[3], int) and isinstance(rest[2], list | tuple)
-    state, weights, has_biases, count, p, train, bidirectional, *batch_first = rest[is_packed:]
-    if not is_ours([input, *weights]):
-        return NotImplemented
-    stream = Generator(draw_seed(None)) if train and p and count > 1 else None
-    layers = recurrent.Layers(kind, has_biases, count, 1 + bidirectional, p if stream else 0, stream)
-    function, how = (recurrent.packed, rest[0].tolist()) if is_packed else (recurrent.padded, batch_first[0])
-    return call(kind, Route(function, autocast="lower"), layers, how, input, *_listed(state), *weights)
-
-
-def _cell(kind: str, input: Any, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
-    route = Route(recurrent.cell, autocast="lower")
-    return call(f"{kind}_cell", route, kind, input, w_ih, w_hh, b_ih, b_hh, *_listed(hx))
-
-
-for _kind in CELLS:
-    exact(_kind)(partial(_recurrent, _kind))
-    exact(f"{_kind}_cell")(partial(_cell, _kind))
-
-
-@exact("ctc_loss")
-def _ctc_loss(log_probs: Any, targets: Any, input_lengths: Any, target_lengths: Any, *rest: Any, **options: Any) -> Any:
-    if active_trace():
-        return NotImplemented
-    lengths = [torch.as_tensor(each).tolist() for each in (input_lengths, target_lengths)]
-    route = Route(partial(ctc.ctc_loss, **options) if options else ctc.ctc_loss, autocast="float32")
-    return call("ctc_loss", route, log_probs, targets.to(log_probs.device), *lengths, *rest)
 
 
 def _parts(tensor: Any) -> torch.Tensor | None:

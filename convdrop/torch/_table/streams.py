@@ -1,13 +1,13 @@
-"""Conditions, as in _conditions.py, that also give dropout a stream which follows PyTorch's generator."""
+"""Conditions, as in conditions.py, that also give dropout a stream which follows PyTorch's generator."""
 
 import torch
 
 from convdrop._random import Generator
 from convdrop.nn._functional.dropout import probability
 from convdrop.torch import _compat
-from convdrop.torch._binding import Options
-from convdrop.torch._conditions import Prepared
+from convdrop.torch._calls.binding import Options
 from convdrop.torch._settings import program, routed
+from convdrop.torch._table.conditions import Prepared
 
 
 def draw_seed(generator: torch.Generator | None) -> int:

@@ -11,7 +11,7 @@ from convdrop._array import elementwise
 from convdrop._backend import active_trace
 from convdrop._graph.variable import Variable
 from convdrop.torch._audit import Audit
-from convdrop.torch._autograd import Gate, run
+from convdrop.torch._calls.autograd import Gate, run
 from convdrop.torch._compat import aten, plain_context
 from convdrop.torch._crossing import has_values
 

@@ -12,12 +12,12 @@ from convdrop._backend import HOST, Key, Program, RoutedProgram, cache
 from convdrop._core.dtypes import DType
 from convdrop._program import calls
 from convdrop._program.graph import Graph, View
-from convdrop.torch import _cached
-from convdrop.torch._autograd import is_recorded
-from convdrop.torch._binding import Arguments, Options
+from convdrop.torch._calls import programs
+from convdrop.torch._calls.autograd import is_recorded
+from convdrop.torch._calls.binding import Arguments, Options
+from convdrop.torch._calls.route import may_overwrite
 from convdrop.torch._crossing import to_array
-from convdrop.torch._known import LEFT_TO_PYTORCH
-from convdrop.torch._route import may_overwrite
+from convdrop.torch._routing.known import LEFT_TO_PYTORCH
 
 # None of these chooses its arithmetic by an ordinary number's value.
 _NAMES = ["add", "add_", "mul", "mul_", "__mul__", "div", "div_", "__truediv__", "addcmul_", "addcdiv_"]
@@ -57,7 +57,7 @@ def _key_of(function: Any, tensors: list[Any], arguments: Arguments, options: Op
         or is_recorded(tensors)
     ):
         return None, 0
-    return _cached.key_of(((_Template, function), list(options)), tensors, False), number
+    return programs.key_of(((_Template, function), list(options)), tensors, False), number
 
 
 def scaled(
@@ -80,7 +80,7 @@ def scaled(
     if trace.is_whole and not trace.graph.nodes and tensors[0].numel() > 1:
         calls.keep(key, LEFT_TO_PYTORCH, 0)
     elif trace.graph.nodes and (executable := trace.executable([to_array(result, False)])):
-        program = _cached.routed_program(executable, inputs, [True])
+        program = programs.routed_program(executable, inputs, [True])
         if program and (template := _template(trace.graph, program, number)):
             calls.keep(key, template, executable.held_bytes)
     return result

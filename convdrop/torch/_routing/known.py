@@ -11,9 +11,9 @@ import torch
 
 from convdrop._backend import Key, KnownCall
 from convdrop._program import calls
-from convdrop.torch._autograd import Ran
-from convdrop.torch._lookup import calls_natives, handler_of
-from convdrop.torch._route import may_overwrite
+from convdrop.torch._calls.autograd import Ran
+from convdrop.torch._calls.route import may_overwrite
+from convdrop.torch._routing.lookup import calls_natives, handler_of
 from convdrop.torch._settings import routed
 
 LEFT_TO_PYTORCH = "left to PyTorch"

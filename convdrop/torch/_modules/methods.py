@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from convdrop.torch._compat import CALL_WITH_HOOKS
-from convdrop.torch._entries import RoutedCachedProperty, RoutedProperty, RoutedSpecialMethod
+from convdrop.torch._modules.entries import RoutedCachedProperty, RoutedProperty, RoutedSpecialMethod
 
 _SPECIAL = re.compile(r"__\w+__")
 # These manage the object, and compute nothing.

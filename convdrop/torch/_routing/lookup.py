@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from convdrop.torch import _compat, _draws, _foreach, _fused, _indexing, _sequences  # noqa: F401  (they add their rewrites)
-from convdrop.torch._rewrites import REWRITES
-from convdrop.torch._route import Route
-from convdrop.torch._table import NAMESPACES, ROUTES
+from convdrop.torch import _compat
+from convdrop.torch._calls.route import Route
+from convdrop.torch._rewrites.registry import REWRITES
+from convdrop.torch._table.routes import NAMESPACES, ROUTES
 
 
 class Handler(NamedTuple):

@@ -10,9 +10,9 @@ from convdrop._backend.protocol import Column, Statement
 from convdrop._core.layout import may_overlap
 from convdrop._ops.updates import update_rows
 from convdrop.torch import _compat
-from convdrop.torch._autograd import is_recorded
+from convdrop.torch._calls.autograd import is_recorded
+from convdrop.torch._calls.route import is_ours, may_overwrite
 from convdrop.torch._crossing import PLAIN, in_stream_order, to_array
-from convdrop.torch._route import is_ours, may_overwrite
 
 Tensors = Sequence[torch.Tensor]
 # It works on one row, of either library's tensors or of `Noted` ones.

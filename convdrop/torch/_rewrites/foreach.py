@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from convdrop.torch._binding import Arguments, Options
+from convdrop.torch._calls.binding import Arguments, Options
 from convdrop.torch._compat import FOREACH_NAMES
-from convdrop.torch._rewrites import REWRITES, Rewrite
-from convdrop.torch._updates import updated_at_once
+from convdrop.torch._rewrites.registry import REWRITES, Rewrite
+from convdrop.torch._rewrites.updates import updated_at_once
 
 # Their last positional argument is a keyword of the function on one tensor.
 _SCALED = ("addcmul", "addcdiv")

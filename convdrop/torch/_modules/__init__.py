@@ -1,0 +1,1 @@
+"""What `convert` puts into a module, and for which of its attributes."""
