@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from convdrop._program.graph import Node, Slot
 
-_LINE = 64
+_CACHE_LINE = 64
 
 
 def lifetimes(nodes: Sequence[Node], given: Collection[Slot]) -> dict[Slot, tuple[int, int]]:
@@ -20,9 +20,12 @@ def lifetimes(nodes: Sequence[Node], given: Collection[Slot]) -> dict[Slot, tupl
 def place(alive: dict[Slot, tuple[int, int]]) -> tuple[dict[Slot, int], int]:
     """The offsets, and the block's size. Largest first, each at the lowest offset that is free for its lifetime."""
     offsets: dict[Slot, int] = {}
-    taken: list[list[tuple[int, int]]] = [[] for _ in range(max([last + 1 for _, last in alive.values()], default=0))]
+    node_count = max([last + 1 for _, last in alive.values()], default=0)
+    # For each node, the ranges of bytes that are in use while it runs.
+    taken: list[list[tuple[int, int]]] = [[] for _ in range(node_count)]
     for slot in sorted(alive, key=lambda slot: -slot.size):
-        during, size, offset = taken[alive[slot][0] : alive[slot][1] + 1], -(-slot.size // _LINE) * _LINE, 0
+        first, last = alive[slot]
+        during, size, offset = taken[first : last + 1], -(-slot.size // _CACHE_LINE) * _CACHE_LINE, 0
         for start, end in sorted({extent for extents in during for extent in extents}):
             if offset + size <= start:
                 break

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 from convdrop._backend import ABSOLUTE, ARENA, HOST, Bound, Program, Step
 from convdrop._program import arena
-from convdrop._program.graph import Graph, Node, Slot, View, operands_in, with_operands
+from convdrop._program.graph import Graph, Node, Slot, View, operands_in, slots_written, with_operands
 
 
 class Result(NamedTuple):
@@ -54,17 +54,21 @@ def build(graph: Graph) -> Executable:
             view.slot.packings = {}
         return Bound(*binding(view), view.shape, view.strides, view.dtype, view.slot.packings)
 
+    def result(view: View) -> Result:
+        place, offset = binding(view)
+        return Result(place, view._replace(offset=offset))
+
     if graph.backend is HOST:
         instructions = [(_step(node), [binding(view) for view in operands_in(node.arguments)]) for node in graph.nodes]
         program = Program(instructions, arena_bytes, constants)
     else:
         steps = [(node.primitive, with_operands(node.arguments, bound)) for node in graph.nodes]
         program = cast(Any, graph.backend).program(steps, len(graph.inputs) + len(allocations), arena_bytes, constants)
-    changed = {view.slot for node in graph.nodes for view in node.writes}
+    changed = slots_written(graph.nodes)
     return Executable(
         program,
         allocations,
-        [Result(bases[view.slot][0], view._replace(offset=binding(view)[1])) for view in graph.outputs],
+        list(map(result, graph.outputs)),
         [place for place, view in enumerate(graph.inputs) if view.slot in changed],
         sys.getsizeof(program) + sum([slot.size for slot in constants]),
     )

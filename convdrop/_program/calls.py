@@ -26,6 +26,8 @@ Operands = TypeVar("Operands", bound=Variable | None)
 # Tracing costs as much as several small calls, so a shape or a number that changes all the time is never traced.
 TRACED_AT = 3
 _NEVER = "never"
+# After a trace of inputs that overlap, the key waits for this many more calls.
+_BACKOFF_CALLS = 100 * TRACED_AT
 # The Python objects around a program.
 _OVERHEAD_BYTES = 2048
 
@@ -53,7 +55,7 @@ class CallTrace:
         if not all(map(self._trace.add_input, inputs)):
             # The next call with this key may have operands that lie apart.
             self._refusals.append("its inputs overlap")
-            cache.keep(key, -100 * TRACED_AT, 0)
+            cache.keep(key, -_BACKOFF_CALLS, 0)
 
     @property
     def graph(self) -> Graph:
@@ -68,9 +70,10 @@ class CallTrace:
         return Tracing(None if self._refusals else self._trace)
 
     def executable(self, outputs: Sequence[Operand]) -> Executable | None:
-        for each in outputs if not self._refusals else ():
-            self._trace.add_output(each)
-        if self._refusals:
+        if self.is_whole:
+            for each in outputs:
+                self._trace.add_output(each)
+        if not self.is_whole:
             return None
         if len(self.graph.nodes) > 1:
             self._trace.graph = optimize(self.graph, self._constants, BETWEEN_LAYERS)
@@ -108,7 +111,10 @@ def cached(function: Callable[Arguments, Returned]) -> Callable[Arguments, Retur
 
 
 def on_host(x: Operands) -> Operands:
-    """For a loop's operands. The bridge's have a backend that caches no call, and whose freed blocks malloc strands."""
+    """The same memory on the CPU's own backend, for the operands of a loop of many small calls.
+
+    The bridge's operands have another backend. It caches no call, and its freed blocks fragment malloc's heap.
+    """
     if x is None or state.recording:
         return x
     array = x._array

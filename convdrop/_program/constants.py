@@ -15,7 +15,7 @@ def new_constant(size: int, backend: Backend = HOST) -> Slot:
     """Uninitialised."""
     with Tracing(None):
         memory = backend.allocate(size)
-    return Slot(size, memory.address, memory)
+    return Slot(size, is_constant=True, address=memory.address, owner=memory)
 
 
 def bytes_on_host(backend: Backend, address: int, size: int) -> Any:
@@ -41,8 +41,9 @@ class Constants:
     def __init__(self) -> None:
         self._starts: list[int] = []
         self._adopted: dict[int, Slot] = {}
+        # Copies and packed weights, by what they were made from.
         self.made: WeakValueDictionary[Hashable, Slot] = WeakValueDictionary()
-        # For those that were packed from adopted memory.
+        # For the constants that were packed from adopted memory.
         self.packings: WeakKeyDictionary[Slot, Packing] = WeakKeyDictionary()
         self._digests: WeakKeyDictionary[Slot, bytes] = WeakKeyDictionary()
 
@@ -50,12 +51,16 @@ class Constants:
         """Memory that nothing else will write to, such as a private copy of a weight, is read where it lies."""
         if size and self.adopted(address, address + size) is None:
             insort(self._starts, address)
-            self._adopted[address] = Slot(size, address, owner)
+            self._adopted[address] = Slot(size, is_constant=True, address=address, owner=owner)
 
     def adopted(self, low: int, high: int) -> Slot | None:
+        """The adopted memory that holds all the bytes between two addresses."""
         at = bisect_right(self._starts, low)
         start = self._starts[at - 1] if at else None
         return None if start is None or high > start + self._adopted[start].size else self._adopted[start]
+
+    def is_adopted(self, slot: Slot) -> bool:
+        return self._adopted.get(slot.address) is slot
 
     def copy_of(self, low: int, high: int, backend: Backend = HOST) -> Slot:
         """The bytes between two addresses, as they are now."""
@@ -66,7 +71,7 @@ class Constants:
         slot = self.made.get(digest)
         if slot is None:
             slot = new_constant(high - low, backend)
-            backend.upload(slot.address or 0, ctypes.addressof(values), high - low)
+            backend.upload(slot.address, ctypes.addressof(values), high - low)
             self.made[digest], self._digests[slot] = slot, digest
         return slot
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from convdrop._backend import HOST, Primitive
 from convdrop._backend.protocol import Backend
 from convdrop._core import layout
-from convdrop._core.dtypes import DType
+from convdrop._core.dtypes import DType, uint8
 from convdrop._core.layout import Shape, Strides
 
 
@@ -17,7 +17,8 @@ class Slot:
     """Memory: an input, a temporary or a result. A constant has an `address`, which its `owner` keeps valid."""
 
     size: int
-    address: int | None = None
+    is_constant: bool = False
+    address: int = 0
     owner: object = None
     # What a GPU has packed from a constant.
     packings: dict[Hashable, Any] | None = None
@@ -35,11 +36,11 @@ class View(NamedTuple):
     @property
     def address(self) -> int:
         """Only a constant's is real."""
-        return (self.slot.address or 0) + self.offset
+        return self.slot.address + self.offset
 
     @property
     def is_constant(self) -> bool:
-        return self.slot.address is not None
+        return self.slot.is_constant
 
     @property
     def size(self) -> int:
@@ -48,6 +49,10 @@ class View(NamedTuple):
     def byte_range(self) -> tuple[int, int]:
         low, high = layout.extent(self.shape, self.strides)
         return self.offset + low * self.dtype.itemsize, self.offset + high * self.dtype.itemsize
+
+
+def as_bytes(slot: Slot) -> View:
+    return View(slot, 0, (slot.size,), (1,), uint8)
 
 
 def operands_in(values: Sequence[Any]) -> Iterator[Any]:
@@ -91,6 +96,14 @@ class Node:
 
     def with_views(self, replaced: Callable[[View], View]) -> "Node":
         return Node(self.primitive, *with_operands(self.arguments, replaced))
+
+
+def copy_node(target: View, source: View) -> Node:
+    return Node(HOST.elementwise, "copy", target.dtype, target, (source,))
+
+
+def slots_written(nodes: Sequence[Node]) -> set[Slot]:
+    return {view.slot for node in nodes for view in node.writes}
 
 
 @dataclass(slots=True)

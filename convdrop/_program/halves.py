@@ -1,12 +1,11 @@
 """One graph of a forward and a backward pass, as two that share an arena. What the first saves stays in that."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from convdrop._backend import Primitive
-from convdrop._core.dtypes import uint8
 from convdrop._program import arena
-from convdrop._program.graph import Graph, Node, Slot, View
+from convdrop._program.graph import Graph, Node, Slot, View, as_bytes, slots_written
 
 
 def _never_run(views: Sequence[View]) -> None:
@@ -39,10 +38,12 @@ def split(graph: Graph, input_count: int, output_count: int) -> Halves | None:
     middle = [node.primitive for node in graph.nodes].index(_PAUSE)
     given = {view.slot for view in (*graph.inputs, *graph.outputs)}
     offsets, size = arena.place(arena.lifetimes(graph.nodes, given))
-    block = View(Slot(max(size, 1)), 0, (max(size, 1),), (1,), uint8)
+    block = as_bytes(Slot(max(size, 1)))
 
-    def placed(view: Any) -> View:
-        return view._replace(slot=block.slot, offset=offsets[view.slot] + view.offset) if view.slot in offsets else view  # type: ignore[no-any-return]
+    def placed(view: View) -> View:
+        if view.slot not in offsets:
+            return view
+        return view._replace(slot=block.slot, offset=offsets[view.slot] + view.offset)
 
     first, second = (
         [node.with_views(placed) for node in part] for part in (graph.nodes[:middle], graph.nodes[middle + 1 :])
@@ -50,8 +51,7 @@ def split(graph: Graph, input_count: int, output_count: int) -> Halves | None:
     inputs, cotangents = graph.inputs[:input_count], graph.inputs[input_count:]
     outputs, gradients = graph.outputs[:output_count], graph.outputs[output_count:]
     early, late = _slots(first), _slots(second)
-    written_late = {view.slot for node in second for view in node.writes}
-    for slots, views in ((early, [*cotangents, *gradients]), (late, outputs), (written_late, graph.inputs)):
+    for slots, views in ((early, [*cotangents, *gradients]), (late, outputs), (slots_written(second), graph.inputs)):
         if any(view.slot in slots for view in views):
             return None
     reads = [at for at, view in enumerate(inputs) if view.slot in late]

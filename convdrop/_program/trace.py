@@ -14,7 +14,7 @@ from convdrop._backend.protocol import Backend, Operand
 from convdrop._core import layout
 from convdrop._core.dtypes import uint8
 from convdrop._program.constants import Constants
-from convdrop._program.graph import Graph, Node, Slot, View, reads_and_writes, with_operands
+from convdrop._program.graph import Graph, Node, Slot, View, as_bytes, copy_node, reads_and_writes, with_operands
 
 
 class _Region:
@@ -24,23 +24,20 @@ class _Region:
 
     def __init__(self, owner: Callable[[], object], start: int, size: int, is_variable: bool) -> None:
         self.owner, self.start, self.slot, self.is_variable = owner, start, Slot(size), is_variable
-        # While it is constant: what would bring new memory to its state, if that takes no copy.
+        # While it is constant, the fills that gave it its values. None if only a copy of its bytes can repeat those.
         self.fills: list[Node] | None = []
 
     def view(self, operand: Operand) -> View:
         return View(self.slot, operand.address - self.start, operand.shape, operand.strides, operand.dtype)
 
 
-def _bytes_of(operand: Operand) -> tuple[int, int]:
+def address_range(operand: Operand) -> tuple[int, int]:
+    """That of its lowest byte, and one past that of its highest."""
     low, high = layout.extent(operand.shape, operand.strides)
     return operand.address + low * operand.dtype.itemsize, operand.address + high * operand.dtype.itemsize
 
 
-def _as_bytes(slot: Slot) -> View:
-    return View(slot, 0, (slot.size,), (1,), uint8)
-
-
-def _covers(view: View) -> bool:
+def _fills_its_slot(view: View) -> bool:
     return view.size * view.dtype.itemsize >= view.slot.size and not layout.may_overlap(view.shape, view.strides)
 
 
@@ -59,7 +56,7 @@ class Trace:
 
     def add_input(self, operand: Operand) -> bool:
         """False if its bytes may be among another input's. The caller keeps it alive."""
-        low, high = _bytes_of(operand)
+        low, high = address_range(operand)
         region = _Region(lambda: self, low, high - low, True)
         self.graph.inputs.append(region.view(operand))
         return not self._insert(region)
@@ -81,7 +78,7 @@ class Trace:
 
     def _region_of(self, operand: Operand) -> _Region | None:
         """Memory that overlaps an input without lying inside it, such as the rest of a sliced tensor, is refused."""
-        low, high = _bytes_of(operand)
+        low, high = address_range(operand)
         for at in range(bisect_left(self._starts, high) - 1, -1, -1):
             region = self._regions[at]
             if low == high or region.start + region.slot.size <= low:
@@ -116,9 +113,7 @@ class Trace:
         if not any(map(self.is_variable, [*reads, *writes])):
             self._note_constant(primitive, arguments, writes, targets, is_fill=not reads)
             return
-        if primitive.name == "gather" and not (
-            self.is_variable(reads[0]) or self._constants.adopted(*_bytes_of(reads[0]))
-        ):
+        if primitive.name == "gather" and not self._is_read_in_place(reads[0]):
             # Its offsets lead out of the view, so a copy of that would not do.
             self.refuse("it indexes a constant by values that depend on the input")
         for operand, region in zip(writes, targets, strict=True):
@@ -128,8 +123,11 @@ class Trace:
                 )
             elif region is not None and not region.is_variable:
                 is_read = any(self._region_of(each) is region for each in reads)
-                self._make_variable(region, keeps_values=is_read or not _covers(region.view(operand)))
+                self._make_variable(region, keeps_values=is_read or not _fills_its_slot(region.view(operand)))
         self.graph.nodes.append(Node(primitive, *with_operands(arguments, self.view_of)))
+
+    def _is_read_in_place(self, operand: Operand) -> bool:
+        return self.is_variable(operand) or self._constants.adopted(*address_range(operand)) is not None
 
     def _note_constant(
         self,
@@ -141,7 +139,7 @@ class Trace:
     ) -> None:
         for operand, region in zip(writes, targets, strict=True):
             if region is None:
-                if self._constants.adopted(*_bytes_of(operand)):
+                if self._constants.adopted(*address_range(operand)):
                     self.refuse(f"{primitive.name} changes the model's state")
             elif is_fill and len(writes) == 1 and region.fills is not None:
                 region.fills.append(Node(primitive, *with_operands(arguments, region.view)))
@@ -151,17 +149,17 @@ class Trace:
     def _make_variable(self, region: _Region, keeps_values: bool) -> None:
         if keeps_values and region.fills is None:
             before = self._constants.copy_of(region.start, region.start + region.slot.size, self.graph.backend)
-            self.graph.nodes.append(Node(HOST.elementwise, "copy", uint8, _as_bytes(region.slot), (_as_bytes(before),)))
+            self.graph.nodes.append(copy_node(as_bytes(region.slot), as_bytes(before)))
         elif keeps_values:
             self.graph.nodes += region.fills or ()
         region.is_variable = True
 
     def view_of(self, operand: Operand) -> View:
-        region, (low, high) = self._region_of(operand), _bytes_of(operand)
+        region, (low, high) = self._region_of(operand), address_range(operand)
         if region is not None and region.is_variable:
             return region.view(operand)
         slot = self._constants.adopted(low, high)
-        start = low if slot is None else slot.address or 0
+        start = low if slot is None else slot.address
         slot = slot or self._constants.copy_of(low, high, self.graph.backend)
         return View(slot, operand.address - start, operand.shape, operand.strides, operand.dtype)
 
@@ -175,6 +173,6 @@ class Trace:
             low, high = view.byte_range()
             slot, source = Slot(high - low), View(view.slot, low, (high - low,), (1,), uint8)
             if slot.size:
-                self.graph.nodes.append(Node(HOST.elementwise, "copy", uint8, _as_bytes(slot), (source,)))
+                self.graph.nodes.append(copy_node(as_bytes(slot), source))
             view = view._replace(slot=slot, offset=view.offset - low)
         self.graph.outputs.append(view)

@@ -25,7 +25,7 @@ _IN_ORDER: dict[str, Callable[[Editor], None]] = {
 PASSES = tuple(_IN_ORDER)
 # A GPU packs its weights as the Program is built.
 _OF_THE_CPU = frozenset({"run in strips", "pack weights"})
-# These only pay over a whole model.
+# These only pay over a whole model, so a cached call goes without them.
 BETWEEN_LAYERS = frozenset(["expand batch norm", "fold padding", "choose layouts", "run in strips", "pack weights"])
 
 
@@ -35,8 +35,7 @@ def optimize(
     without: frozenset[str] = frozenset(),
     on_packed: Callable[[Slot], None] | None = None,
 ) -> Graph:
-    editor = Editor(graph, constants)
-    editor.on_packed = on_packed
+    editor = Editor(graph, constants, on_packed)
     for name, rewrite in _IN_ORDER.items():
         if name not in without and (graph.backend is HOST or name not in _OF_THE_CPU):
             rewrite(editor)

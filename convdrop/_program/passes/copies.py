@@ -2,7 +2,13 @@
 
 from convdrop._core import layout
 from convdrop._program.graph import View
-from convdrop._program.passes.editor import Editor, copied
+from convdrop._program.passes.editor import Editor
+from convdrop._program.passes.nodes import (
+    copied,
+    is_operator,
+    is_pointwise,
+    takes_offsets,
+)
 from convdrop._program.passes.views import Relocation, are_disjoint, broadcast, covers, innermost, same_elements
 
 
@@ -13,17 +19,15 @@ def read_through(editor: Editor) -> None:
             continue
         source, readers = broadcast(source, target.shape), editor.readers[target.slot]
         # A copy that transposes is worth its cost, unless it feeds one operator, which can transpose as it reads.
-        is_as_fast = innermost(source) == innermost(target) or [editor[each].primitive.name for each in readers] == [
-            "elementwise"
-        ]
+        is_as_fast = innermost(source) == innermost(target) or (len(readers) == 1 and is_operator(editor[min(readers)]))
         if is_as_fast and not editor.is_written_between(source.slot, at, max(readers, default=at)):
             editor.relocate(target.slot, Relocation(target, source), at)
 
 
 def write_through(editor: Editor) -> None:
     """This is what puts the parts of a concatenation in their places."""
-    for at, node in reversed(list(editor)):
-        node = editor[at]
+    for at, _ in reversed(list(editor)):
+        node = editor[at]  # The removal of a later copy may have moved its target.
         source = copied(node)
         if not isinstance(source, View) or not editor.is_temporary(source.slot):
             continue
@@ -44,13 +48,12 @@ def _is_free(editor: Editor, copy: int, source: View, target: View) -> bool:
         node = editor[at]
         if min(users) <= at <= max(users):
             views = [view for view in (*node.writes, *(node.reads if at < copy else ())) if view.slot is target.slot]
-            reaches_out = node.primitive.name in ("gather", "scatter")
             if _can_work_in_place(editor, at, source, target):
                 continue
-            if reaches_out or not all(are_disjoint(view, target) for view in views):
+            if takes_offsets(node) or not all(are_disjoint(view, target) for view in views):
                 return False
             # A backend may assume that a result's bytes do not lie among its operands'.
-            if at in users and node.primitive.name not in ("elementwise", "chain"):
+            if at in users and not is_pointwise(node):
                 return False
     return True
 
@@ -59,7 +62,7 @@ def _can_work_in_place(editor: Editor, at: int, source: View, target: View) -> b
     """Whether the node alone computes the source, each element from no other of the target's than its own."""
     node = editor[at]
     return (
-        node.primitive.name in ("elementwise", "chain")
+        is_pointwise(node)
         and editor.writers[source.slot] == {at}
         and node.writes == [source]
         and all(same_elements(view, target) for view in node.reads if view.slot is target.slot)

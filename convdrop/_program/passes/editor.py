@@ -3,38 +3,24 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from convdrop._backend import HOST, fusing
+from convdrop._backend import fusing
 from convdrop._program.constants import Constants
 from convdrop._program.graph import Graph, Node, Slot, View
+from convdrop._program.passes.nodes import (
+    takes_offsets,
+)
 from convdrop._program.passes.views import Relocation, covers, steps
-
-
-def copy_node(target: View, source: View) -> Node:
-    return Node(HOST.elementwise, "copy", target.dtype, target, (source,))
-
-
-def copied(node: Node) -> View | float | None:
-    """What a plain copy or a fill takes its values from."""
-    if node.primitive.name != "elementwise" or node.arguments[0] != "copy":
-        return None
-    source: View | float = node.arguments[3][0]
-    return source
-
-
-def is_convolution(node: Node) -> bool:
-    """Its arguments are then the result, the source, the weight, the bias, the geometry and perhaps a finish."""
-    return node.primitive.name in ("conv_forward", "conv_input_grad")
 
 
 class Editor:
     """A node is known by its position. One that is removed leaves a gap, so that the others keep theirs."""
 
-    def __init__(self, graph: Graph, constants: Constants) -> None:
+    def __init__(self, graph: Graph, constants: Constants, on_packed: Callable[[Slot], None] | None = None) -> None:
         self.inputs, self.outputs, self.constants = graph.inputs, list(graph.outputs), constants
         self.backend = graph.backend
         self.input_slots = {view.slot for view in graph.inputs}
         # Is given a packed weight, as soon as no node reads the plain one any more.
-        self.on_packed: Callable[[Slot], None] | None = None
+        self.on_packed = on_packed
         self.start_over(graph.nodes)
 
     def start_over(self, nodes: Sequence[Node]) -> None:
@@ -72,7 +58,7 @@ class Editor:
         return self.readers[slot] | self.writers[slot]
 
     def is_temporary(self, slot: Slot) -> bool:
-        return slot.address is None and slot not in self.input_slots and slot not in self.output_slots
+        return not slot.is_constant and slot not in self.input_slots and slot not in self.output_slots
 
     def is_value(self, view: View) -> bool:
         """Whether a view that some node writes is a whole temporary, which no other node writes."""
@@ -81,6 +67,10 @@ class Editor:
     def is_written_between(self, slot: Slot, after: int, until: int) -> bool:
         return any(after < at <= until for at in self.writers[slot])
 
+    def replace_slot(self, old: Slot, new: Slot) -> None:
+        for at in self.users(old):
+            self[at] = self[at].with_views(lambda view: view._replace(slot=new) if view.slot is old else view)
+
     def relocated(self, at: int, slot: Slot, relocation: Relocation) -> Node | None:
         """The node on a slot's new place, or None if its primitive could not take the views that it would have."""
         node, moved = self[at], {}
@@ -88,20 +78,17 @@ class Editor:
             if view.slot is slot:
                 new = relocation(view)
                 is_written = view in node.writes
-                if new is None or node.primitive.name in ("gather", "scatter"):
-                    # Their offsets were computed from the strides, and lead out of the view.
+                if new is None or takes_offsets(node):
                     return None
                 if steps(new) != steps(view) and not fusing.takes_any_strides(node.primitive, is_written):
                     return None
                 moved[view] = new
         return node.with_views(lambda view: moved.get(view, view))
 
-    def relocate(self, slot: Slot, relocation: Relocation, leaving: int) -> bool:
+    def relocate(self, slot: Slot, relocation: Relocation, leaving: int) -> None:
         """Removes the node at `leaving` and moves the slot for all its other users, if they all allow that."""
         moved = {at: self.relocated(at, slot, relocation) for at in self.users(slot) - {leaving}}
-        if None in moved.values():
-            return False
-        self[leaving] = None
-        for at, node in moved.items():
-            self[at] = node
-        return True
+        if None not in moved.values():
+            self[leaving] = None
+            for at, node in moved.items():
+                self[at] = node

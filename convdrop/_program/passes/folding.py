@@ -1,12 +1,17 @@
 """Passes that do at freezing what would otherwise be done on each call."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 from convdrop._backend import HOST, Primitive, Step, Tracing, fusing
 from convdrop._program.constants import Packing, new_constant
-from convdrop._program.graph import Node, Slot, View
-from convdrop._program.passes.editor import Editor, copied, is_convolution
+from convdrop._program.graph import Node, View
+from convdrop._program.passes.editor import Editor
+from convdrop._program.passes.nodes import (
+    Convolution,
+    copied,
+    is_convolution,
+    is_operator,
+)
 from convdrop._program.passes.views import dense_like
 
 
@@ -19,7 +24,7 @@ def expand_batch_norm(editor: Editor) -> None:
     editor.start_over(nodes)
 
 
-def _as_operators(out: View, x: View, moments: Any, affine: Any, eps: float) -> list[Node]:
+def _as_operators(out: View, x: View, moments: Sequence[View], affine: Sequence[View | None], eps: float) -> list[Node]:
     (mean, variance), (weight, bias), nodes = moments, affine, []
 
     def computed(name: str, *operands: View | float) -> View:
@@ -40,37 +45,29 @@ def _as_operators(out: View, x: View, moments: Any, affine: Any, eps: float) -> 
 def fold_constants(editor: Editor) -> None:
     """A trace has already computed what depends on no input. This takes what the passes have made since."""
     for at, node in editor:
-        if node.primitive.name != "elementwise" or copied(node) is not None:
+        if not is_operator(node) or copied(node) is not None:
             continue
         out = node.writes[0]
         if editor.is_value(out) and all(view.is_constant for view in node.reads):
-            _compute(editor, at, out.slot, new_constant(out.slot.size, editor.backend))
-
-
-def _compute(editor: Editor, at: int, slot: Slot, constant: Slot) -> None:
-    for user in editor.users(slot):
-        editor[user] = editor[user].with_views(lambda view: view._replace(slot=constant) if view.slot is slot else view)
-    with Tracing(None):
-        editor.backend.elementwise(*editor[at].arguments)
-    editor[at] = None
+            editor.replace_slot(out.slot, new_constant(out.slot.size, editor.backend))
+            with Tracing(None):
+                editor.backend.elementwise(*editor[at].arguments)
+            editor[at] = None
 
 
 def _prepared(out: View, source: View, weights: View, geometry: object, finish: object, packed: fusing.Packed) -> Step:
     return packed.step
 
 
-# The arguments that its step does not take are there to describe it.
+# Its step is already prepared. The other arguments give its operands, and tell `explain` what it computes.
 PACKED = Primitive("conv_packed", _prepared)
 
 
 def pack_weights(editor: Editor, threads: int | None = None) -> None:
     for at, node in editor:
-        if not is_convolution(node):
+        if not is_convolution(node) or not (layer := Convolution(*node.arguments)).has_constant_weights:
             continue
-        out, source, weight, bias, geometry, *rest = node.arguments
-        finish = rest[0] if rest else ()
-        if not (weight.is_constant and (bias is None or bias.is_constant)):
-            continue
+        out, source, weight, bias, geometry, finish = layer
         packed = fusing.packed(node.primitive, out, source, weight, bias, geometry, finish, threads=threads)
         if packed is None:
             continue
@@ -78,9 +75,9 @@ def pack_weights(editor: Editor, threads: int | None = None) -> None:
         slot = editor.constants.made.get(key)
         if slot is None:
             slot = new_constant(packed.size)
-            packed.pack(slot.address or 0)
+            packed.pack(slot.address)
             editor.constants.made[key] = slot
-            if editor.constants.adopted(weight.address, weight.address) is weight.slot:
+            if editor.constants.is_adopted(weight.slot):
                 editor.constants.packings[slot] = Packing(weight, packed.unpack)
         weights = View(slot, 0, (packed.size // out.dtype.itemsize,), (1,), out.dtype)
         editor[at] = Node(PACKED, out, source, weights, geometry, finish, packed)

@@ -5,14 +5,22 @@ from typing import Any
 from convdrop._backend import fusing
 from convdrop._backend.protocol import MOST_CHAIN_OPERANDS, MOST_LINKS, Link, Value
 from convdrop._program.graph import Node, Slot, View, operands_in
-from convdrop._program.passes.editor import Editor, is_convolution
+from convdrop._program.passes.editor import Editor
+from convdrop._program.passes.nodes import (
+    Convolution,
+    Elementwise,
+    is_convolution,
+    is_operator,
+)
 from convdrop._program.passes.views import Relocation, broadcast, covers, same_elements
 
 
 def _is_link(node: Node) -> bool:
-    if node.primitive.name != "elementwise" or node.arguments[0].startswith(("copy", "to_")):
+    if not is_operator(node):
         return False
-    dtype = node.arguments[1]
+    name, dtype, _, _ = Elementwise(*node.arguments)
+    if name.startswith(("copy", "to_")):
+        return False
     return dtype.kind == "f" and all(view.dtype is dtype for view in (*node.writes, *node.reads))
 
 
@@ -22,10 +30,15 @@ class _Group:
     def __init__(self, editor: Editor, at: int) -> None:
         self.editor, self.root = editor, editor[at]
         self.members, self.results = [at], [self.root.writes[0]]
-        self.links: list[Link] = [] if is_convolution(self.root) else [(self.root.arguments[0], self.root.arguments[3])]
+        self.links: list[Link] = []
+        if not is_convolution(self.root):
+            name, _, _, operands = Elementwise(*self.root.arguments)
+            self.links.append((name, operands))
+        # By its slot, each result so far: what stands for it in the chain, and the view that wrote it.
         self.values: dict[Slot, tuple[Value, View]] = {}
 
     def grow(self) -> bool:
+        """Adds the next reader of any of its results, if that can be a link."""
         editor, result = self.editor, self.results[-1]
         if len(self.links) == MOST_LINKS or not editor.is_value(result):
             return False
@@ -70,11 +83,8 @@ class _Group:
                 if view.slot not in inner and editor.is_written_between(view.slot, at - 1, members[-1]):
                     return None
         if is_convolution(self.root):
-            return (
-                Node(self.root.primitive, out, *self.root.arguments[1:], links)
-                if fusing.can_finish(out, links)
-                else None
-            )
+            finished = Convolution(*self.root.arguments)._replace(out=out, finish=links)
+            return Node(self.root.primitive, *finished) if fusing.can_finish(out, links) else None
         return Node(fusing.CHAIN, out, links) if len(list(operands_in(links))) <= MOST_CHAIN_OPERANDS else None
 
 
@@ -87,7 +97,7 @@ def fuse(editor: Editor) -> None:
 
 
 def _fuse_from(editor: Editor, at: int) -> None:
-    if is_convolution(editor[at]) and editor[at].arguments[5:]:
+    if is_convolution(editor[at]) and Convolution(*editor[at].arguments).finish:
         return
     group = _Group(editor, at)
     while group.grow():

@@ -5,14 +5,17 @@ A slot is only bytes, so its channels are a factor of those: it is seen as (oute
 """
 
 from collections import deque
-from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
 from convdrop._backend import fusing
 from convdrop._core.dtypes import DType
-from convdrop._program.graph import Node, Slot, View
-from convdrop._program.passes.editor import Editor, copy_node, is_convolution
+from convdrop._program.graph import Node, Slot, View, copy_node
+from convdrop._program.passes.editor import Editor
+from convdrop._program.passes.nodes import (
+    Convolution,
+    is_convolution,
+)
 from convdrop._program.passes.views import Relocation, broadcast
 
 # With fewer, vectors are better filled along a row.
@@ -54,19 +57,19 @@ def _alike(node: Node) -> list[View]:
     return [broadcast(view, largest.shape) for view in views]
 
 
-def _wishes(editor: Editor) -> Iterator[tuple[Slot, _Channels | None]]:
-    convolutions = [node for _, node in editor if is_convolution(node)]
-    for operand in (0, 1):
-        for node in convolutions:
-            yield node.arguments[operand].slot, _channels_of(node.arguments[operand], [1])
+def _preferences(editor: Editor) -> list[tuple[Slot, _Channels | None]]:
+    """Those of the convolutions' results, and then those of their sources."""
+    layers = [Convolution(*node.arguments) for _, node in editor if is_convolution(node)]
+    views = [layer.out for layer in layers] + [layer.source for layer in layers]
+    return [(view.slot, _channels_of(view, [1])) for view in views]
 
 
 def _choices(editor: Editor) -> dict[Slot, _Channels]:
-    """The first wish for a slot wins, and those of convolutions come first."""
+    """Preferences spread from the convolutions through the nodes that share their slots. The first for a slot wins."""
     chosen: dict[Slot, _Channels] = {}
-    wishes = deque(_wishes(editor))
-    while wishes:
-        slot, channels = wishes.popleft()
+    preferences = deque(_preferences(editor))
+    while preferences:
+        slot, channels = preferences.popleft()
         if channels is None or channels.size < _FEWEST_CHANNELS or slot in chosen or not editor.is_temporary(slot):
             continue
         chosen[slot] = channels
@@ -74,7 +77,7 @@ def _choices(editor: Editor) -> dict[Slot, _Channels]:
             views = _alike(editor[at])
             if mine := next((view for view in views if view.slot is slot), None):
                 axes = _axes_in(mine, channels)
-                wishes += [(view.slot, _channels_of(view, axes)) for view in views if view.slot not in chosen]
+                preferences += [(view.slot, _channels_of(view, axes)) for view in views if view.slot not in chosen]
     return chosen
 
 

@@ -2,6 +2,10 @@
 
 from convdrop._program.graph import Node, Slot, View, with_operands
 from convdrop._program.passes.editor import Editor
+from convdrop._program.passes.nodes import (
+    is_operator,
+    is_pointwise,
+)
 from convdrop._program.passes.views import covers, same_elements
 
 
@@ -21,7 +25,7 @@ def separate_values(editor: Editor) -> None:
 
     nodes = []
     for at, node in editor:
-        original = node.writes[0] if node.primitive.name == "elementwise" else None
+        original = node.writes[0] if is_operator(node) else None
         if (
             original
             and at > min(editor.writers[original.slot])
@@ -42,7 +46,7 @@ def separate_values(editor: Editor) -> None:
 def work_in_place(editor: Editor) -> None:
     """An operator writes over an operand that nothing needs afterwards, whose lines are then already in the cache."""
     for at, node in editor:
-        if node.primitive.name not in ("elementwise", "chain") or not editor.is_value(out := node.writes[0]):
+        if not is_pointwise(node) or not editor.is_value(out := node.writes[0]):
             continue
         for slot in dict.fromkeys([view.slot for view in node.reads]):
             here = out._replace(slot=slot)
@@ -52,10 +56,5 @@ def work_in_place(editor: Editor) -> None:
                 and max(editor.users(slot)) == at
                 and all(same_elements(view, here) for view in node.reads if view.slot is slot)
             ):
-                _rename(editor, out.slot, slot)
+                editor.replace_slot(out.slot, slot)
                 break
-
-
-def _rename(editor: Editor, old: Slot, new: Slot) -> None:
-    for at in editor.users(old):
-        editor[at] = editor[at].with_views(lambda view: view._replace(slot=new) if view.slot is old else view)

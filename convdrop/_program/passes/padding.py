@@ -4,8 +4,11 @@ from math import copysign
 
 from convdrop._core import layout
 from convdrop._core.geometry import Geometry
-from convdrop._program.graph import Node, View
-from convdrop._program.passes.editor import Editor, copied, copy_node
+from convdrop._program.graph import Node, View, copy_node
+from convdrop._program.passes.editor import Editor
+from convdrop._program.passes.nodes import (
+    copied,
+)
 from convdrop._program.passes.views import are_disjoint, broadcast, covers, dense_like, steps
 
 
@@ -28,8 +31,9 @@ def _fold_into_source(editor: Editor, at: int, node: Node) -> None:
     found = _interior(editor, at, padded)
     if found and (geometry := _unpadded(geometry, *found)):
         editor[at] = Node(node.primitive, out, found[0], *others, geometry)
-        for writer in [] if editor.readers[padded.slot] else list(editor.writers[padded.slot]):
-            editor[writer] = None
+        if not editor.readers[padded.slot]:
+            for writer in list(editor.writers[padded.slot]):
+                editor[writer] = None
 
 
 def _fold_into_result(editor: Editor, at: int, node: Node) -> None:
@@ -73,17 +77,17 @@ def _suits_the_kernels(geometry: Geometry) -> bool:
     return True
 
 
+def _is_positive_zero(source: View | float | None) -> bool:
+    return isinstance(source, int | float) and source == 0 and copysign(1, source) > 0
+
+
 def _interior(editor: Editor, reader: int, padded: View) -> tuple[View, list[int]] | None:
     """The image that was copied into `padded`, and where it starts on each spatial axis, if all else there is +0."""
     writers = sorted(editor.writers[padded.slot])
     if not (editor.is_temporary(padded.slot) and covers(padded) and writers and writers[-1] < reader):
         return None
     sources = {at: copied(editor[at]) for at in writers}
-    copies = [
-        at
-        for at, source in sources.items()
-        if not (isinstance(source, int | float) and source == 0 and copysign(1, source) > 0)
-    ]
+    copies = [at for at, source in sources.items() if not _is_positive_zero(source)]
     image = sources[copies[0]] if len(copies) == 1 else None
     if not isinstance(image, View) or editor.is_written_between(image.slot, copies[0] - 1, reader):
         return None

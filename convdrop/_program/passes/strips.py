@@ -13,6 +13,9 @@ from convdrop._program.build import build
 from convdrop._program.graph import Graph, Node, Slot, View, operands_in, with_operands
 from convdrop._program.passes.editor import Editor
 from convdrop._program.passes.folding import PACKED, pack_weights
+from convdrop._program.passes.nodes import (
+    Convolution,
+)
 from convdrop._program.passes.views import broadcast, dense_like, same_elements
 
 _BATCH, _ROWS = 0, 2
@@ -22,14 +25,12 @@ def _prepared(out: View, operands: Sequence[View], geometries: object, step: Ste
     return step
 
 
-# The geometries are there to describe it.
+# Its step is already prepared. The geometries tell `explain` what it computes.
 STRIPS = Primitive("conv_strips", _prepared)
 
 
 def _is_packable(node: Node) -> bool:
-    return node.primitive.name == "conv_forward" and all(
-        each is None or each.is_constant for each in node.arguments[2:4]
-    )
+    return node.primitive.name == "conv_forward" and Convolution(*node.arguments).has_constant_weights
 
 
 def _feeds(editor: Editor, at: int, later: int) -> bool:
@@ -42,11 +43,12 @@ def _feeds(editor: Editor, at: int, later: int) -> bool:
 
 
 def _blocks(editor: Editor) -> Iterator[list[int]]:
+    """The positions of each depthwise layer and of the neighbours that can join it. No layer is in two blocks."""
     order, free = [at for at, _ in editor], 0
     for index, at in enumerate(order):
         if index < free or not _is_packable(editor[at]):
             continue
-        geometry = editor[at].arguments[4]
+        geometry = Convolution(*editor[at].arguments).geometry
         if 1 < geometry.groups == geometry.in_channels:
             first = index - (index > free and _feeds(editor, order[index - 1], at))
             last = index + (index + 1 < len(order) and _feeds(editor, at, order[index + 1]))
@@ -64,21 +66,22 @@ def _graph_of(layers: Sequence[Node], strip: fusing.Strip) -> tuple[Graph, list[
         graph.inputs.append(View(Slot(whole.slot.size), 0, shape, whole.strides, whole.dtype))
         return graph.inputs[-1]
 
-    source = given(layers[0].arguments[1], strip.geometries[0].input_shape, 0)
+    source = given(Convolution(*layers[0].arguments).source, strip.geometries[0].input_shape, 0)
     for level, (layer, geometry) in enumerate(zip(layers, strip.geometries, strict=True), 1):
-        whole, _, weight, bias, _, *finish = layer.arguments
+        whole, _, weight, bias, _, finish = Convolution(*layer.arguments)
         shape = geometry.output_shape
         out = given(whole, shape, level) if level == len(layers) else dense_like(whole._replace(shape=shape))
         parts = {view: given(broadcast(view, whole.shape), shape, level) for view in operands_in(finish)}
         finishing = with_operands(finish, parts.__getitem__)
-        graph.nodes.append(Node(layer.primitive, out, source, weight, bias, geometry, *finishing))
+        graph.nodes.append(Node(layer.primitive, out, source, weight, bias, geometry, finishing))
         source = out
     return graph, wholes
 
 
 def _joined(editor: Editor, layers: Sequence[Node]) -> Node | None:
     out = layers[-1].writes[0]
-    strips = fusing.strips([layer.arguments[4] for layer in layers], out.dtype.itemsize)
+    geometries = [Convolution(*layer.arguments).geometry for layer in layers]
+    strips = fusing.strips(geometries, out.dtype.itemsize)
     # One strip would overwrite what the next has yet to read.
     if not strips or any(view.slot is out.slot for layer in layers for view in layer.reads):
         return None
@@ -91,7 +94,7 @@ def _joined(editor: Editor, layers: Sequence[Node]) -> Node | None:
             pack_weights(inner, threads=1)
             if any(node.primitive is not PACKED for _, node in inner):
                 return None  # only a packed step is sure not to need the GIL
-            weights += [node.arguments[2] for _, node in inner]
+            weights += [view for _, node in inner for view in node.reads if view.is_constant]
             programs[strip.geometries] = build(inner.graph()).program
     operands = tuple(dict.fromkeys([out, *[whole for whole, _ in wholes], *weights]))
     places = [(operands.index(whole), whole.strides, level) for whole, level in wholes]
@@ -103,7 +106,6 @@ def _joined(editor: Editor, layers: Sequence[Node]) -> Node | None:
         ]
 
     tasks = [(programs[each.geometries], bindings(n, each)) for n in range(out.shape[_BATCH]) for each in strips]
-    geometries = [layer.arguments[4] for layer in layers]
     return Node(STRIPS, out, operands[1:], geometries, fusing.ParallelProgram(tasks))
 
 

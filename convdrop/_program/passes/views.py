@@ -39,7 +39,7 @@ def dense_like(view: View) -> View:
 
 
 def are_disjoint(a: View, b: View) -> bool:
-    """False may be wrong, and True is not. Two boxes of one array are told apart by their bytes modulo some stride."""
+    """True only if they share no byte. Two boxes of one array are told apart by their bytes modulo some stride."""
     (low, high), (other_low, other_high) = a.byte_range(), b.byte_range()
     if a.slot is not b.slot or high <= other_low or other_high <= low:
         return True
