@@ -35,7 +35,7 @@ def native_logits(weights):
 
 def test_resnet18_has_the_bits_of_the_native_example(weights, native_logits, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
-    model = imported("bench/converted.py").resnet18().eval()
+    model = imported("bench/workloads/classifiers.py").resnet18().eval()
     model.load_state_dict(safetensors.torch.load_file(weights))
     bridge.convert(model)
     assert bridge.coverage(model, torch.from_numpy(IMAGES[:1, :, :64, :64])) == []
@@ -66,7 +66,7 @@ def test_resnet18_keeps_its_bits_with_both_libraries_limited_to_avx2(weights, na
     monkeypatch.syspath_prepend(TOOLS / "bench")
     file, limits = tmp_path / "values.npy", imported("bench/workers.py").LIMIT_TO_AVX2
     np.save(file, IMAGES)
-    assert run(source, TOOLS / "bench/converted.py", weights, file, **limits) == ["AVX2", "avx2", "1"]
+    assert run(source, TOOLS / "bench/workloads/classifiers.py", weights, file, **limits) == ["AVX2", "avx2", "1"]
     assert_same_bits(np.load(file), native_logits)
 
 

@@ -12,7 +12,7 @@ from convdrop._backend.cpu import planner
 from convdrop._core import geometry
 from convdrop._native import runtime
 
-_source = importlib.util.spec_from_file_location("splits", Path(__file__).parents[2] / "tools/bench/splits.py")
+_source = importlib.util.spec_from_file_location("splits", Path(__file__).parents[2] / "tools/bench/suites/splits.py")
 splits = importlib.util.module_from_spec(_source)
 _source.loader.exec_module(splits)
 

@@ -11,7 +11,7 @@ import convdrop.torch as bridge
 from convdrop._native import runtime
 from frozen_cases import assert_same, check, eager, noise, step_names
 
-MODELS = runpy.run_path(str(Path(__file__).parents[2] / "tools/bench/models.py"))
+MODELS = runpy.run_path(str(Path(__file__).parents[2] / "tools/bench/workloads/models.py"))
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16, "vocab_size": 50}
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

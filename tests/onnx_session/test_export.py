@@ -17,7 +17,7 @@ from examples import TOOLS
 from onnx_models import noise, peer, programs, session
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-MODELS = runpy.run_path(str(TOOLS / "bench/models.py"))
+MODELS = runpy.run_path(str(TOOLS / "bench/workloads/models.py"))
 WITHOUT_FOLDING = {True: {"optimize": False}, False: {"do_constant_folding": False}}
 
 

@@ -47,7 +47,7 @@ def test_resnet18_has_pytorchs_logits_at_any_batch(monkeypatch):
     weights = resnet18_weights()
     monkeypatch.syspath_prepend(TOOLS / "bench")
     ours, theirs = (
-        imported("bench/networks.py").example("resnet18", m).ResNet18().eval().requires_grad_(False)
+        imported("bench/workloads/native.py").example("resnet18", m).ResNet18().eval().requires_grad_(False)
         for m in (cd, torch)
     )
     ours.load_state_dict(cd.load(weights))
@@ -64,5 +64,5 @@ def test_resnet18_has_pytorchs_logits_at_any_batch(monkeypatch):
 @pytest.mark.parametrize("name", ["cnn_step", "wgan_step"])
 def test_training_steps_have_pytorchs_gradients_after_a_change_of_imports(name, monkeypatch):
     monkeypatch.syspath_prepend(TOOLS / "bench")
-    ours, theirs = (getattr(imported("bench/networks.py"), name)(m)() for m in (cd, torch))
+    ours, theirs = (getattr(imported("bench/workloads/native.py"), name)(m)() for m in (cd, torch))
     assert np.linalg.norm(ours - theirs) < 2e-3 * np.linalg.norm(theirs)

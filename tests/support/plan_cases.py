@@ -56,7 +56,7 @@ def case(name, geometry, layouts, itemsize=4, threads=2, may_skip=True):
 
 def benchmark_cases():
     for file in ("conv_layers.json", "unseen_layers.json"):
-        for layer in json.loads((Path(__file__).parents[2] / "tools/bench" / file).read_text()):
+        for layer in json.loads((Path(__file__).parents[2] / "tools/bench/workloads" / file).read_text()):
             x, w = tuple(layer["input"]), tuple(layer["weight"])
             first, last = (layer["stride"], layer["padding"]), (layer["dilation"], layer["groups"])
             if layer["transposed"]:

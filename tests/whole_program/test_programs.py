@@ -28,7 +28,10 @@ def hashes(command, name, *arguments):
             hf_hub_download("openai/whisper-tiny", "model.safetensors")
         except OSError as error:
             pytest.skip(f"Whisper's weights cannot be downloaded: {error}")
-    results = [python(*command, TOOLS / "bench/programs.py", name, *arguments, **each) for each in ({}, OLDER_MACHINE)]
+    results = [
+        python(*command, TOOLS / "bench/workloads/programs.py", name, *arguments, **each)
+        for each in ({}, OLDER_MACHINE)
+    ]
     assert [each.stderr for each in results if each.returncode] == []
     return {each.stdout.splitlines()[-1] for each in results}
 

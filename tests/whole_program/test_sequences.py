@@ -84,7 +84,7 @@ def test_cells(kind):
 
 def test_a_recogniser_gives_a_sample_the_same_outputs_and_loss_in_any_batch():
     model, features, lengths = (
-        imported("bench/programs.py").Recogniser().eval(),
+        imported("bench/workloads/programs.py").Recogniser().eval(),
         normal(3, 20, 30, dtype=torch.float32),
         torch.tensor([22, 30, 17]),
     )

@@ -1,20 +1,10 @@
-"""Markdown tables, the check of what they time, and the chart of the layers."""
+"""Markdown tables, and the check of what they time."""
 
 import sys
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import geometric_mean
 
 import numpy as np
-from workloads import LAYOUTS, PASSES
-
-
-@dataclass
-class Cell:
-    layer: str
-    which: str
-    layout: str
-    ratio: float  # the peer's time over convdrop's
 
 
 def check(what: str, found: np.ndarray, expected: np.ndarray, tolerance: float | None = None) -> None:
@@ -25,7 +15,7 @@ def check(what: str, found: np.ndarray, expected: np.ndarray, tolerance: float |
 
 
 def heading(title: str, columns: Sequence[str]) -> None:
-    print(f"\n## {title}\n")
+    print(f"\n**{title}**\n")
     row(columns)
     row(["---"] * len(columns))
 
@@ -34,29 +24,10 @@ def row(values: Iterable[str]) -> None:
     print("|", " | ".join(values), "|", flush=True)
 
 
-def summarise(label: str, cells: Sequence[Cell]) -> None:
-    if cells:
-        worst, mean = min(cells, key=lambda cell: cell.ratio), geometric_mean(cell.ratio for cell in cells)
-        lowest = f"{worst.ratio:.2f}x ({worst.layer}, {worst.which})"
-        print(f"- {label}: geometric mean {mean:.2f}x of {len(cells)}; lowest {lowest}")
-
-
-def draw_chart(cells: Sequence[Cell], path: str) -> None:
-    from matplotlib.figure import Figure
-
-    names = list(dict.fromkeys(cell.layer for cell in cells))
-    figure = Figure(figsize=(9, 1.2 + 0.24 * len(names)), layout="constrained")
-    for axes, layout in zip(figure.subplots(1, 2, sharex=True, sharey=True), LAYOUTS, strict=True):
-        for which, marker in zip(PASSES, "os^", strict=True):
-            chosen = [cell for cell in cells if (cell.which, cell.layout) == (which, layout)]
-            axes.plot(
-                [c.ratio for c in chosen], [names.index(c.layer) for c in chosen], marker, markersize=5, label=which
-            )
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(title=f"{layout} layout", xscale="log", xlabel="times PyTorch's speed", ylim=(len(names) - 0.5, -0.5))
-        axes.set_xticks([1, 2, 4, 8, 16, 32], ["1", "2", "4", "8", "16", "32"])
-        axes.set_yticks(range(len(names)), names, fontsize=8)
-        axes.minorticks_off()
-        axes.grid(alpha=0.25)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(path, dpi=100)
+def summarise(groups: Mapping[str, Mapping[str, float]]) -> None:
+    """A line for each group of named ratios. A ratio is the peer's time over convdrop's."""
+    print()
+    for label, ratios in groups.items():
+        if ratios:
+            worst, mean = min(ratios, key=ratios.__getitem__), geometric_mean(ratios.values())
+            print(f"- {label}: geometric mean {mean:.2f}x of {len(ratios)}; lowest {ratios[worst]:.2f}x ({worst})")

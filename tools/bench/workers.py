@@ -6,11 +6,12 @@ import signal
 import subprocess
 import sys
 import time
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
-import engines
-import libraries
+import numpy as np
+
+from engines.measures import Call, seconds
 
 # Without these, the page faults of fresh outputs move PyTorch's times by a factor of two or more.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
@@ -23,10 +24,12 @@ LIMIT_TO_AVX2 = {
 
 
 class Worker:
-    def __init__(self, library: str, threads: int, **environment: str) -> None:
+    """The process of one engine, which is named as a module of `engines` and a class in it."""
+
+    def __init__(self, engine: str, threads: int, **environment: str) -> None:
         inherited = {name: value for name, value in os.environ.items() if name not in KEEP_MEMORY}
         self.process = subprocess.Popen(
-            [sys.executable, __file__, library, str(threads)],
+            [sys.executable, __file__, engine, str(threads)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**inherited, "OPENBLAS_NUM_THREADS": "1", **environment},
@@ -67,43 +70,43 @@ def race(entries: list[tuple[Worker, tuple[Any, ...]]], rounds: int) -> tuple[li
     return [min(times) for times in zip(*turns, strict=True)], results
 
 
-def fastest(call: libraries.Call, seconds: float = 0.025, least_calls: int = 2) -> float:
+def fastest(call: Call, duration: float = 0.025, least_calls: int = 2) -> float:
     times: list[float] = []
-    end = time.perf_counter() + seconds
+    end = time.perf_counter() + duration
     while len(times) < least_calls or time.perf_counter() < end:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
+        times.append(seconds(call))
     return min(times)
 
 
-def mean_time(call: libraries.Call, seconds: float) -> float:
+def mean_time(call: Call, duration: float) -> float:
     calls, start = 0, time.perf_counter()
-    while time.perf_counter() < start + seconds:
+    while time.perf_counter() < start + duration:
         call()
         calls += 1
     return (time.perf_counter() - start) / calls
 
 
+def as_numpy(result: Any) -> np.ndarray:
+    return np.asarray(result.detach().numpy() if hasattr(result, "detach") else result)
+
+
 def serve(name: str, threads: int) -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    module, _, name = name.rpartition(".")
-    home = import_module(module) if module else engines if hasattr(engines, name) else libraries
-    library, calls = getattr(home, name)(threads), {}
+    engine, calls = resolve_name(f"engines.{name}")(threads), {}
     while True:
         verb, *arguments = pickle.load(sys.stdin.buffer)
         answer = None
         if verb == "prepare":
             slot, method, *workload = arguments
-            calls[slot] = getattr(library, method)(*workload)
-            answer = libraries.as_numpy(calls[slot]())
+            calls[slot] = getattr(engine, method)(*workload)
+            answer = as_numpy(calls[slot]())
         elif verb == "time":
             answer = fastest(calls[arguments[0]], *arguments[1:])
         elif verb == "mean_time":
             answer = mean_time(calls[arguments[0]], arguments[1])
         elif verb != "ready":
-            answer = getattr(library, verb)(*arguments)
+            answer = getattr(engine, verb)(*arguments)
         pickle.dump(answer, answers)
         answers.flush()
 

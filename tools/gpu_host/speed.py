@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from libraries import Convdrop, Torch
 from resnets import resnet, training_step
-from workloads import LAYOUTS, PASSES, Layer, load_layers, operand
 
 import convdrop as cd
 from convdrop._backend import backend_for
 from convdrop._backend.cuda.conv.micro_kernel import THIN_TILES, TILES
 from convdrop._backend.cuda.launch import Budget
+from engines.layers import Convdrop, Torch
+from workloads.layers import LAYOUTS, PASSES, Layer, load_layers, operand
 
 Call = Callable[[], Any]
 KERNELS = [*(tile.name for tile in TILES[4] + THIN_TILES[4]), "direct", "depthwise"]

@@ -4,13 +4,14 @@ import multiprocessing
 import os
 import socket
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from statistics import median
 from typing import Any
 
+from engines.measures import seconds
 from report import check, heading, row
+from run import Run
 
 RANKS, SAMPLES_IN_A_SHARD = 2, 2
 
@@ -20,18 +21,16 @@ def medians(steps: list[Callable[[], Any]], rounds: int) -> list[float]:
     times: list[list[float]] = [[] for _ in steps]
     for _ in range(rounds + 1):
         for step, taken in zip(steps, times, strict=True):
-            start = time.perf_counter()
-            step()
-            taken.append(time.perf_counter() - start)
+            taken.append(seconds(step))
     return [median(each[1:]) for each in times]
 
 
 def training(threads: int, converted: bool, samples: int) -> tuple[Any, Any, Callable[[Any, slice], Any]]:
     """A model, its optimiser, and the loss of some samples."""
     import torch
-    from converted import resnet18
 
     import convdrop.torch
+    from workloads.classifiers import resnet18
 
     torch.set_num_threads(threads)
     convdrop.set_num_threads(threads)
@@ -99,18 +98,17 @@ def in_processes(function: Callable[..., list[float]], calls: list[tuple[Any, ..
     return [f"{ours * 1e3:.0f}", f"{theirs * 1e3:.0f}", f"{ours / theirs:.2f}x"]
 
 
-def shards(threads: int, rounds: int) -> None:
+def shards(run: Run) -> None:
     columns = [f"Shards of {SAMPLES_IN_A_SHARD} images", "Shards, ms", "DistributedDataParallel, ms", "Time against it"]
     heading(f"A converted ResNet-18's training step, on {RANKS} ranks of one thread", columns)
     for count in (2, 12):
         with tempfile.TemporaryDirectory() as folder:
-            calls = [(rank, f"{folder}/store", count, rounds) for rank in range(RANKS)]
+            calls = [(rank, f"{folder}/store", count, run.rounds) for rank in range(RANKS)]
             row([str(count), *in_processes(time_rank, calls)])
 
 
-def record(threads: int, rounds: int) -> None:
+def record(run: Run) -> None:
     heading("ResNet-18's training step at batch 8", ["Model", "Recorded, ms", "Not recorded, ms", "Time against that"])
     for converted in (True, False):
-        row(
-            ["Converted" if converted else "As it is", *in_processes(time_recording, [(threads, converted, 8, rounds)])]
-        )
+        times = in_processes(time_recording, [(run.threads, converted, 8, run.rounds)])
+        row(["Converted" if converted else "As it is", *times])

@@ -1,4 +1,4 @@
-"""What is timed: the layers, and operands that every library builds alike."""
+"""Convolution layers, and operands that every library builds alike."""
 
 import json
 import math

@@ -1,15 +1,15 @@
 """How the six networks split among more threads than this machine may have. See splits.py."""
 
-import re
 from collections import Counter
 from collections.abc import Callable
 
-import models
 import torch
-from report import heading, row
-from splits import Split, splits_of
 
 import convdrop.torch
+from report import heading, row
+from run import Run
+from suites.splits import Split, splits_of
+from workloads import models
 
 THREADS = 32
 NETWORKS = list(models.NETWORKS)[:6]
@@ -41,18 +41,16 @@ def summary(steps: list[Split]) -> list[str]:
     ]
 
 
-def report(pattern: str) -> None:
+def tasks(run: Run) -> None:
     found = {
         f"{name}, {mode}": splits_of(function, THREADS)
-        for name in NETWORKS
-        if re.search(pattern, name)
+        for name in run.networks(NETWORKS)
         for mode, function in workloads(name).items()
     }
     columns = ["Steps", f"Cost with a task for all {THREADS}", "Serial cost", "Evenness"]
     heading(f"Converted networks, planned for {THREADS} threads: counts, not times", ["Network", *columns])
     for label, steps in found.items():
         row([label, *summary(steps)])
-    print("\nEvenness is a thread's even share of the cost over the sum of the steps' spans.")
     heading("The steps that leave the most idle", ["Network", "Step", "Tasks", "Evenness", "Idle share of all spans"])
     for label, steps in found.items():
         idle, named = Counter[str](), {step.name: step for step in steps}

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-from workloads import Layer, operand
+
+from workloads.layers import Layer, operand
 
 Option = TypeVar("Option")
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from program_operations import Call, noise
 
 import convdrop.torch as bridge
+from workloads.program_operations import Call, noise
 
 Shape = tuple[int, ...]
 Function = Callable[..., torch.Tensor]
@@ -141,9 +141,12 @@ CASES = {
 }
 
 
-def described() -> list[tuple[str, int, bool]]:
-    """Each case, its input's number of elements, and whether it has gradients."""
-    return [(title, prod(case.shape), case.name in OPERATIONS) for title, case in CASES.items()]
+def described() -> list[tuple[str, str, int, bool]]:
+    """Each case's title, its row in the table, its input's number of elements, and whether it has gradients."""
+    return [
+        (title, case.name + ", channels last" * case.is_channels_last, prod(case.shape), case.name in OPERATIONS)
+        for title, case in CASES.items()
+    ]
 
 
 def step_of(name: str, shape: Shape) -> Call:

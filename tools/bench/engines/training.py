@@ -1,16 +1,17 @@
-"""The engines of eager.py: PyTorch's networks as they are, converted and compiled, with their backward passes."""
+"""PyTorch's networks as they are, converted and compiled, with their backward passes."""
 
 import hashlib
 from functools import partial
 from typing import Any
 
-import models
 import torch
 import torch.nn.functional as F
-from engines import Call, Eager, peak_mb, settled_mb
 from torch.overrides import TorchFunctionMode
 
 import convdrop.torch
+from engines.measures import Call, peak_mb, settled_mb
+from engines.models import Eager
+from workloads import models
 
 CLASSIFIER_BATCH = 4
 MEMORY_STEPS = 3

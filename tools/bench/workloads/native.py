@@ -1,4 +1,4 @@
-"""Whole networks. PyTorch runs the source of tools/examples with only its imports changed."""
+"""Networks in convdrop's own API. PyTorch runs the source of tools/examples with only its imports changed."""
 
 import math
 import re
@@ -10,9 +10,10 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from workloads import operand
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+from workloads.layers import operand
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def example(name: str, library: Any) -> SimpleNamespace:
@@ -103,19 +104,3 @@ NETWORKS = {
     "WGAN-GP step, batch 32": wgan_step,
     "ResNet-18 inference, batch 4": resnet_inference,
 }
-
-
-def memory_use(library: Any, name: str, steps: int) -> list[float]:
-    """The process's peak resident MB after a tenth of the steps and after all, less what it held after its imports."""
-
-    def megabytes(field: str) -> float:
-        return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
-
-    # PyTorch's optimisers import much more on first use.
-    library.optim.SGD([library.zeros(1, requires_grad=True)]).step()
-    before, call, peaks = megabytes("VmRSS"), NETWORKS[name](library), []
-    for step in range(1, steps + 1):
-        call()
-        if step in (steps // 10, steps):
-            peaks.append(megabytes("VmHWM") - before)
-    return peaks

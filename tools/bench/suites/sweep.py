@@ -1,17 +1,24 @@
 """The search for cliffs: seeded convolutions and products against eager PyTorch, each in its three passes."""
 
-import re
 from collections.abc import Sequence
 from statistics import geometric_mean
+from typing import NamedTuple
 
-from report import Cell, check, heading, row
-from sweep_cases import Case, Product, cases
+from report import check, heading, row
+from run import Run
 from workers import Worker
-from workloads import PASSES
+from workloads.layers import PASSES
+from workloads.sweep import Case, Product, cases
 
 CLIFF = 0.6
 # Two short turns settle most passes. One that is not then far ahead gets all its turns, and longer ones.
 FIRST_TURNS, FIRST_SECONDS, SECONDS, FAR_AHEAD = 2, 0.002, 0.006, 1.3
+
+
+class Cell(NamedTuple):
+    ratio: float  # the peer's time over ours
+    call: str
+    which: str
 
 
 def measure(ours: Worker, peer: Worker, case: Case, which: str, rounds: int) -> float:
@@ -45,21 +52,21 @@ def summary(label: str, cells: Sequence[Cell]) -> list[str]:
     ]
 
 
-def sweep(ours: Worker, peer: Worker, rounds: int, pattern: str, seed: int) -> None:
+def sweep(run: Run) -> None:
     kinds: dict[str, list[Cell]] = {}
-    for kind, case in cases(seed):
-        if re.search(pattern, kind):
+    for kind, case in cases(run.options.seed):
+        if run.layers([kind]):
             for which in PASSES:
-                ratio = measure(ours, peer, case, which, rounds)
-                kinds.setdefault(kind, []).append(Cell(str(case), which, "default", ratio))
+                ratio = measure(run.ours, run.torch, case, which, run.rounds)
+                kinds.setdefault(kind, []).append(Cell(ratio, str(case), which))
     if not kinds:
         return
     everything = [cell for cells in kinds.values() for cell in cells]
     columns = ["Kind", "Passes", "Geometric mean", "At 1.0x or better", f"Under {CLIFF}x", "Lowest"]
-    heading(f"The sweep of seed {seed}, against PyTorch", columns)
+    heading(f"The sweep of seed {run.options.seed}, against PyTorch", columns)
     for kind, cells in {**kinds, "All": everything}.items():
         row(summary(kind, cells))
     heading("The passes that lose", ["Call", "Pass", "Against PyTorch"])
-    for cell in sorted(everything, key=lambda cell: cell.ratio):
+    for cell in sorted(everything):
         if cell.ratio < 1:
-            row([cell.layer, cell.which, f"{cell.ratio:.2f}x"])
+            row([cell.call, cell.which, f"{cell.ratio:.2f}x"])

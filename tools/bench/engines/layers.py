@@ -1,20 +1,12 @@
-"""Each library's way to run a workload. A method returns the call to time; that call returns what to check."""
+"""Single layers and small networks, in each library's eager API. A method returns the call to time; that call returns what to check."""
 
-import ctypes
-import os
-import shlex
-import subprocess
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import networks
-import numpy as np
-from sweep_cases import Product
-from workloads import PASSES, Layer, operand
-
-Call = Callable[[], Any]
+from engines.measures import Call, resident_mb
+from workloads import native
+from workloads.layers import PASSES, Layer, operand
+from workloads.sweep import Product
 
 
 class Autograd:
@@ -66,13 +58,21 @@ class Autograd:
         return step
 
     def network(self, name: str) -> Call:
-        return networks.NETWORKS[name](self.library)
+        return native.NETWORKS[name](self.library)
 
     def small_cnn(self) -> Call:
-        return networks.small_cnn_step(self.library)
+        return native.small_cnn_step(self.library)
 
     def memory_use(self, name: str, steps: int) -> list[float]:
-        return networks.memory_use(self.library, name, steps)
+        """The peak resident MB after a tenth of the steps and after all, less what the imports took."""
+        # PyTorch's optimisers import much more on first use.
+        self.library.optim.SGD([self.library.zeros(1, requires_grad=True)]).step()
+        before, call, peaks = resident_mb(), self.network(name), []
+        for step in range(1, steps + 1):
+            call()
+            if step in (steps // 10, steps):
+                peaks.append(resident_mb("VmHWM") - before)
+        return peaks
 
     def dropout(self, shape: list[int], layout: str, p: float) -> Call:
         x = self.library.from_numpy(operand(shape, layout, "float32", 0))
@@ -122,15 +122,15 @@ class Torch(Autograd):
         super().__init__(torch, threads)
 
     def model(self, task: str, batch: int, convert: bool) -> Call:
-        import converted
+        from workloads import classifiers
 
-        return converted.prepare(task, batch, convert)
+        return classifiers.prepare(task, batch, convert)
 
     def converted_small_cnn(self) -> Call:
         import convdrop.torch
 
         convdrop.set_num_threads(self.library.get_num_threads())
-        return networks.small_cnn_step(self.library, convdrop.torch.convert)
+        return native.small_cnn_step(self.library, convdrop.torch.convert)
 
     def gradient(self, layer: Layer, which: str, x: Any, w: Any, g: Any) -> Call:
         # The operator that PyTorch's autograd calls, without the engine's overhead.
@@ -165,41 +165,3 @@ class OnnxRuntime:
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
         session = self.library.InferenceSession(model.SerializeToString(), self.options, ["CPUExecutionProvider"])
         return lambda: session.run(None, {"x": x})[0]
-
-
-class Machine:
-    """limits.cpp, built for the instruction set in CONVDROP_ISA."""
-
-    def __init__(self, threads: int) -> None:
-        flags = {
-            "avx512": ["-mavx512f", "-DVECTOR_BYTES=64"],
-            "avx2": ["-mavx2", "-mfma", "-DVECTOR_BYTES=32"],
-        }.get(os.environ["CONVDROP_ISA"], ["-DVECTOR_BYTES=16"])
-        with tempfile.TemporaryDirectory() as folder:
-            source, target = Path(__file__).with_name("limits.cpp"), Path(folder, "limits.so")
-            flags += ["-O2", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
-            subprocess.run([*shlex.split(os.environ.get("CXX", "c++")), *flags, source, "-o", target], check=True)
-            self.library, self.threads = ctypes.CDLL(str(target)), threads
-        self.library.multiply_add.restype = ctypes.c_double
-
-    def multiply_add(self, steps: int) -> Call:
-        sink = (ctypes.c_float * 2)(0.37, 0)
-        return lambda: self.library.multiply_add(ctypes.c_int64(steps), sink, self.threads)
-
-    def copy(self, elements: int) -> Call:
-        source, target = (operand([elements], "default", "float32", seed) for seed in range(2))
-        arguments = (
-            ctypes.c_void_p(target.ctypes.data),
-            ctypes.c_void_p(source.ctypes.data),
-            ctypes.c_int64(source.nbytes),
-        )
-
-        def call() -> bool:
-            self.library.copy(*arguments, self.threads)
-            return bool(target[-1] == source[-1])
-
-        return call
-
-
-def as_numpy(result: Any) -> np.ndarray:
-    return np.asarray(result.detach().numpy() if hasattr(result, "detach") else result)

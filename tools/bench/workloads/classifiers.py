@@ -1,4 +1,4 @@
-"""Whole PyTorch models, as they are and after `convdrop.torch.convert`."""
+"""Three image classifiers in PyTorch, as they are and after `convdrop.torch.convert`."""
 
 from collections.abc import Callable
 

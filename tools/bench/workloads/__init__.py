@@ -1,0 +1,1 @@
+"""What is timed: layers, operations, networks and programs."""
