@@ -16,7 +16,7 @@ from convdrop._core.arguments import check_elements, count, flag, integer, integ
 from convdrop._core.dtypes import DType, float32, float64, int64
 from convdrop._core.layout import Shape, strides_like
 from convdrop._functions.operands import as_tensor as checked_tensor
-from convdrop._ops import order
+from convdrop._ops import sorting
 from convdrop._ops.inplace import check_element
 from convdrop._random import Generator
 from convdrop._tensor import Tensor, filled
@@ -224,7 +224,7 @@ def randperm(n: int, *, generator: Generator | None = None, dtype: Any = None, d
     """The integers below `n` in a random order."""
     _, chosen = _kind("randperm", dtype, device, False, int64)
     keys = _drawn("randperm", (count("randperm", "n", n),), generator, float64, device, False)
-    return Tensor._of(order.argsort(keys._array, 0, descending=False)).to(chosen)
+    return Tensor._of(sorting.argsort(keys._array, 0, descending=False)).to(chosen)
 
 
 def randint(

@@ -25,8 +25,8 @@ from convdrop._functions.operands import as_tensor, as_tensors
 from convdrop._graph.variable import Variable
 from convdrop._ops import views
 from convdrop._ops.arithmetic import bitwise_and, bitwise_or, bitwise_xor
+from convdrop._ops.checks import check_same_kind
 from convdrop._ops.inplace import check_element
-from convdrop._ops.operands import check_same_kind
 
 # The class has methods called `float` and `bool`.
 Number = builtins.float

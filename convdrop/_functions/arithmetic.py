@@ -12,8 +12,8 @@ from convdrop._core.dtypes import DType, bool_, int64, uint8
 from convdrop._functions.operands import as_operand, as_tensor, common_dtype, is_tensor, promoted
 from convdrop._graph.variable import Variable
 from convdrop._ops import arithmetic as ops
+from convdrop._ops.checks import check_same_device
 from convdrop._ops.inplace import check_element
-from convdrop._ops.operands import check_same_device
 from convdrop._ops.operator import Operator
 from convdrop._ops.selection import count_true
 from convdrop._ops.views import cast

@@ -13,7 +13,7 @@ from convdrop._functions.operands import as_tensor, is_tensor
 from convdrop._functions.shapes import without_axes
 from convdrop._graph.mode import state
 from convdrop._graph.record import record
-from convdrop._ops import order
+from convdrop._ops import sorting
 from convdrop._ops.arithmetic import where
 from convdrop._ops.selection import along_axis, gather, gathered
 from convdrop._ops.views import reshape
@@ -62,12 +62,12 @@ def _index(call: str, finder: Finder, input: Tensor, dim: int | None, keepdim: b
 
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The index of the largest element along `dim`, or in the flattened input."""
-    return _index("argmax", order.argmax, input, dim, keepdim)
+    return _index("argmax", sorting.argmax, input, dim, keepdim)
 
 
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The index of the smallest element along `dim`, or in the flattened input."""
-    return _index("argmin", order.argmin, input, dim, keepdim)
+    return _index("argmin", sorting.argmin, input, dim, keepdim)
 
 
 def _best(finder: Finder, array: Array, reduced: Shape) -> Array:
@@ -75,7 +75,7 @@ def _best(finder: Finder, array: Array, reduced: Shape) -> Array:
         return array.copy()
     backend, kept = array.storage.backend, tuple([1 if at in reduced else size for at, size in enumerate(array.shape)])
     out = Array.empty(backend, array.dtype, kept)
-    if out.size and backend.extreme(finder is order.argmax, out, array):
+    if out.size and backend.extreme(finder is sorting.argmax, out, array):
         return out
     for along in reversed(reduced):
         array = gathered(array, along_axis(array.shape, along, finder(array, along)))
@@ -97,30 +97,30 @@ def _value(call: str, finder: Finder, input: Tensor, dim: Dims, keepdim: bool) -
 
 def amax(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     """The largest value over some axes. Equal elements share the gradient."""
-    return _value("amax", order.argmax, input, dim, keepdim)
+    return _value("amax", sorting.argmax, input, dim, keepdim)
 
 
 def amin(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     """The smallest value over some axes. Equal elements share the gradient."""
-    return _value("amin", order.argmin, input, dim, keepdim)
+    return _value("amin", sorting.argmin, input, dim, keepdim)
 
 
 def _extreme(call: str, finder: Finder, input: Tensor, dim: Any, keepdim: bool) -> Any:
     if dim is None:
         return _value(call, finder, input, None, keepdim)
     if is_tensor(dim):
-        return (maximum if finder is order.argmax else minimum)(input, dim)
+        return (maximum if finder is sorting.argmax else minimum)(input, dim)
     return Found(*[_shaped(call, each, input, dim, keepdim) for each in _picked(*_find(call, finder, input, dim))])
 
 
 def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """`max(x)` is `amax(x)`, `max(x, other)` is `maximum`, and `max(x, dim)` gives `(values, indices)`."""
-    return _extreme("max", order.argmax, input, dim, keepdim)
+    return _extreme("max", sorting.argmax, input, dim, keepdim)
 
 
 def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """`min(x)` is `amin(x)`, `min(x, other)` is `minimum`, and `min(x, dim)` gives `(values, indices)`."""
-    return _extreme("min", order.argmin, input, dim, keepdim)
+    return _extreme("min", sorting.argmin, input, dim, keepdim)
 
 
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Found:
@@ -130,6 +130,6 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
     flag("topk", "sorted", sorted)
     if k > rows.shape[along]:
         raise ValueError(f"topk: k={k} is more than the size of axis {along} of {x.shape}. Pass a smaller k.")
-    indices = order.argsort(rows._array, along, flag("topk", "largest", largest)).narrowed(along, range(k))
+    indices = sorting.argsort(rows._array, along, flag("topk", "largest", largest)).narrowed(along, range(k))
     found = _picked(rows, along, indices)
     return found if x.shape or not k else Found(*[reshape(each, ()) for each in found])

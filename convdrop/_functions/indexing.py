@@ -15,9 +15,9 @@ from convdrop._core.dtypes import bool_, int64
 from convdrop._core.layout import Shape
 from convdrop._functions.operands import as_operand, as_tensor, is_tensor
 from convdrop._graph.variable import Variable
-from convdrop._ops import inplace, order, regions, selection
+from convdrop._ops import inplace, regions, selection, sorting
 from convdrop._ops.arithmetic import constant, where
-from convdrop._ops.operands import check_same_device
+from convdrop._ops.checks import check_same_device
 from convdrop._ops.selection import Selection
 from convdrop._ops.views import cast, reshape
 
@@ -70,7 +70,7 @@ def _check_mask(mask: Array, shape: Shape) -> None:
 
 def _true_places(mask: Array) -> list[Array]:
     flat = mask.reshaped((mask.size,))
-    positions = order.argsort(flat, 0, descending=True).narrowed(0, range(selection.count_true(flat)))
+    positions = sorting.argsort(flat, 0, descending=True).narrowed(0, range(selection.count_true(flat)))
     steps = zip(layout.dense_strides(mask.shape), mask.shape, strict=True)
     return [elementwise("remainder", elementwise("floor_divide", positions, step), size) for step, size in steps]
 

@@ -11,7 +11,7 @@ from convdrop._core import dtypes, layout
 from convdrop._core.arguments import is_number, number
 from convdrop._core.dtypes import DType, float32
 from convdrop._graph.variable import Variable
-from convdrop._ops.operands import check_same_device
+from convdrop._ops.checks import check_same_device
 from convdrop._ops.views import cast
 
 if TYPE_CHECKING:
@@ -48,6 +48,12 @@ def as_floats(call: str, name: str, value: Any) -> Tensor:
     x = as_tensor(call, name, value)
     dtypes.check_float(call, name, x._array.dtype)
     return x
+
+
+def input_in_dtype(call: str, input: Any, dtype: Any) -> Tensor:
+    """For a call whose `dtype` argument, unless it is None, converts the input first."""
+    x = as_tensor(call, "input", input)
+    return x if dtype is None else cast(x, dtypes.checked(call, dtype))
 
 
 def uploaded(values: Any, like: Tensor, dtype: DType | None = None) -> Tensor:

@@ -9,7 +9,7 @@ from convdrop._core import layout
 from convdrop._core.arguments import number
 from convdrop._functions.operands import as_floats
 from convdrop._ops import matmul as ops
-from convdrop._ops.operands import check_same_kind
+from convdrop._ops.checks import check_same_kind
 from convdrop._ops.views import expand, permute, reshape
 from convdrop._program.calls import cached
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from math import inf, isinf
 from typing import TYPE_CHECKING, Any
 
-from convdrop._core import dtypes
 from convdrop._core.arguments import Dims, axes, axis, flag, real
 from convdrop._core.dtypes import bool_, int64
 from convdrop._core.layout import Shape
+from convdrop._functions.arithmetic import where
 from convdrop._functions.extremes import amax, amin
-from convdrop._functions.operands import as_floats, as_tensor
+from convdrop._functions.operands import as_floats, as_tensor, input_in_dtype
 from convdrop._functions.shapes import without_axes
 from convdrop._graph.mode import state
 from convdrop._ops import arithmetic as ops
@@ -22,21 +22,16 @@ if TYPE_CHECKING:
     from convdrop._tensor import Tensor
 
 
-def _converted(call: str, input: Tensor, dtype: Any) -> Tensor:
-    x = as_tensor(call, "input", input)
-    return x if dtype is None else cast(x, dtypes.checked(call, dtype))
-
-
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The sum, in `dtype` if that is given. That of integers or bools is int64."""
-    x = _converted("sum", input, dtype)
+    x = input_in_dtype("sum", input, dtype)
     summed, keepdim = axes("sum", dim, x.ndim), flag("sum", "keepdim", keepdim)
-    return _converted("sum", sum_axes(x if x.dtype.kind == "f" else cast(x, int64), summed, keepdim), dtype)
+    return input_in_dtype("sum", sum_axes(x if x.dtype.kind == "f" else cast(x, int64), summed, keepdim), dtype)
 
 
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """The sum divided by the count. It never lies outside the range of the elements."""
-    x = as_floats("mean", "input", _converted("mean", input, dtype))
+    x = as_floats("mean", "input", input_in_dtype("mean", input, dtype))
     return moments.mean(x, axes("mean", dim, x.ndim), flag("mean", "keepdim", keepdim))
 
 
@@ -111,13 +106,12 @@ def _root_of_powers(sizes: Tensor, order: float, summed: Shape) -> Tensor:
     return ops.where(total == 0, 0, ops.where(total == 0, 1, total) ** ops.div(1, ops.constant(order, sizes)))
 
 
-def with_length(call: str, direction: Tensor, length: Tensor, summed: Shape) -> Tensor:
-    """`direction * (length / norm)`, where the norm is that of `direction` over the axes `summed`."""
-    if not summed:
-        return direction * (length / direction.abs())
-    size, rescale = moments.euclidean_norm(as_floats(call, "the direction", direction), summed)
-    # The quotient's gradient divides by the norm twice, so that is rescaled too.
-    return direction * (length / ops.mul(size, rescale) * rescale)
+def vector_norm(input: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """`norm`, in `dtype` if that is given. With `ord=0`, the count stays in the graph, with a gradient of 0."""
+    call = "vector_norm"
+    x = as_floats(call, "input", input_in_dtype(call, input, dtype))
+    order, summed, keepdim = real(call, "ord", ord), axes(call, dim, x.ndim), flag(call, "keepdim", keepdim)
+    return where(x != 0, 1, x.sign().abs()).sum(summed, keepdim) if order == 0 else x.norm(order, summed, keepdim)
 
 
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
@@ -130,6 +124,16 @@ def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether no element is zero."""
     x = as_tensor("all", "input", input)
     return sum(x == 0, axes("all", dim, x.ndim), keepdim) == 0
+
+
+def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    """`log(sum(exp(input)))`, without its overflow."""
+    x = as_floats("logsumexp", "input", input)
+    summed, keepdim = axes("logsumexp", dim, x.ndim), flag("logsumexp", "keepdim", keepdim)
+    largest = x.detach().amax(summed, True) if x.numel() else x.detach().sum(summed, True)
+    shift = where(largest.isfinite(), largest, 0)
+    total = (x - shift).exp().sum(summed, keepdim)
+    return total.log() + shift.reshape(total.shape)
 
 
 def _softmax_with_graph(x: Tensor, along: int, logarithm: bool) -> Tensor | None:
@@ -151,7 +155,7 @@ def _softmax_with_graph(x: Tensor, along: int, logarithm: bool) -> Tensor | None
 
 
 def _softmax(call: str, input: Tensor, dim: int, dtype: Any, logarithm: bool) -> Tensor:
-    x = as_floats(call, "input", _converted(call, input, dtype))
+    x = as_floats(call, "input", input_in_dtype(call, input, dtype))
     along, array = axis(call, dim, x.ndim), x._array
     if array.shape and array.size and not (state.recording and x.requires_grad):
         out = array.empty_like()

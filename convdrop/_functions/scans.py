@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from convdrop._array import Array
-from convdrop._core import dtypes
 from convdrop._core.arguments import axis, flag
 from convdrop._core.dtypes import float64, int64
 from convdrop._functions import arithmetic, shapes, transcendental
-from convdrop._functions.operands import as_tensor
+from convdrop._functions.operands import as_tensor, input_in_dtype
 from convdrop._graph.record import record
 
 if TYPE_CHECKING:
@@ -27,11 +26,6 @@ def _scan(x: Tensor, combine: Combine) -> Tensor:
     even = shapes.cat([x[:1], combine(odd[: (len(x) - 1) // 2], x[2::2])])
     pairs = shapes.stack([even[: len(odd)], odd], 1).flatten(0, 1)
     return shapes.cat([pairs, even[-1:]]) if len(x) % 2 else pairs
-
-
-def _converted(call: str, input: Tensor, dtype: Any) -> Tensor:
-    x = as_tensor(call, "input", input)
-    return x if dtype is None else x.to(dtypes.checked(call, dtype))
 
 
 def _along(call: str, x: Tensor, dim: int, combine: Combine) -> Tensor:
@@ -53,7 +47,7 @@ def _sums_in_place(array: Array, along: int) -> Array:
 
 
 def cumsum(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
-    x = _converted("cumsum", input, dtype)
+    x = input_in_dtype("cumsum", input, dtype)
     along, sums = axis("cumsum", dim, x.ndim), x._array.copy(float64 if x.is_floating_point() else int64)
     sums = _sums_in_place(sums, along) if x.shape else sums
     result = sums if sums.dtype is x.dtype else sums.copy(x.dtype)
@@ -61,7 +55,7 @@ def cumsum(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
 
 
 def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
-    return _along("cumprod", _converted("cumprod", input, dtype), dim, arithmetic.mul)
+    return _along("cumprod", input_in_dtype("cumprod", input, dtype), dim, arithmetic.mul)
 
 
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
@@ -70,7 +64,7 @@ def logcumsumexp(input: Tensor, dim: int) -> Tensor:
 
 def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """In the order of `merge`."""
-    x, keepdim = _converted("prod", input, dtype), flag("prod", "keepdim", keepdim)
+    x, keepdim = input_in_dtype("prod", input, dtype), flag("prod", "keepdim", keepdim)
     along = 0 if dim is None else axis("prod", dim, x.ndim)
     rows = (x.flatten() if dim is None or not x.shape else x).transpose(0, along).to(float64)
     rows = rows if len(rows) else rows.sum(0, True) + 1

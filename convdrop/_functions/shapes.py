@@ -12,7 +12,7 @@ from convdrop._core.arguments import Dims, axes, axis, count, flag, integers, st
 from convdrop._core.layout import Shape
 from convdrop._functions.operands import as_tensor, as_tensors
 from convdrop._ops import regions, views
-from convdrop._ops.operands import check_same_device
+from convdrop._ops.checks import check_same_device
 
 if TYPE_CHECKING:
     from convdrop._tensor import Tensor

@@ -11,7 +11,7 @@ from convdrop._graph.mode import state
 from convdrop._graph.record import record, view_node, zero_gradient
 from convdrop._graph.variable import Node, V, Variable
 from convdrop._ops.arithmetic import constant
-from convdrop._ops.operands import check_same_device
+from convdrop._ops.checks import check_same_device
 from convdrop._ops.operator import Operator
 from convdrop._ops.regions import Region, TakeRule, record_write
 from convdrop._ops.views import cast, clone, sum_to

@@ -12,7 +12,7 @@ from convdrop._ops.conv import conv_input_grad, conv_weight_grad
 from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.conv import PerAxis
-from convdrop.nn._functional.operands import Same, TensorLike, as_partner, returned
+from convdrop.nn._functional.tensor_like import Same, TensorLike, as_partner, returned
 
 __all__ = ["conv1d_input", "conv1d_weight", "conv2d_input", "conv2d_weight", "conv3d_input", "conv3d_weight"]
 

@@ -11,8 +11,8 @@ from convdrop._core import foreign
 from convdrop._core.arguments import is_number, items
 from convdrop._functions.operands import as_floats
 from convdrop._graph.mode import enable_grad, no_grad
+from convdrop._ops.checks import check_same_kind
 from convdrop._ops.inplace import check_writable
-from convdrop._ops.operands import check_same_kind
 from convdrop._tensor import Tensor
 from convdrop.optim._numbers import as_numbers
 

@@ -5,8 +5,8 @@ import pytest
 
 import convdrop as cd
 from cases import assert_same_bits
-from convdrop._functions import composed_reductions, products, unary
-from convdrop.nn._functional import activation, attention, distance, dropout, linear, loss, normalization, resampling
+from convdrop._functions import products, reductions, unary
+from convdrop.nn._functional import activation, attention, distance, dropout, interpolation, linear, loss, normalization
 
 X, V, HEADS = cd.ones(2, 3, 4), cd.ones(3), cd.ones(2, 5, 4)
 attend = attention.scaled_dot_product_attention
@@ -42,7 +42,7 @@ ON_ARRAYS = {
     "layer_norm": (lambda x, w: normalization.layer_norm(x, 4, w), (3, 4), (4,)),
     "rms_norm": (lambda x, w: normalization.rms_norm(x, 4, w), (3, 4), (4,)),
     "weight_norm": (normalization.weight_norm, (3, 4), (3, 1)),
-    "upsample_nearest": (lambda x: resampling.upsample_nearest(x, 2), (1, 2, 3, 2)),
+    "upsample_nearest": (lambda x: interpolation.upsample_nearest(x, 2), (1, 2, 3, 2)),
 }
 
 
@@ -80,10 +80,10 @@ BAD_CALLS = [
     ("layer_norm: eps=-1 is out of range", lambda: normalization.layer_norm(X, 4, eps=-1)),
     ("rms_norm: weight has shape", lambda: normalization.rms_norm(X, 4, V)),
     ("weight_norm: dim 3 is out of range", lambda: normalization.weight_norm(X, X, 3)),
-    ("upsample_nearest: scale_factor=0 is out of range", lambda: resampling.upsample_nearest(X, 0)),
-    ("resample_nearest: sources .* do not fit", lambda: resampling.resample_nearest(X, V)),
-    ("logsumexp: dim 5 is out of range", lambda: composed_reductions.logsumexp(X, 5)),
-    ("vector_norm: ord must be a number", lambda: composed_reductions.vector_norm(X, "nuc")),
+    ("upsample_nearest: scale_factor=0 is out of range", lambda: interpolation.upsample_nearest(X, 0)),
+    ("resample_nearest: sources .* do not fit", lambda: interpolation.resample_nearest(X, V)),
+    ("logsumexp: dim 5 is out of range", lambda: reductions.logsumexp(X, 5)),
+    ("vector_norm: ord must be a number", lambda: reductions.vector_norm(X, "nuc")),
     ("baddbmm: input .* must broadcast", lambda: products.baddbmm(cd.ones(7, 1, 1, 1), X, X.transpose(1, 2))),
     ("dot: .* must both be vectors", lambda: products.dot(X, V)),
     ("mv: .* cannot be multiplied", lambda: products.mv(X[0], V)),

@@ -12,8 +12,8 @@ from cases import DTYPES, LAYOUTS, assert_same_bits, laid_out, pick
 from convdrop._backend import HOST, cache
 from convdrop._native import runtime
 from convdrop.nn._functional.activation import hardsigmoid, hardswish, silu
+from convdrop.nn._functional.interpolation import upsample_nearest
 from convdrop.nn._functional.normalization import layer_norm
-from convdrop.nn._functional.resampling import upsample_nearest
 from devices import tensor_on
 
 PHASED = {

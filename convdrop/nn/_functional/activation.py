@@ -18,7 +18,7 @@ from convdrop._ops.inplace import check_writable, copy_into, update
 from convdrop._ops.views import clone, reshape
 from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
-from convdrop.nn._functional.operands import Same, TensorLike, as_partner, returned
+from convdrop.nn._functional.tensor_like import Same, TensorLike, as_partner, returned
 
 
 @cached

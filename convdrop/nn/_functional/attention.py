@@ -17,13 +17,13 @@ from convdrop._functions.shapes import cat
 from convdrop._graph.mode import enable_grad, no_grad, state
 from convdrop._graph.record import record_jointly
 from convdrop._host import upload
-from convdrop._ops.operands import check_same_device
+from convdrop._ops.checks import check_same_device
 from convdrop._ops.regions import narrow
 from convdrop._program.calls import on_host
 from convdrop._random import Generator
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.dropout import drop, probability
-from convdrop.nn._functional.operands import Same, TensorLike, as_partner, returned
+from convdrop.nn._functional.tensor_like import Same, TensorLike, as_partner, returned
 
 _CALL = "scaled_dot_product_attention"
 # The most scores in a block, and the most that a gradient saves rather than computes again.

@@ -9,7 +9,7 @@ from convdrop._core.geometry import Geometry
 from convdrop._functions.operands import as_floats
 from convdrop._ops.conv import conv_forward, conv_input_grad
 from convdrop._program.calls import cached
-from convdrop.nn._functional.operands import Same, TensorLike, as_partner, returned
+from convdrop.nn._functional.tensor_like import Same, TensorLike, as_partner, returned
 
 PerAxis = int | Sequence[int]
 

@@ -15,7 +15,7 @@ from convdrop._graph.mode import no_grad, state
 from convdrop._graph.record import record
 from convdrop._program.calls import cached, on_host
 from convdrop._tensor import Tensor
-from convdrop.nn._functional.other_losses import MEAN, reduced
+from convdrop.nn._functional.aten_reduction import MEAN, reduced
 from convdrop.nn._functional.padding import pad
 
 

@@ -7,13 +7,13 @@ import numpy as np
 from convdrop._core import layout
 from convdrop._core.arguments import axis, real
 from convdrop._core.dtypes import int64
-from convdrop._functions.composed_reductions import vector_norm
 from convdrop._functions.operands import as_floats, uploaded
+from convdrop._functions.reductions import vector_norm
 from convdrop._functions.shapes import cat
-from convdrop._ops.operands import check_same_device
+from convdrop._ops.checks import check_same_device
 from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
-from convdrop.nn._functional.operands import Same, TensorLike, returned
+from convdrop.nn._functional.tensor_like import Same, TensorLike, returned
 
 # The most that `cdist` holds at a time.
 _DIFFERENCES = 1 << 20

@@ -10,7 +10,7 @@ from convdrop._functions.operands import as_floats
 from convdrop._ops import dropout as _ops
 from convdrop._ops.inplace import check_writable, rebase
 from convdrop._random import Generator
-from convdrop.nn._functional.operands import Same, returned
+from convdrop.nn._functional.tensor_like import Same, returned
 
 
 def probability(call: str, p: Any) -> float:

@@ -9,7 +9,7 @@ from convdrop._ops import matmul
 from convdrop._ops.views import reshape
 from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
-from convdrop.nn._functional.operands import Same, TensorLike, as_partner, returned
+from convdrop.nn._functional.tensor_like import Same, TensorLike, as_partner, returned
 
 
 @cached

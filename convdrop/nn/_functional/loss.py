@@ -8,9 +8,9 @@ from convdrop._functions.arithmetic import where
 from convdrop._functions.operands import as_floats, as_tensor, promoted
 from convdrop._ops import activation, moments, selection
 from convdrop._ops.arithmetic import absorbing_mul, absorbing_square, huber
-from convdrop._ops.operands import check_same_device
+from convdrop._ops.checks import check_same_device
 from convdrop._tensor import Tensor
-from convdrop.nn._functional.operands import Same, TensorLike, as_partner, returned
+from convdrop.nn._functional.tensor_like import Same, TensorLike, as_partner, returned
 
 REDUCTIONS = ["mean", "sum", "none"]
 

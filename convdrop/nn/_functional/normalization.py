@@ -10,17 +10,17 @@ from convdrop._core import layout
 from convdrop._core.arguments import axis, count, flag, integers, real
 from convdrop._core.layout import Shape
 from convdrop._functions.operands import as_floats
-from convdrop._functions.reductions import with_length
 from convdrop._graph.mode import no_grad
+from convdrop._ops.arithmetic import mul
+from convdrop._ops.checks import check_same_device
 from convdrop._ops.inplace import check_writable
-from convdrop._ops.moments import over_root_mean_square
+from convdrop._ops.moments import euclidean_norm, over_root_mean_square
 from convdrop._ops.normalize import channel_shape, normalize_channels, normalize_last_axes, standardize
-from convdrop._ops.operands import check_same_device
 from convdrop._ops.updates import update_rows
 from convdrop._ops.views import reshape
 from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
-from convdrop.nn._functional.operands import Same, TensorLike, as_partner, returned
+from convdrop.nn._functional.tensor_like import Same, TensorLike, as_partner, returned
 
 _MEAN, _SQUARES, _RESCALE, _RUNNING_MEAN, _RUNNING_VARIANCE = map(Column, range(5))
 
@@ -203,4 +203,9 @@ def weight_norm(v: Same, g: TensorLike, dim: int | None = 0) -> Same:
     direction, length = as_floats(call, "v", v), as_floats(call, "g", g)
     check_same_device(call, "v", direction, "g", length)
     layout.broadcast_shapes(call, direction.shape, length.shape)
-    return returned(with_length(call, direction, length, axes_of_one_norm(dim, direction.ndim)), v, g)
+    summed = axes_of_one_norm(dim, direction.ndim)
+    if not summed:
+        return returned(direction * (length / direction.abs()), v, g)
+    size, rescale = euclidean_norm(direction, summed)
+    # The quotient's gradient divides by the norm twice, so the norm is rescaled too.
+    return returned(direction * (length / mul(size, rescale) * rescale), v, g)

@@ -10,7 +10,7 @@ from convdrop._ops.regions import concatenate, narrow, surround
 from convdrop._ops.views import clone, expand
 from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
-from convdrop.nn._functional.operands import Same, returned
+from convdrop.nn._functional.tensor_like import Same, returned
 
 MODES = ["constant", "reflect", "replicate", "circular"]
 

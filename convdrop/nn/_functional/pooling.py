@@ -14,7 +14,7 @@ from convdrop._ops.pool import indices_of, window_max, window_sum
 from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.conv import PerAxis
-from convdrop.nn._functional.operands import Same, returned
+from convdrop.nn._functional.tensor_like import Same, returned
 
 OutputSize = int | Sequence[int | None]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from math import inf, prod
 
 from convdrop._core.dtypes import bool_, float64, int64
-from convdrop._functions import composed_reductions, extremes, scans
+from convdrop._functions import extremes, reductions, scans
 from convdrop._functions.shapes import cat, without_axes
 from convdrop._ops.regions import narrow
 from convdrop._tensor import Tensor
@@ -45,7 +45,7 @@ def _product(x: Tensor, axes: list[int], kind: int) -> Tensor:
 
 
 def _log_sum_exp(x: Tensor, axes: list[int], kind: int) -> Tensor:
-    return composed_reductions.logsumexp(_floats(x), axes, True) if x.numel() else _floats(x).sum(axes, True).log()
+    return reductions.logsumexp(_floats(x), axes, True) if x.numel() else _floats(x).sum(axes, True).log()
 
 
 _REDUCTIONS: dict[str, Reduction] = {

@@ -14,8 +14,7 @@ from convdrop._functions.scattering import index_select
 from convdrop._ops.resample import Taps
 from convdrop._tensor import Tensor
 from convdrop.nn._functional import grids
-from convdrop.nn._functional.interpolation import cubic, resampled
-from convdrop.nn._functional.resampling import upsample_nearest
+from convdrop.nn._functional.interpolation import cubic, resampled, upsample_nearest
 from convdrop.onnx._operators.table import axes_of, checked_shape, chosen, operator, require
 
 Places = NDArray[Any]

@@ -5,7 +5,7 @@ from typing import Any
 
 import convdrop.nn.functional as F
 from convdrop._tensor import Tensor
-from convdrop.nn._functional import loss, normalization, resampling
+from convdrop.nn._functional import interpolation, loss, normalization
 
 # By ATen's number for each.
 _REDUCTIONS = ["none", "mean", "sum"]
@@ -77,7 +77,9 @@ def norm_except_dim(v: Tensor, pow: int = 2, dim: int = 0) -> Tensor:
 
 def upsample_nearest(input: Tensor, factors: list[int] | None, *sources: Tensor) -> Tensor:
     """Takes what `if_resampled` gives."""
-    return resampling.upsample_nearest(input, factors) if factors else resampling.resample_nearest(input, *sources)
+    return (
+        interpolation.upsample_nearest(input, factors) if factors else interpolation.resample_nearest(input, *sources)
+    )
 
 
 def reflected(function: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Tensor]:

@@ -13,9 +13,9 @@ import torch
 import convdrop as cd
 import convdrop.nn.functional as F
 from convdrop._functions import (
-    composed_reductions,
     contractions,
     products,
+    reductions,
     rounding,
     scans,
     scattering,
@@ -30,9 +30,10 @@ from convdrop.nn._functional import (
     dropout,
     grids,
     interpolation,
+    likelihood_losses,
     linear,
+    margin_losses,
     normalization,
-    other_losses,
     patches,
 )
 from convdrop.torch._calls.route import Route
@@ -160,11 +161,11 @@ _add_namesakes(_kind, "softmax log_softmax", cd, layout=row_major)
 
 _kind = "Reductions"
 _add_namesakes(_kind, "sum mean var std", cd, layout=row_major)
-_add_namesakes(_kind, "logsumexp vector_norm", composed_reductions, layout=row_major)
+_add_namesakes(_kind, "logsumexp vector_norm", reductions, layout=row_major)
 _add(_kind, "cosine_similarity", distance.cosine_similarity, layout=row_major)
 _add_namesakes(_kind, "cumsum cumprod logcumsumexp prod", scans, layout=row_major, prepare=conditions.if_in_floats)
 _add_namesakes(_kind, "pairwise_distance cdist pdist", distance, layout=row_major, autocast="float32")
-_add(_kind, "torch.linalg.norm", composed_reductions.vector_norm, layout=row_major, prepare=conditions.if_vector_norm)
+_add(_kind, "torch.linalg.norm", reductions.vector_norm, layout=row_major, prepare=conditions.if_vector_norm)
 
 _kind = "Elementwise"
 _add_namesakes(_kind, "exp log log2 log1p erf erfc sqrt rsqrt", cd, takes_integers=True)
@@ -199,11 +200,11 @@ _how = {"autocast": "float32"}
 _add(_kind, "cross_entropy_loss", adapters.cross_entropy, layout=row_major, **_how)
 _add(_kind, "nll_loss_nd", adapters.nll_loss, layout=row_major, **_how)
 _add_namesakes(_kind, "binary_cross_entropy_with_logits mse_loss l1_loss huber_loss smooth_l1_loss", adapters, **_how)
-_add_namesakes(_kind, "kl_div poisson_nll_loss soft_margin_loss margin_ranking_loss", other_losses, **_how)
-_add_namesakes(_kind, "hinge_embedding_loss cosine_embedding_loss triplet_margin_loss", other_losses, **_how)
-_add_namesakes(
-    _kind, "binary_cross_entropy multi_margin_loss multilabel_margin_loss", other_losses, reads_values=True, **_how
-)
+_add_namesakes(_kind, "kl_div poisson_nll_loss", likelihood_losses, **_how)
+_add_namesakes(_kind, "soft_margin_loss margin_ranking_loss", margin_losses, **_how)
+_add_namesakes(_kind, "hinge_embedding_loss cosine_embedding_loss triplet_margin_loss", margin_losses, **_how)
+_add(_kind, "binary_cross_entropy", likelihood_losses.binary_cross_entropy, reads_values=True, **_how)
+_add_namesakes(_kind, "multi_margin_loss multilabel_margin_loss", margin_losses, reads_values=True, **_how)
 
 # PyTorch's vector loops and its scalar loops choose differently.
 _kind = "Choices between 0 and -0, which PyTorch makes by layout"

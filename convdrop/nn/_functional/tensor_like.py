@@ -5,7 +5,7 @@ from typing import Any, TypeVar, cast
 from numpy.typing import NDArray
 
 from convdrop._functions.operands import as_floats
-from convdrop._ops.operands import check_same_kind
+from convdrop._ops.checks import check_same_kind
 from convdrop._tensor import Tensor
 
 TensorLike = Tensor | NDArray[Any]

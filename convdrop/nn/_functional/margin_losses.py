@@ -1,50 +1,12 @@
-"""Losses of margins, embeddings and distributions, with ATen's arguments: `reduction` is its number."""
-
-from math import pi
+"""The hinge, ranking and embedding losses, with ATen's arguments."""
 
 from convdrop._core.dtypes import int64
 from convdrop._functions.arithmetic import where
 from convdrop._functions.operands import uploaded
-from convdrop._functions.transcendental import xlogy
-from convdrop._graph.record import record
 from convdrop._ops import activation
 from convdrop._tensor import Tensor
+from convdrop.nn._functional.aten_reduction import MEAN, reduced
 from convdrop.nn._functional.distance import pairwise_distance
-
-NONE, MEAN, SUM = range(3)
-
-
-def reduced(losses: Tensor, reduction: int) -> Tensor:
-    return losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()
-
-
-def binary_cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN) -> Tensor:
-    """As in PyTorch, a logarithm is at least -100, and the divisor of the gradient at least 1e-12."""
-    if not ((input >= 0) & (input <= 1) & (target >= 0) & (target <= 1)).all():
-        raise ValueError(
-            "binary_cross_entropy: input or target lies outside 0 to 1. Use binary_cross_entropy_with_logits."
-        )
-    x, y = input.detach(), target.detach()
-    values = (y - 1) * (-x).log1p().clamp(min=-100) - y * x.log().clamp(min=-100)
-    losses = record(
-        "binary_cross_entropy",
-        values._array,
-        ("input", input, lambda c, x, y: c * (x - y) / ((1 - x) * x).clamp(min=1e-12), input, target),
-        ("target", target, lambda c, x: c * ((-x).log1p() - x.log()), input),
-    )
-    return reduced(losses if weight is None else losses * weight, reduction)
-
-
-def kl_div(input: Tensor, target: Tensor, reduction: int = MEAN, *, log_target: bool = False) -> Tensor:
-    return reduced(target.exp() * (target - input) if log_target else xlogy(target, target) - target * input, reduction)
-
-
-def poisson_nll_loss(input: Tensor, target: Tensor, log_input: bool, full: bool, eps: float, reduction: int) -> Tensor:
-    losses = input.exp() - target * input if log_input else input - target * (input + eps).log()
-    if full:
-        count = where(target > 1, target.to(losses.dtype), 1)
-        losses = losses + where(target > 1, count * count.log() - count + (count * (2 * pi)).log() * 0.5, 0)
-    return reduced(losses, reduction)
 
 
 def soft_margin_loss(input: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
