@@ -42,21 +42,22 @@ def test_a_training_run_has_one_hash_on_every_pytorch():
     assert digest.hexdigest() == "cf34079936aa2e2ec67244d7742fb400bbffa5ccf1489ce19750cf05afcbd222"
 
 
-def test_only_one_module_uses_pytorchs_private_names():
+def test_only_one_package_uses_pytorchs_private_names():
     def is_private(name):
         return name.startswith("_") and not name.endswith("__")
 
     known = {*dir(torch), *dir(torch.Tensor), *dir(nn.Module()), *dir(torch.ops.aten.add.Tensor)}
     native = {"_grad"}  # convdrop's tensors have an attribute of that name too
+    own = {"self._library", "self._modules", "self._parameters"}  # of classes that are not PyTorch's
     found = []
-    for path in Path(bridge.__file__).parent.glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())) if path.name != "_compat.py" else ():
+    for path in Path(bridge.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())) if path.parent.name != "_compat" else ():
             if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr in known - native:
-                found.append((path.name, node.attr))
+                found.append((path.name, ast.unparse(node)))
             elif isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
                 names = [*node.module.split("."), *[each.name for each in node.names]]
                 found += [(path.name, name) for name in names if is_private(name)]
-    assert found == []
+    assert [each for each in found if each[1] not in own] == []
 
 
 def test_the_body_of_each_functional_stays_out_of_the_mode():

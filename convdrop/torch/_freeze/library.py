@@ -47,7 +47,7 @@ class Torch:
         is_part = type(module) is torch.nn.Module or type(module).__module__.startswith("torch.export")
         return module.training and not is_part and not isinstance(module, torch.fx.GraphModule)
 
-    def _check(self, name: str, tensor: torch.Tensor) -> None:
+    def _check_device(self, name: str, tensor: torch.Tensor) -> None:
         if not tensor.is_cpu:
             raise Refusal(
                 f"freeze: {name} is on {tensor.device}, and PyTorch's models are frozen on the CPU alone. "
@@ -63,7 +63,7 @@ class Torch:
         tensors, is_recording = [], torch.is_grad_enabled()
         for tensor in inputs:
             if not is_plain(tensor):
-                self._check("an input", tensor)
+                self._check_device("an input", tensor)
                 kind = f"a {type(tensor).__name__}" if type(tensor) not in PLAIN else "sparse, nested or quantised"
                 raise Refusal(f"freeze: an input is {kind}. Pass a plain, dense torch.Tensor.")
             if is_recording and tensor.requires_grad:
@@ -107,7 +107,7 @@ class Torch:
 
     def copy_weights(self, tensors: Sequence[torch.Tensor], memo: dict[int, Any]) -> None:
         for tensor in tensors:
-            self._check("a weight", tensor)
+            self._check_device("a weight", tensor)
             if torch.nn.parameter.is_lazy(tensor):
                 raise ValueError("freeze: a lazy module has no weights yet. Call the model once, and then freeze it.")
         for tensor in tensors:
