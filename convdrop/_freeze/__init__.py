@@ -13,7 +13,7 @@ def freeze(model: Callable[..., Any]) -> "Frozen":
     At its first call with each shape, it runs the model once and turns what happened into one program. It takes the
     model's arguments and returns its results. Later changes to the model are not seen.
     """
-    # The rest of this package would be a fifth of convdrop's import.
+    # Imported here, since the rest of this package would be a fifth of the time of `import convdrop`.
     from convdrop._freeze.native import FrozenNative, NativeLibrary
 
     return FrozenNative(NativeLibrary(), model)

@@ -8,13 +8,14 @@ from convdrop._backend import HOST, StandardFloatMode, Tracing, empty_pool
 from convdrop._backend.protocol import Backend
 from convdrop._freeze import nested
 from convdrop._freeze.library import Library
-from convdrop._freeze.memory import Overlap, are_close, bytes_at, disturb, operand_at, overlaps, values_at
+from convdrop._freeze.memory import Overlap, are_close, bytes_at, disturb, operand_at, overlaps
 from convdrop._freeze.prepared import Prepared, Returned
-from convdrop._freeze.replicas import replicas
 from convdrop._freeze.state import State, global_generators
+from convdrop._freeze.tensors import flattened, replicas, values_of
 from convdrop._freeze.watch import UNSEEN, Refusal, Watch
 from convdrop._freeze.weights import Weights
 from convdrop._program.constants import Constants
+from convdrop._program.graph import slots_written
 from convdrop._program.passes import optimize
 
 
@@ -26,11 +27,11 @@ class _Run(NamedTuple):
     structure: nested.Structure
     returned: list[Returned]
     results: list[bytes]
-    written: dict[int, bytes]
+    written: dict[int, bytes]  # the values of the inputs that it changed, by their place
 
-
-def values_of(library: Library, tensor: Any) -> bytes:
-    return values_at(library.address(tensor), library.layout(tensor), library.backend(tensor))
+    def returns_alike(self, other: "_Run") -> bool:
+        """Whether the results have the same containers, plain values and layouts."""
+        return (self.structure, self.returned) == (other.structure, other.returned)
 
 
 def _agrees(run: _Run, results: list[bytes], written: dict[int, bytes]) -> bool:
@@ -46,10 +47,10 @@ class Capture:
 
     def __init__(self, library: Library, model: Callable[..., Any], parts: Sequence[Any]) -> None:
         self.library, self.model, self._state, self.constants = library, model, State(library, parts), Constants()
-        # Whether a program has had the model's results on other values than it was traced with.
+        # Whether a program has matched the model on other values than it was traced with. Only the first must.
         self.is_checked = False
         tensors = [part for part in parts if isinstance(part, library.tensor)]
-        # For a call without tensors.
+        # The device of a call without tensors.
         self._backend = next((each for each in map(library.backend, tensors) if each is not HOST), HOST)
         memories = list(map(library.memory, tensors))
         self.weights = Weights(self.constants, [each for each in memories if each])
@@ -82,18 +83,9 @@ class Capture:
                 others, other_run = (tensors, run) if self.is_checked else self._other_run(structure, tensors)
         finally:
             self._state.restore()
-        empty_pool()
-        graph = optimize(run.watch.graph, self.constants, without, self.weights.give_up_for)
-        run.watch.forget()
-        self.weights.note(graph)
-        # What the model's own run took goes back before the program takes its memory.
-        self.weights.release()
-        empty_pool()
-        layouts, inexact = list(map(library.layout, tensors)), list(dict.fromkeys(run.watch.inexact))
-        prepared = Prepared(library, graph, layouts, run.groups, run.structure, run.returned, inexact)
-
+        prepared = self._prepared(run, tensors, without)
         if not self.is_checked:
-            if other_run[2:4] != run[2:4] or not self._repeats(prepared, others, other_run)[0]:
+            if not other_run.returns_alike(run) or not self._repeats(prepared, others, other_run)[0]:
                 run.watch.reject_whole(
                     "a second call's results are not the program's. The model has state or a random generator "
                     f"outside itself, or computes on another thread or in {UNSEEN.rstrip(',')}"
@@ -102,12 +94,23 @@ class Capture:
         # A refusal must leave the caller's tensors as they were.
         trial = replicas(library, tensors) if prepared.written else tensors
         agrees, results = self._repeats(prepared, trial, run)
-        if not agrees and not inexact:
+        if not agrees and not prepared.inexact:
             run.watch.reject_whole(
                 f"the program's results are not the model's. Either {UNSEEN} changes a tensor, or a result is partly "
                 "uninitialised"
             )
         return prepared, results if trial is tensors else prepared.run(tensors, list(map(library.address, tensors)))
+
+    def _prepared(self, run: _Run, tensors: Sequence[Any], without: frozenset[str]) -> Prepared:
+        empty_pool()
+        graph = optimize(run.watch.graph, self.constants, without, self.weights.release_source_of)
+        run.watch.forget()
+        self.weights.note_reads(graph)
+        # What the model's own run took goes back before the program takes its memory.
+        self.weights.release()
+        empty_pool()
+        layouts, inexact = list(map(self.library.layout, tensors)), list(dict.fromkeys(run.watch.inexact))
+        return Prepared(self.library, graph, layouts, run.groups, run.structure, run.returned, inexact)
 
     def _repeats(self, prepared: Prepared, tensors: Sequence[Any], run: _Run) -> tuple[bool, list[Any]]:
         """Whether the program does what the call did, and its results."""
@@ -142,13 +145,13 @@ class Capture:
         second = self._checked_run(structure, tensors)
         second.watch.forget()
         later = self._state.changes()
-        differ = first[2:4] != second[2:4] or not _agrees(first, second.results, second.written)
+        differ = not first.returns_alike(second) or not _agrees(first, second.results, second.written)
         # Another thread may be the one that draws.
         if generators != drawn != global_generators() and (differ or threading.active_count() == 1):
             first.watch.reject_whole("the model draws random numbers from Python or NumPy")
         if later != changes or differ:
-            unsettled = [pair for place, pair in {**changes, **later}.items() if changes.get(place) != later.get(place)]
-            names = ", ".join([name for name, _ in unsettled or changes.values()]) or "outside the model"
+            unsettled = [each for place, each in (changes | later).items() if changes.get(place) != later.get(place)]
+            names = ", ".join([each.name for each in unsettled or changes.values()]) or "outside the model"
             first.watch.reject_whole(f"each call changes the model's state ({names})")
         return first
 
@@ -161,30 +164,36 @@ class Capture:
                 raise
         if watch.refusal is not None:
             raise Refusal(watch.refusal)
-        if name := self._state.broken():
+        if name := self._state.lasting_change():
             watch.reject_whole(f"the call changes the model's state ({name})")
         if watch.keeps_variables():
-            names = ", ".join([name for name, _ in self._state.changes().values()]) or "a hook, a global or a cache"
+            names = ", ".join([each.name for each in self._state.changes().values()]) or "a hook, a global or a cache"
             watch.reject_whole(f"the call keeps a tensor that depends on the input, in the model's state ({names})")
         return run
+
+    def _add_inputs(self, watch: Watch, inputs: Sequence[Any]) -> Sequence[Overlap]:
+        """Tensors that share memory become one input of the graph: all their bytes."""
+        addresses, layouts = list(map(self.library.address, inputs)), list(map(self.library.layout, inputs))
+        groups = overlaps(addresses, layouts)
+        for (first, *others), offsets, size in groups:
+            whole = bytes_at(addresses[first] - offsets[0], size)
+            watch.add_input(whole if others else operand_at(addresses[first], layouts[first]))
+            if memory := self.library.memory(inputs[first]):
+                owner, _, _ = memory
+                watch.lent(owner, whole.address, size)
+        return groups
 
     def _run(self, watch: Watch, structure: nested.Structure, tensors: Sequence[Any]) -> _Run:
         library = self.library
         inputs = replicas(library, tensors)
         addresses, layouts = list(map(library.address, inputs)), list(map(library.layout, inputs))
-        groups = overlaps(addresses, layouts)
-        for (first, *others), offsets, size in groups:
-            whole = bytes_at(addresses[first] - offsets[0], size)
-            watch.add_input(whole if others else operand_at(addresses[first], layouts[first]))
-            if memory := library.memory(inputs[first]):
-                watch.lent(memory[0], whole.address, size)
-
+        groups = self._add_inputs(watch, inputs)
         arguments, options = given = nested.rebuilt(structure, inputs)
         with Tracing(watch):
             returned = library.run(lambda: self.model(*arguments, **options), watch)
             try:
-                after, kept = nested.flattened(given, lambda each: isinstance(each, library.tensor))
-                result_structure, results = nested.flattened(returned, lambda each: isinstance(each, library.tensor))
+                after, kept = flattened(library, given)
+                result_structure, results = flattened(library, returned)
             except nested.Opaque as error:
                 watch.reject_whole(f"the model returns {error}")
             results = [library.result(each, watch) for each in results]
@@ -197,7 +206,7 @@ class Capture:
         for tensor, (layout, same) in zip(results, described, strict=True):
             if same is None and 0 not in layout[0]:
                 watch.add_output(operand_at(library.address(tensor), layout))
-        changed = {view.slot for node in watch.graph.nodes for view in node.writes}
+        changed = slots_written(watch.graph.nodes)
         written = [
             at
             for group, view in zip(groups, watch.graph.inputs, strict=True)

@@ -9,14 +9,15 @@ from weakref import WeakSet
 
 from convdrop._backend import active_trace, cache, get_isa
 from convdrop._backend.settings import get_num_threads
-from convdrop._freeze import nested, report
+from convdrop._freeze import nested
 from convdrop._freeze.capture import Capture
 from convdrop._freeze.library import Library
 from convdrop._freeze.memory import overlaps
+from convdrop._freeze.model_copy import ModelCopy, Shared, copy_model
 from convdrop._freeze.prepared import Prepared
-from convdrop._freeze.private import Private, Shared, private_copy
-from convdrop._freeze.replicas import replicas
+from convdrop._freeze.reports import tables
 from convdrop._freeze.store import Store
+from convdrop._freeze.tensors import replicas
 
 
 class Call(NamedTuple):
@@ -35,13 +36,13 @@ class Frozen(Shared):
             raise TypeError(f"{library.call}: model is a {type(model).__name__}. Pass a module or a function.")
         self._library, self._lock = library, RLock()
         _LIVING.add(self)
-        self._capture = Capture(library, *self._private(model))
+        self._capture = Capture(library, *self._copied(model))
         self._store = Store(self._capture.constants)
         # The passes to leave out.
         self._without: frozenset[str] = frozenset()
 
-    def _private(self, model: Callable[..., Any]) -> Private:
-        return private_copy(self._library, model)
+    def _copied(self, model: Callable[..., Any]) -> ModelCopy:
+        return copy_model(self._library, model)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(self._capture.model, FunctionType):
@@ -52,7 +53,7 @@ class Frozen(Shared):
         with self._lock:
             try:
                 self._capture.restore()
-                return type(self), (self._library, self._private(self._capture.model).model)
+                return type(self), (self._library, self._copied(self._capture.model).model)
             finally:
                 self._capture.weights.release()
 
@@ -118,7 +119,7 @@ class Frozen(Shared):
         return prepared, prepared.run(call.tensors, call.addresses)
 
     def _prepare(self, call: Call) -> tuple[Prepared, list[Any]]:
-        return self._capture.prepare(call.structure, call.tensors, frozenset(self._without))
+        return self._capture.prepare(call.structure, call.tensors, self._without)
 
     def _on_copies(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Prepared, Call]:
         """A report must not write to the caller's tensors."""
@@ -132,12 +133,12 @@ class Frozen(Shared):
         prepared = self._on_copies(arguments, options)[0] if arguments or options else self._store.latest()
         if prepared is None:
             raise RuntimeError("explain: the frozen model has not been called yet. Call it, or pass explain an input.")
-        print(report.explanation(prepared))
+        print(tables.explanation(prepared))
 
     def profile(self, /, *arguments: Any, **options: Any) -> None:
         """Runs the program for these arguments a few times, and prints each step's time and its share of the peak."""
         prepared, call = self._on_copies(arguments, options)
-        print(report.profile(prepared, call.tensors, call.addresses))
+        print(tables.profile(prepared, call.tensors, call.addresses))
 
 
 def _unlock_all() -> None:

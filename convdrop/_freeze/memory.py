@@ -21,8 +21,9 @@ Layout = tuple[Shape, Strides, Any]
 
 def byte_extent(layout: Layout) -> tuple[int, int]:
     """From the first element to the lowest byte, and to one past the highest."""
-    low, high = extent(layout[0], layout[1])
-    return low * layout[2].itemsize, high * layout[2].itemsize
+    shape, strides, dtype = layout
+    low, high = extent(shape, strides)
+    return low * dtype.itemsize, high * dtype.itemsize
 
 
 def _name_of(dtype: Any) -> str:
@@ -86,6 +87,8 @@ def values_at(address: int, layout: Layout, backend: Backend = HOST) -> bytes:
 
 
 _JUDGED = ("float32", "float64")
+# Of the largest magnitude in a result.
+_TOLERANCE = 1e-3
 
 
 def are_close(values: bytes, others: bytes, dtype: Any) -> bool:
@@ -93,7 +96,7 @@ def are_close(values: bytes, others: bytes, dtype: Any) -> bool:
     if _name_of(dtype) not in _JUDGED:
         return True
     a, b = (np.nan_to_num(np.frombuffer(each, _name_of(dtype)), posinf=0, neginf=0) for each in (values, others))
-    return bool(np.abs(a / 2 - b / 2).max(initial=0) <= 1e-3 * np.abs(a).max(initial=0))
+    return bool(np.abs(a / 2 - b / 2).max(initial=0) <= _TOLERANCE * np.abs(a).max(initial=0))
 
 
 def disturb(address: int, layout: Layout, backend: Backend = HOST) -> None:

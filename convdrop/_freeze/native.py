@@ -12,11 +12,10 @@ from convdrop._array import Array, Storage
 from convdrop._backend.protocol import Backend
 from convdrop._core.dtypes import bool_
 from convdrop._freeze import nested
-from convdrop._freeze.capture import values_of
 from convdrop._freeze.frozen import Call, Frozen
 from convdrop._freeze.memory import Layout
 from convdrop._freeze.prepared import Prepared
-from convdrop._freeze.replicas import replicas
+from convdrop._freeze.tensors import replicas, values_of
 from convdrop._freeze.watch import Refusal, Watch
 from convdrop._graph.mode import is_grad_enabled, no_grad
 from convdrop._tensor import Tensor
@@ -138,22 +137,20 @@ class FrozenNative(Frozen):
             self._capture.eagerly(call.structure, given)
             raise refusal from error
         eager = self._capture.eagerly(call.structure, given)
-        pairs = [nested.flattened(each, self._library.is_input) for each in (eager, prepared.nested(results))]
-        summaries = [
-            (structure, [(each.shape, each.dtype, values_of(self._library, each)) for each in self._tensors(leaves)])
-            for structure, leaves in pairs
-        ]
-        if summaries[0] != summaries[1]:
+        eager_structure, eager_leaves = nested.flattened(eager, self._library.is_input)
+        structure, leaves = nested.flattened(prepared.nested(results), self._library.is_input)
+        if structure != eager_structure or self._contents(leaves) != self._contents(eager_leaves):
             raise refusal
         are_arrays = {
-            id(ours): isinstance(theirs, np.ndarray) for theirs, ours in zip(pairs[0][1], pairs[1][1], strict=True)
+            id(ours): isinstance(theirs, np.ndarray) for ours, theirs in zip(leaves, eager_leaves, strict=True)
         }
         self._arrays[prepared] = [are_arrays[id(each)] for each in results]
         return prepared, prepared.run(call.tensors, call.addresses)
 
-    def _tensors(self, leaves: Sequence[Any]) -> Sequence[Any]:
+    def _contents(self, leaves: Sequence[Any]) -> list[Hashable]:
         with no_grad():
-            return self._library.accepted(leaves)[0]
+            tensors, _ = self._library.accepted(leaves)
+        return [(each.shape, each.dtype, values_of(self._library, each)) for each in tensors]
 
     def _returned(self, call: Call, prepared: Prepared, results: list[Any]) -> list[Any]:
         are_arrays = self._arrays.get(prepared)

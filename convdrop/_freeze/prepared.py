@@ -10,8 +10,8 @@ from convdrop._core.layout import may_overlap
 from convdrop._freeze import nested
 from convdrop._freeze.library import Library
 from convdrop._freeze.memory import Layout, Overlap, byte_extent
-from convdrop._freeze.summary import Summary, summary_of
-from convdrop._program.build import build
+from convdrop._freeze.reports.summary import Summary, summary_of
+from convdrop._program.build import Executable, build
 from convdrop._program.graph import Graph
 
 # The Python objects around a step.
@@ -39,7 +39,11 @@ def _shift(group: Overlap) -> int:
 
 
 class Prepared:
-    """The graph has an input for each group, and an output for each result that is neither empty nor an input."""
+    """A Program that takes and gives tensors.
+
+    The graph has an input for each group of overlapping tensors, and an output for each result that is neither empty
+    nor an input.
+    """
 
     def __init__(
         self,
@@ -62,30 +66,35 @@ class Prepared:
         self._library, self._structure = library, structure
         self._operands = [(group.members[0], _shift(group)) for group in groups]
         self._count = len(groups) + len(executable.allocations)
+        self._allocations, self._results = self._place_results(executable, groups, returned)
 
+    def _place_results(
+        self, executable: Executable, groups: Sequence[Overlap], returned: Sequence[Returned]
+    ) -> tuple[list[Layout], list[_Result]]:
+        """The tensors that each call allocates, of which the empty ones come last, and where each result lies."""
         allocations: dict[int, Layout] = {}
         empties: list[Layout] = []
-        self._results: list[_Result] = []
+        results: list[_Result] = []
         places, placed = [place for place, _ in executable.results], iter(executable.results)
         for layout, same in returned:
             if same is not None:
-                self._results.append(_Result(same, 0, None))
+                results.append(_Result(same, 0, None))
                 continue
             if 0 in layout[0]:
                 empties.append(layout)
-                self._results.append(_Result(len(inputs) + len(executable.allocations) + len(empties) - 1, 0, None))
+                results.append(_Result(len(self.inputs) + len(executable.allocations) + len(empties) - 1, 0, None))
                 continue
             place, view = next(placed)
             if place < len(groups):
-                self._results.append(self._within(groups[place], view.offset, layout))
+                results.append(self._within(groups[place], view.offset, layout))
                 continue
             at, (shape, strides, dtype) = place - len(groups), layout
             size = executable.allocations[at]
             fills_it = not view.offset and prod(shape) * dtype.itemsize == size and not may_overlap(shape, strides)
             is_whole = fills_it and places.count(place) == 1
             allocations[at] = layout if is_whole else ((-(-size // dtype.itemsize),), (1,), dtype)
-            self._results.append(_Result(len(inputs) + at, view.offset, None if is_whole else layout))
-        self._allocations = [*[allocations[at] for at in range(len(allocations))], *empties]
+            results.append(_Result(len(self.inputs) + at, view.offset, None if is_whole else layout))
+        return [*[allocations[at] for at in range(len(allocations))], *empties], results
 
     def summaries(self) -> list[Summary]:
         graph = self.graph
@@ -98,6 +107,7 @@ class Prepared:
         return [summary._replace(kernel=", ".join(kernels)) for summary, kernels in pairs]
 
     def drop_graph(self) -> None:
+        """Keeps only what the reports need of it."""
         self._summaries = self.summaries()
         self.graph = None
 

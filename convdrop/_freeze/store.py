@@ -7,7 +7,7 @@ from convdrop._freeze.prepared import Prepared
 from convdrop._program.constants import Constants
 
 MOST_PROGRAMS = 64
-# What the others may hold beyond the newest program. If that one's constants take more, so may they.
+# The bytes that the older programs may hold together: this, or the newest one's constants if those take more.
 LEAST_ALLOWANCE = 32 << 20
 
 
@@ -19,7 +19,7 @@ class _Entry:
 
 
 class Store:
-    """The least recently used make room. Any thread may `find` while one other keeps."""
+    """It drops the least recently used programs. Any thread may `find` while one other thread runs `keep`."""
 
     def __init__(self, constants: Constants) -> None:
         self._constants, self._clock = constants, count()
@@ -47,7 +47,7 @@ class Store:
             slots = entry.prepared.constants - counted
             counted |= slots
             # The weights stay in any case.
-            made = [slot for slot in slots if self._constants.adopted(slot.address or 0, slot.address or 0) is not slot]
+            made = [slot for slot in slots if not self._constants.is_adopted(slot)]
             allowance -= entry.prepared.own_bytes + sum([slot.size for slot in made])
             if allowance < 0:
                 break

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import inspect
+import os
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,12 +12,12 @@ from weakref import ref
 
 from convdrop._backend import HOST, Primitive
 from convdrop._backend.protocol import Backend, Operand
-from convdrop._freeze.memory import byte_extent, bytes_at, raw
+from convdrop._freeze.memory import bytes_at, raw
 from convdrop._program.constants import Constants
 from convdrop._program.graph import Graph, operands_in
-from convdrop._program.trace import Trace
+from convdrop._program.trace import Trace, address_range
 
-_OWN_CODE = (f"{Path(__file__).parents[1]}/", contextlib.__file__)
+_OWN_CODE = (f"{Path(__file__).parents[1]}{os.sep}", contextlib.__file__)
 UNSEEN = "code that convdrop cannot see, such as a compiled extension,"
 
 
@@ -33,13 +34,16 @@ class _Seal(NamedTuple):
 
 
 class Watch(Trace):
-    """`folders` hold code that is not the user's."""
+    """A trace that raises its refusals, with the line of the model that caused each.
+
+    `call` begins an error, and `way_out` ends it. `folders` hold code that is not the user's.
+    """
 
     def __init__(
         self, constants: Constants, call: str, folders: tuple[str, ...], way_out: str, backend: Backend = HOST
     ) -> None:
         super().__init__(constants, self.reject, backend)
-        # On a GPU, the launches that one primitive saves count for more.
+        # On a GPU, a primitive that saves launches is worth more than a free choice of layouts.
         self.chooses_layouts = backend is HOST
         self._call, self._folders, self._way_out = call, (*_OWN_CODE, *folders), way_out
         self._allocations: list[tuple[Callable[[], object], int, int]] = []
@@ -110,7 +114,7 @@ class Watch(Trace):
         """Comes before anything reads the operand or writes to it."""
         if not self._seals:
             return
-        low, high = (operand.address + each for each in byte_extent((operand.shape, operand.strides, operand.dtype)))
+        low, high = address_range(operand)
         seals, self._seals = [each for each in self._seals if each.owner() is not None], []
         for seal in seals:
             if low == high or high <= seal.start or seal.start + seal.size <= low:

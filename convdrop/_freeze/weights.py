@@ -28,14 +28,13 @@ class Weights:
         spans = list({(address, size) for _, address, size in memories})
         groups = overlaps([address for address, _ in spans], [((size,), (1,), uint8) for _, size in spans])
         alone = [spans[first] for (first, *others), _, size in groups if not others and size >= _SMALLEST]
-        # Those that no program reads where they lie, each with a packed copy once it has one.
-        self._spare: dict[Slot | None, Slot | None] = {
-            constants.adopted(address, address + size): None for address, size in alone
-        }
+        slots = [constants.adopted(address, address + size) for address, size in alone]
+        # The weights that no program reads where they lie, each with a packed copy once it has one.
+        self._spare: dict[Slot, Slot | None] = dict.fromkeys(filter(None, slots))
         self._released: dict[Slot, Slot] = {}
 
-    def note(self, graph: Graph) -> None:
-        """Comes before the graph's program runs, and before `release`."""
+    def note_reads(self, graph: Graph) -> None:
+        """Keeps the plain weights that the graph reads. It comes before the graph's program runs, and `release`."""
         slots = {view.slot for node in graph.nodes for view in node.reads}
         for slot in slots:
             self._spare.pop(slot, None)
@@ -45,8 +44,8 @@ class Weights:
             if weight in self._spare and self._spare[weight] not in slots and self._unpacks_to(packed, weight):
                 self._spare[weight] = packed
 
-    def give_up_for(self, packed: Slot) -> None:
-        """Releases its weight at once, so that the plain and the packed ones are never all held together."""
+    def release_source_of(self, packed: Slot) -> None:
+        """It does not wait for `release`, so that the plain and the packed ones are never all held together."""
         packing = self._constants.packings.get(packed)
         weight = packing.weight.slot if packing else None
         if weight and weight in self._spare and (self._spare[weight] is packed or self._unpacks_to(packed, weight)):
@@ -55,29 +54,29 @@ class Weights:
 
     def _unpack(self, packed: Slot, address: int) -> None:
         weight, unpack = self._constants.packings[packed]
-        unpack(packed.address or 0, address + weight.offset)
+        unpack(packed.address, address + weight.offset)
 
     def _unpacks_to(self, packed: Slot, weight: Slot) -> bool:
         """It does not if it holds only a part of the weight, or if its kernel has no way to unpack."""
         trial = new_constant(weight.size)
-        found, expected = (np.frombuffer(raw(each.address or 0, each.size), np.uint8) for each in (trial, weight))
+        found, expected = (np.frombuffer(raw(each.address, each.size), np.uint8) for each in (trial, weight))
         np.invert(expected, out=found)
-        self._unpack(packed, trial.address or 0)
+        self._unpack(packed, trial.address)
         return not np.bitwise_xor(found, expected, out=found).max()
 
     def release(self) -> None:
         for weight, packed in self._spare.items():
-            if weight and packed:
+            if packed:
                 self._release(weight, packed)
 
     def _release(self, weight: Slot, packed: Slot) -> None:
         if weight not in self._released:
             self._released[weight] = packed
-            discard(weight.address or 0, weight.size)
+            discard(weight.address, weight.size)
 
     def restore(self) -> None:
         for weight, packed in list(self._released.items()):
-            self._unpack(packed, weight.address or 0)
+            self._unpack(packed, weight.address)
             del self._released[weight]
 
     def restore_for_good(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from convdrop._core.dtypes import DType
-from convdrop._freeze.repeated import FrozenWhenRepeated
+from convdrop._freeze.when_repeated import FrozenWhenRepeated
 from convdrop._host import share
 from convdrop._tensor import Tensor
 from convdrop.onnx._graph import Block, Conversion, Node, Value, free_values

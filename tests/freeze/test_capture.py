@@ -396,6 +396,25 @@ def test_a_model_may_fill_a_cache(m):
         assert_same(frozen(noise(m, size)), eager(m, model, noise(m, size)))
 
 
+class Table:
+    __slots__ = ("ramp", "scale")
+
+
+@pytest.mark.parametrize("attributes", [{}, {"scale": 2.0}])
+def test_a_model_may_fill_a_cache_in_a_slot_that_was_empty(m, attributes):
+    def forward(self, x):
+        if not hasattr(self.table, "ramp"):
+            self.table.ramp = m.ones(1) * len(x)
+        return x * self.table.ramp
+
+    table = Table()
+    for name, value in attributes.items():
+        setattr(table, name, value)
+    frozen = freeze(m, module_of(m, forward, table=table))
+    for size in (3, 4):
+        assert_same(frozen(noise(m, size)), noise(m, size) * size)
+
+
 def test_a_frozen_model_may_be_part_of_another(m):
     model = network(m, 64)
     inner = check(m, model, images(m))

@@ -14,9 +14,9 @@ import torch.utils.checkpoint
 
 from convdrop._backend import active_trace
 from convdrop._freeze.frozen import Call, Frozen
+from convdrop._freeze.model_copy import ModelCopy
 from convdrop._freeze.nested import Opaque
 from convdrop._freeze.prepared import Prepared
-from convdrop._freeze.private import Private
 from convdrop._freeze.store import MOST_PROGRAMS
 from convdrop._freeze.watch import Refusal
 from convdrop.torch import _compat
@@ -39,8 +39,8 @@ class _FrozenGraph(Frozen):
         super().__init__(_Transparent(strict), graph)
         self._refused: dict[Hashable, None] = {}
 
-    def _private(self, model: Callable[..., Any]) -> Private:
-        return Private(model, [])
+    def _copied(self, model: Callable[..., Any]) -> ModelCopy:
+        return ModelCopy(model, [])
 
     def _prepare(self, call: Call) -> tuple[Prepared, list[Any]]:
         if call.key in self._refused:

@@ -7,16 +7,16 @@ import torch
 
 from convdrop._core.arguments import flag
 from convdrop._freeze.frozen import Frozen
-from convdrop._freeze.private import Private
+from convdrop._freeze.model_copy import ModelCopy
 from convdrop.torch import _compat
 from convdrop.torch._freeze.library import Torch
 
 
 class FrozenTorch(Frozen):
-    def _private(self, model: Callable[..., Any]) -> Private:
+    def _copied(self, model: Callable[..., Any]) -> ModelCopy:
         self._library.check_module(model)
         with torch.inference_mode(False), _compat.without_function_modes():
-            return super()._private(model)
+            return super()._copied(model)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:

@@ -6,11 +6,12 @@ from statistics import median
 from typing import Any
 
 from convdrop._backend import HOST
-from convdrop._freeze import peaks
 from convdrop._freeze.prepared import Prepared
-from convdrop._freeze.summary import Summary, shape_text
+from convdrop._freeze.reports import roofline
+from convdrop._freeze.reports.summary import Summary, shape_text
 
 _LEAST_RUNS, _MOST_RUNS, _SECONDS = 5, 50, 0.5
+_MOST_SHAPES = 4
 
 
 def _table(rows: Sequence[Sequence[str]], alignments: str) -> str:
@@ -24,7 +25,9 @@ def _table(rows: Sequence[Sequence[str]], alignments: str) -> str:
 
 def _heading(prepared: Prepared) -> str:
     shapes = [shape_text(shape) for shape, _, _ in prepared.inputs]
-    inputs = ", ".join(shapes[:4]) + (f" and {len(shapes) - 4} more" if len(shapes) > 4 else "")
+    inputs = ", ".join(shapes[:_MOST_SHAPES])
+    if len(shapes) > _MOST_SHAPES:
+        inputs += f" and {len(shapes) - _MOST_SHAPES} more"
     steps, constants = prepared.summaries(), sum([slot.size for slot in prepared.constants])
     constants += getattr(prepared.program, "packed_bytes", 0)
     return (
@@ -44,17 +47,22 @@ def explanation(prepared: Prepared) -> str:
 def _limit(step: Summary) -> tuple[float, str]:
     """The nanoseconds that the step would take at the peak that binds it, and that peak's name."""
     flops, size = step.flops, step.traffic
-    computing = flops / peaks.flops(step.dtype) if flops and step.dtype is not None else 0
-    return max((computing, "FMA"), (size / peaks.bandwidth(size) if size else 0, "copy"))
+    computing = flops / roofline.flops(step.dtype) if flops and step.dtype is not None else 0
+    return max((computing, "FMA"), (size / roofline.bandwidth(size) if size else 0, "copy"))
 
 
-def profile(prepared: Prepared, tensors: Sequence[Any], addresses: Sequence[int]) -> str:
+def _median_times(prepared: Prepared, tensors: Sequence[Any], addresses: Sequence[int]) -> list[float]:
+    """Of each step, in nanoseconds."""
     _held, operands = prepared.operands(tensors, addresses)
     runs: list[list[int]] = []
     end = time.perf_counter() + _SECONDS
     while len(runs) < _LEAST_RUNS or (len(runs) < _MOST_RUNS and time.perf_counter() < end):
         runs.append(prepared.program.timed(*operands))
-    times = [max(median(each), 1) for each in zip(*runs, strict=True)]
+    return [max(median(each), 1) for each in zip(*runs, strict=True)]
+
+
+def profile(prepared: Prepared, tensors: Sequence[Any], addresses: Sequence[int]) -> str:
+    times = _median_times(prepared, tensors, addresses)
     total, steps, has_peaks = sum(times), prepared.summaries(), prepared.backend is HOST
     rows = [("", "step", "result", "µs", "of all", "GFLOP/s", "GB/s", "of peak", "", "kernel")]
     kinds: dict[str, float] = {}
@@ -66,7 +74,7 @@ def profile(prepared: Prepared, tensors: Sequence[Any], addresses: Sequence[int]
         kinds[step.name] = kinds.get(step.name, 0) + taken
     parts = [f"{name} {taken / 1e6:.2f}" for name, taken in sorted(kinds.items(), key=lambda pair: -pair[1])]
     products = {step.dtype for step in steps if has_peaks and step.flops and step.dtype is not None}
-    ceilings = [f"The FMA peak in {dtype} is {peaks.flops(dtype):.0f} GFLOP/s." for dtype in products]
+    ceilings = [f"The FMA peak in {dtype} is {roofline.flops(dtype):.0f} GFLOP/s." for dtype in products]
     return "\n".join(
         [_heading(prepared), _table(rows, "><<>>>>><<"), f"{total / 1e6:.2f} ms: {', '.join(parts)}.", *ceilings]
     )

@@ -9,21 +9,12 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import chain
-from types import (
-    CellType,
-    CodeType,
-    FunctionType,
-    GetSetDescriptorType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from convdrop._freeze.attributes import attributes_of, contents_of, slots_of
 from convdrop._freeze.library import Library
 from convdrop._freeze.watch import Refusal
 
@@ -41,7 +32,7 @@ class Shared:
         return self
 
 
-class Private(NamedTuple):
+class ModelCopy(NamedTuple):
     model: Callable[..., Any]
     # Everything that was made for the copy.
     parts: list[Any]
@@ -62,31 +53,12 @@ def _globals_of(function: FunctionType) -> dict[str, Any]:
     return {name: known[name] for name in _names_in(function.__code__) if name in known}
 
 
-def contents(cell: CellType) -> list[Any]:
-    with suppress(ValueError):
-        return [cell.cell_contents]
-    return []
-
-
-def slots_of(value: object) -> dict[str, Any]:
-    kinds = [kind for kind in type(value).__mro__ if "__slots__" in vars(kind)]
-    names = [name for kind in kinds for name, each in vars(kind).items() if type(each) is MemberDescriptorType]
-    return {name: getattr(value, name) for name in names if hasattr(value, name)}
-
-
-def attributes_of(value: object) -> dict[str, Any] | None:
-    has_any = any(
-        type(vars(kind).get("__dict__")) in (GetSetDescriptorType, MemberDescriptorType) for kind in type(value).__mro__
-    )
-    return vars(value) if has_any else None
-
-
 def _referents(value: Any) -> Iterable[Any]:
     if isinstance(value, FunctionType):
         defaults = value.__defaults__, value.__kwdefaults__
         return [*(value.__closure__ or ()), *defaults, *_globals_of(value).values()]
     if isinstance(value, CellType):
-        return contents(value)
+        return contents_of(value)
     if isinstance(value, MethodType):
         return value.__self__, value.__func__
     if isinstance(value, partial):
@@ -142,21 +114,37 @@ def _check_modules(library: Library, model: object, modules: Sequence[Any]) -> N
         )
 
 
-def private_copy(library: Library, model: Callable[..., Any]) -> Private:
-    reached, holders = _survey(model, library)
-    _check_modules(library, model, [each for each in reached.values() if isinstance(each, library.module)])
-    memo: dict[int, Any] = {key: value for key, value in reached.items() if isinstance(value, _SHARED)}
-    functions = [
-        each for key, each in reached.items() if type(each) is FunctionType and (key in holders or each is model)
-    ]
-    cells = {id(cell): cell for function in functions for cell in function.__closure__ or ()}
-    memo.update({key: CellType() for key in cells})
+def _add_bare_functions(functions: Sequence[FunctionType], memo: dict[int, Any]) -> list[dict[str, Any]]:
+    """Gives each a twin in the memo, with empty cells and no defaults, since what those hold may lead back to it.
+
+    The result is the twins' own globals.
+    """
+    memo.update({id(cell): CellType() for function in functions for cell in function.__closure__ or ()})
     scopes = {id(each.__globals__): dict(each.__globals__) for each in functions if _globals_of(each)}
     for function in functions:
         scope = scopes.get(id(function.__globals__), function.__globals__)
         closure = tuple([memo[id(cell)] for cell in function.__closure__ or ()])
         memo[id(function)] = FunctionType(function.__code__, scope, function.__name__, None, closure)
         vars(memo[id(function)]).update(vars(function))
+    return list(scopes.values())
+
+
+def _fill_function(twin: FunctionType, function: FunctionType, held: Callable[[Any], Any]) -> None:
+    for own, cell in zip(twin.__closure__ or (), function.__closure__ or (), strict=True):
+        for value in contents_of(cell):
+            own.cell_contents = held(value)
+    twin.__defaults__, twin.__kwdefaults__ = held(function.__defaults__), held(function.__kwdefaults__)
+    twin.__globals__.update({name: held(value) for name, value in _globals_of(function).items()})
+
+
+def copy_model(library: Library, model: Callable[..., Any]) -> ModelCopy:
+    reached, holders = _survey(model, library)
+    _check_modules(library, model, [each for each in reached.values() if isinstance(each, library.module)])
+    memo: dict[int, Any] = {key: value for key, value in reached.items() if isinstance(value, _SHARED)}
+    functions = [
+        each for key, each in reached.items() if type(each) is FunctionType and (key in holders or each is model)
+    ]
+    scopes = _add_bare_functions(functions, memo)
 
     def held(value: Any) -> Any:
         return copy.deepcopy(value, memo) if id(value) in holders else value
@@ -166,13 +154,8 @@ def private_copy(library: Library, model: Callable[..., Any]) -> Private:
         for key, value in reached.items():
             if isinstance(value, MethodType) and id(value.__func__) in holders:
                 memo[key] = MethodType(held(value.__func__), held(value.__self__))
-        for key, cell in cells.items():
-            for value in contents(cell):
-                memo[key].cell_contents = held(value)
         for function in functions:
-            twin = memo[id(function)]
-            twin.__defaults__, twin.__kwdefaults__ = held(function.__defaults__), held(function.__kwdefaults__)
-            twin.__globals__.update({name: held(value) for name, value in _globals_of(function).items()})
+            _fill_function(memo[id(function)], function, held)
         duplicate = copy.deepcopy(model, memo)
     except Refusal:
         raise
@@ -182,4 +165,4 @@ def private_copy(library: Library, model: Callable[..., Any]) -> Private:
         ) from error
     # Under its own id, the memo keeps the originals alive. A class's `__deepcopy__` may share some of those.
     parts = [value for key, value in memo.items() if key != id(memo) and id(value) not in reached]
-    return Private(duplicate, [*parts, *scopes.values()])
+    return ModelCopy(duplicate, [*parts, *scopes])

@@ -6,13 +6,18 @@ from typing import Any
 
 from convdrop._backend import empty_pool
 from convdrop._freeze.frozen import Frozen
+from convdrop._freeze.model_copy import ModelCopy
 from convdrop._freeze.native import NativeLibrary
-from convdrop._freeze.private import Private
 from convdrop._freeze.watch import Refusal
 from convdrop._tensor import Tensor
 
 # Freezing costs about ten calls. A shape is frozen once it has had this many of the latest calls without a program.
 _SIGHTINGS, _LATEST = 3, 16
+
+
+def _bytes_spanned(tensor: Tensor) -> int:
+    low, high = tensor._array.byte_range()
+    return high - low
 
 
 class FrozenWhenRepeated(Frozen):
@@ -23,7 +28,7 @@ class FrozenWhenRepeated(Frozen):
 
     def __init__(self, function: Callable[..., Any], weights: Sequence[Tensor], first_at_once: bool) -> None:
         # A view must come after the tensor that holds it.
-        self._weights = sorted(weights, key=lambda each: int.__sub__(*each._array.byte_range()))
+        self._weights = sorted(weights, key=_bytes_spanned, reverse=True)
         super().__init__(NativeLibrary(), function)
         self._capture.is_checked = True
         self._latest: deque[Hashable] = deque(maxlen=_LATEST)
@@ -33,8 +38,8 @@ class FrozenWhenRepeated(Frozen):
         if not first_at_once:
             self._keep_weights()
 
-    def _private(self, model: Callable[..., Any]) -> Private:
-        return Private(model, self._weights)
+    def _copied(self, model: Callable[..., Any]) -> ModelCopy:
+        return ModelCopy(model, self._weights)
 
     def _keep_weights(self) -> None:
         with self._lock:

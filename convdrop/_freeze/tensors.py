@@ -1,13 +1,23 @@
-"""Copies of tensors that keep their strides, and share memory where the originals do."""
+"""What freezing does with the tensors of either library."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from convdrop._freeze import nested
 from convdrop._freeze.library import Library
-from convdrop._freeze.memory import copy_elements, overlaps
+from convdrop._freeze.memory import copy_elements, overlaps, values_at
+
+
+def flattened(library: Library, value: object) -> tuple[nested.Structure, list[Any]]:
+    return nested.flattened(value, lambda each: isinstance(each, library.tensor))
+
+
+def values_of(library: Library, tensor: Any) -> bytes:
+    return values_at(library.address(tensor), library.layout(tensor), library.backend(tensor))
 
 
 def replicas(library: Library, tensors: Sequence[Any]) -> list[Any]:
+    """Copies that keep their strides, and share memory where the originals do."""
     addresses, layouts = list(map(library.address, tensors)), list(map(library.layout, tensors))
     backends = list(map(library.backend, tensors))
     copies = [

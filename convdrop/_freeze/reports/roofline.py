@@ -1,7 +1,7 @@
 """This machine's limits, as convdrop's own kernels reach them with the current instruction set and thread count."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 from convdrop._array import Array
 from convdrop._backend import HOST, Tracing, get_isa
@@ -16,17 +16,17 @@ from convdrop._tensor import Tensor
 from convdrop.nn.functional import conv2d
 
 _RUNS = 12
-# Beyond this many bytes, no cache matters.
-_LARGEST_COPY = 128 << 20
+# Below the first size, a copy takes only the time of its call. Beyond the second, no cache matters.
+_SMALLEST_COPY, _LARGEST_COPY = 4096, 128 << 20
 
 
-def _fastest(function: Callable[[Array], Array], x: Array) -> int:
+def _fastest(function: Callable[[Tensor], Tensor], x: Array) -> int:
     """The nanoseconds of the function's slowest step, at its best."""
     constants = Constants()
     watch = Watch(constants, "profile", (), "")
     watch.add_input(x)
     with Tracing(watch):
-        result = function(x)
+        result = function(Tensor._of(x))._array
     watch.add_output(result)
     executable = build(optimize(watch.graph, constants))
     memory = HOST.allocate(executable.allocations[0])
@@ -41,7 +41,7 @@ def _flops(dtype: DType, isa: str, threads: int) -> float:
         shape = 1, channels, rows + 2, columns + 2
         x = Array.empty(HOST, dtype, shape, dense_strides(shape, (0, 2, 3, 1))).fill(1)
         weight = Tensor._of(Array.empty(HOST, dtype, (channels, channels, 3, 3)).fill(1))
-        time = _fastest(lambda x, weight=weight: conv2d(Tensor._of(x), weight)._array, x)  # type: ignore[misc]
+        time = _fastest(partial(conv2d, weight=weight), x)
         rates.append(2 * 9 * channels**2 * rows * columns / time)
     return max(rates)
 
@@ -49,7 +49,7 @@ def _flops(dtype: DType, isa: str, threads: int) -> float:
 @cache
 def _bandwidth(size: int, isa: str, threads: int) -> float:
     x = Array.empty(HOST, float32, (size // 8,)).fill(1)
-    return size / _fastest(Array.copy, x)
+    return size / _fastest(lambda x: x._of(x._array.copy()), x)
 
 
 def flops(dtype: DType) -> float:
@@ -59,4 +59,4 @@ def flops(dtype: DType) -> float:
 
 def bandwidth(size: int) -> float:
     """The bytes that a copy reads and writes in a nanosecond, when it moves about `size` in all."""
-    return _bandwidth(min(max(1 << size.bit_length() - 1, 4096), _LARGEST_COPY), get_isa(), get_num_threads())
+    return _bandwidth(min(max(1 << size.bit_length() - 1, _SMALLEST_COPY), _LARGEST_COPY), get_isa(), get_num_threads())
