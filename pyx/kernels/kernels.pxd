@@ -1,8 +1,8 @@
-# What all families of kernels share: see kernels.h and isa/machine.h.
+# What all families of kernels share.
 from libc.stdint cimport int64_t, uint16_t
 
 
-cdef extern from "isa/machine.h" namespace "convdrop" nogil:
+cdef extern from "kernels.h" namespace "convdrop" nogil:
     enum:
         kSumChunk
         kSumLanes
@@ -19,15 +19,15 @@ cdef extern from "isa/machine.h" namespace "convdrop" nogil:
     struct Kernels:
         int itemsize, vector_lanes, mask_registers
 
+    const double kNoBias
+
+
+cdef extern from "isa/float_mode.h" namespace "convdrop" nogil:
     ctypedef struct FloatMode:
         pass
 
-    const double kNoBias
-
-    bint is_intel()
     FloatMode enter_standard_mode()
     void set_float_mode(FloatMode mode)
-    int64_t take_next(int64_t* counter)
 
 
 cdef inline int64_t ceil_div(int64_t a, int64_t b) noexcept nogil:

@@ -12,7 +12,6 @@ cdef struct Operation:
     # An operator and its numbers. Slot 0 is the result, and the operands follow.
     Operator kernel  # null for a plain copy
     bint sums  # the kernel is a term's `add`, and takes its operands as they lie
-    int64_t prefetch[2]  # as in a Box
     int slots
     int itemsize[kMaxOperands + 1]
     bint is_number[kMaxOperands + 1]

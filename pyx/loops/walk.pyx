@@ -77,7 +77,7 @@ cdef int read_operation(Operation* operation, Layouts* layouts, str name, dtype,
     """Broadcasts the result and the operands to `shape`."""
     cdef int slot
     operation.kernel = NULL
-    operation.sums, operation.prefetch[0], operation.prefetch[1] = False, 0, 0
+    operation.sums = False
     if name != "copy":
         operation.kernel = elementwise_kernels(kernels_of(dtype)).operators[operator_index(name)]
     operation.slots = 1 + len(operands)
@@ -256,7 +256,7 @@ cdef void evaluate(const Operation* operation, const Walk* walk, char** data, in
     cdef Box box
     cdef int64_t taken
     cdef int slot, level
-    box.prefetch[0], box.prefetch[1] = operation.prefetch[0], operation.prefetch[1]
+    box.prefetch[0] = box.prefetch[1] = 0
     for slot in range(operation.slots):
         for level in range(3):
             box.stride[slot][level] = walk.loops[level].stride[slot] if level < walk.depth else 0

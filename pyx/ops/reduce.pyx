@@ -16,7 +16,7 @@ from convdrop._native.reduce_few cimport sum_few
 from convdrop._native.reduction cimport ReducingStep, Reduction, is_constant_along_rows, locate_rows, read_reduction, write_results
 from convdrop._native.runtime cimport run_tasks, workers_for
 from convdrop._native.sum_kernels cimport TermKernels, sum_kernels
-from convdrop._native.walk cimport Operation, Walk, bind, evaluate, extend, kSlots, locate, operator_index, positions
+from convdrop._native.walk cimport Walk, bind, evaluate, extend, kSlots, locate, operator_index, positions
 
 
 cdef enum:
@@ -99,20 +99,15 @@ cdef void write_strip(const Job* job, int64_t strip, Tree* trees) noexcept nogil
     write_results(job.reduction, data, merge_trees(trees, job.parts), width)
 
 
-cdef void add_chunks(
-    Tree* tree, const Operation* operation, const Walk* walk, char** data, int64_t length, int64_t first, int64_t end
-) noexcept nogil:
-    """Some chunks of one sum of `length` terms, for an operation that `sums`."""
+cdef void sum_as_made(const Job* job, char* total, char** data, int64_t first, int64_t count) noexcept nogil:
+    """One chunk of one output, for an operation that `sums`: its terms go into the lanes without being stored."""
     cdef int64_t lanes[kSumLanes]
     cdef char* at[kSlots]
-    cdef int64_t chunk
+    memset(lanes, 0, sizeof(lanes))
     memcpy(at, data, sizeof(at))
     at[0] = <char*>lanes
-    for chunk in range(first, end):
-        memset(lanes, 0, sizeof(lanes))
-        evaluate(operation, walk, at, chunk * kSumChunk, min(kSumChunk, length - chunk * kSumChunk))
-        sum_kernels(tree.kernels).sum_chunk(next_slot(tree), at[0], kSumLanes)
-        push_chunk(tree, chunk)
+    evaluate(&job.reduction.operation, job.reduction.summed, at, first, count)
+    sum_kernels(job.reduction.kernels).sum_chunk(total, at[0], kSumLanes)
 
 
 cdef void sum_part(void* shared, int64_t task, int worker) noexcept nogil:
@@ -125,18 +120,18 @@ cdef void sum_part(void* shared, int64_t task, int worker) noexcept nogil:
     cdef Tree* tree = &job.trees[owner]
     cdef int64_t first = job.chunks * part // job.parts, end = job.chunks * (part + 1) // job.parts
     start_tree(tree, job.reduction.kernels, job.slots + owner * job.tree_bytes, job.width * job.reduction.kernels.itemsize, width)
-    if job.reduction.operation.sums:
-        add_chunks(tree, &job.reduction.operation, job.reduction.summed, data, job.reduction.length, first, end)
-    else:
+    if not job.reduction.operation.sums:
         walk_strip(job, width, &walk)
-        for chunk in range(first, end):
-            count = min(kSumChunk, job.reduction.length - chunk * kSumChunk)
-            if width == 1:
-                values = terms(job, &walk, data, chunk * kSumChunk, count, scratch)
-                sum_kernels(job.reduction.kernels).sum_chunk(next_slot(tree), values, count)
-            else:
-                sum_side_by_side(job, next_slot(tree), &walk, data, chunk * kSumChunk, count, width, scratch)
-            push_chunk(tree, chunk)
+    for chunk in range(first, end):
+        count = min(kSumChunk, job.reduction.length - chunk * kSumChunk)
+        if job.reduction.operation.sums:
+            sum_as_made(job, next_slot(tree), data, chunk * kSumChunk, count)
+        elif width == 1:
+            values = terms(job, &walk, data, chunk * kSumChunk, count, scratch)
+            sum_kernels(job.reduction.kernels).sum_chunk(next_slot(tree), values, count)
+        else:
+            sum_side_by_side(job, next_slot(tree), &walk, data, chunk * kSumChunk, count, width, scratch)
+        push_chunk(tree, chunk)
     if job.parts == 1:
         write_strip(job, task, tree)
 

@@ -1,9 +1,7 @@
 from libc.stdint cimport int64_t
 
 from convdrop._native.kernels cimport Kernels
-
-ctypedef void (*Task)(void* job, int64_t task, int worker) noexcept nogil
-ctypedef void (*Body)(void* argument) noexcept nogil
+from convdrop._native.scheduler cimport Body, Task
 
 cdef const Kernels* kernels_for(int itemsize) noexcept nogil
 cdef const Kernels* kernels_of(dtype) except NULL

@@ -3,7 +3,8 @@
 from libc.stdint cimport int64_t
 
 from convdrop._native.governor cimport Governor
-from convdrop._native.kernels cimport FloatMode, enter_standard_mode, set_float_mode, take_next
+from convdrop._native.kernels cimport FloatMode, enter_standard_mode, set_float_mode
+from convdrop._native.sync cimport take_next
 from convdrop._native.system cimport nanoseconds, stack_size
 from convdrop._native.team cimport keep_team, run_on_pool_or_guests, run_on_team, try_lock, unlock, with_guests
 from convdrop._native.torch_pool cimport can_borrow_pool

@@ -1,6 +1,6 @@
 # The primitives of threading: atomic words, a pause, and thread-local memory.
 
-from libc.stdint cimport uint32_t
+from libc.stdint cimport int64_t, uint32_t
 
 
 cdef extern from *:
@@ -14,6 +14,7 @@ cdef extern from *:
     static inline bool atomic_replace(uint32_t* word, uint32_t expected, uint32_t value) {
         return __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
     }
+    static inline int64_t take_next(int64_t* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 
     static inline void cpu_relax() {
     #if defined(__x86_64__)
@@ -36,6 +37,8 @@ cdef extern from *:
     uint32_t atomic_swap(uint32_t* word, uint32_t value) nogil
     uint32_t atomic_sub(uint32_t* word, uint32_t value) nogil
     bint atomic_replace(uint32_t* word, uint32_t expected, uint32_t value) nogil
+    # Gives each caller another number. It orders no other memory.
+    int64_t take_next(int64_t* counter) nogil
     void cpu_relax() nogil
     # This thread's own T, for what is too large for a stack, which may be as small as 32 KB.
     T* thread_scratch[T]() nogil

@@ -1,20 +1,10 @@
-// The running processor: its maker and its floating-point mode.
+// A thread's floating-point mode. The standard one rounds to nearest even, keeps subnormals and traps nothing.
 #pragma once
 #include <fenv.h>
-
-#include "kernels.h"
+#include <stdint.h>
 
 namespace convdrop {
 
-static inline bool is_intel() {
-#if defined(__x86_64__)
-    return __builtin_cpu_is("intel");
-#else
-    return false;
-#endif
-}
-
-// The standard mode rounds to nearest even, keeps subnormals and traps nothing.
 #if defined(__x86_64__)
 struct FloatMode {
     unsigned sse;
@@ -46,7 +36,5 @@ static inline FloatMode enter_standard_mode() {
     return found;
 }
 #endif
-
-static inline int64_t take_next(int64_t* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 
 }  // namespace convdrop
