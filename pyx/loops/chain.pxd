@@ -17,7 +17,7 @@ cdef struct Link:
 
 cdef struct Chain:
     int count, arrays, temporaries, itemsize
-    bint reads_ahead  # whether the next tile of each dense array is prefetched between the links
+    bint prefetches  # whether the next tile of each dense array is prefetched between the links
     Link links[kMostLinks]
 
 
@@ -27,6 +27,9 @@ cdef struct ChainBox:
     int64_t size[3]
     int64_t stride[kSlots][3]
 
+
+# Appends a link to a chain that started as zeros, and has its itemsize. The caller places the link's slots.
+cdef Link* add_link(Chain* chain, str name, int operands, dtype) except NULL
 
 # Fills `chain` from a Chain of protocol.py, and returns its arrays: one for each place in which one stands, which is
 # also the order in which a step gets their addresses. The struct holds no pointer to itself, so it may be copied.

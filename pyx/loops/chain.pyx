@@ -6,7 +6,7 @@ from libc.string cimport memcpy, memset
 from convdrop._native.elementwise_kernels cimport Box, elementwise_kernels
 from convdrop._native.runtime cimport kernels_of
 from convdrop._native.sync cimport thread_scratch
-from convdrop._native.walk cimport Operation, Walk, kSlots, next_box, operator_index, run_box, store_number
+from convdrop._native.walk cimport Walk, inner_strides, kSlots, next_box, operator_index, read_number, run_box
 
 
 cdef extern from "kernels.h" nogil:
@@ -22,31 +22,35 @@ cdef struct Temporaries:
     char tiles[kTemporaryBytes]
 
 
-cdef int read_link(Chain* chain, int index, str name, tuple operands, dtype, list arrays, int* last_use) except -1:
+cdef Link* add_link(Chain* chain, str name, int operands, dtype) except NULL:
+    cdef Link* link = &chain.links[chain.count]
+    cdef int slot
+    link.operation.kernel, link.operation.slots = elementwise_kernels(kernels_of(dtype)).operators[operator_index(name)], 1 + operands
+    if link.operation.kernel == NULL or operands > kMaxOperands:
+        raise TypeError(f"chain: {name} is not defined on {operands} operands of {dtype}.")
+    for slot in range(1 + operands):
+        link.operation.itemsize[slot] = chain.itemsize
+    chain.count += 1
+    return link
+
+
+cdef int read_link(Chain* chain, str name, tuple operands, dtype, list arrays, int* last_use) except -1:
     """Leaves a place of -1 - k for Value(k)."""
-    cdef Link* link = &chain.links[index]
-    cdef Operation* operation = &link.operation
+    cdef Link* link = add_link(chain, name, len(operands), dtype)
     cdef int slot, number
-    operation.kernel, operation.slots = elementwise_kernels(kernels_of(dtype)).operators[operator_index(name)], 1 + len(operands)
-    if operation.kernel == NULL or dtype.kind != "f" or len(operands) > kMaxOperands:
-        raise TypeError(f"chain: {name} is not defined on {len(operands)} operands of {dtype}. A chain computes floats.")
-    operation.itemsize[0] = chain.itemsize
-    for slot in range(1, operation.slots):
-        operand = operands[slot - 1]
-        operation.itemsize[slot] = chain.itemsize
-        if isinstance(operand, (float, int)):
-            operation.is_number[slot] = True
-            store_number(<char*>&operation.numbers[slot], operand, dtype)
-        elif hasattr(operand, "address"):
+    for slot, operand in enumerate(operands, 1):
+        if read_number(&link.operation, slot, operand, dtype):
+            continue
+        if hasattr(operand, "address"):
             if operand.dtype is not dtype:
                 raise TypeError(f"chain: {name} has an operand of {operand.dtype}, but the result is {dtype}. Pass one dtype.")
             arrays.append(operand)
             link.place[slot] = len(arrays)
         else:
             number = operand.number
-            if not 0 <= number <= index:
-                raise ValueError(f"chain: link {index + 1} reads Value({number}). Pass the number of an earlier link, or 0.")
-            link.place[slot], last_use[number] = -1 - number, index + 1
+            if not 0 <= number < chain.count:
+                raise ValueError(f"chain: link {chain.count} reads Value({number}). Pass the number of an earlier link, or 0.")
+            link.place[slot], last_use[number] = -1 - number, chain.count
     return 0
 
 
@@ -73,15 +77,15 @@ cdef void place_values(Chain* chain, const int* last_use) noexcept:
 cdef list read_chain(Chain* chain, links, dtype):
     cdef list arrays = []
     cdef int last_use[kMostLinks + 1]
-    cdef int index
+    if dtype.kind != "f":
+        raise TypeError(f"chain: the result is {dtype}, but a chain computes floats.")
     if not 1 <= len(links) <= kMostLinks:
         raise ValueError(f"chain: {len(links)} links are out of range. Pass from 1 to {kMostLinks}.")
     memset(chain, 0, sizeof(Chain))
     memset(last_use, 0, sizeof(last_use))
-    chain.count, chain.itemsize = len(links), dtype.itemsize
-    for index in range(chain.count):
-        name, operands = links[index]
-        read_link(chain, index, name, tuple(operands), dtype, arrays, last_use)
+    chain.itemsize = dtype.itemsize
+    for name, operands in links:
+        read_link(chain, name, tuple(operands), dtype, arrays, last_use)
     chain.arrays = len(arrays)
     if chain.arrays > kMostChainOperands:
         raise ValueError(f"chain: {chain.arrays} arrays are too many. Pass at most {kMostChainOperands}.")
@@ -90,11 +94,11 @@ cdef list read_chain(Chain* chain, links, dtype):
 
 
 cdef inline int64_t tile_bytes(const Chain* chain) noexcept nogil:
-    cdef int64_t most = kTileBytes >> chain.reads_ahead
+    cdef int64_t most = kTileBytes >> chain.prefetches
     return most if chain.temporaries * most <= kTemporaryBytes else kTemporaryBytes // kMostLinks
 
 
-cdef inline void read_ahead(const Chain* chain, const ChainBox* whole, char** data, int64_t size, int index) noexcept nogil:
+cdef inline void prefetch_next_tile(const Chain* chain, const ChainBox* whole, char** data, int64_t size, int index) noexcept nogil:
     """One link's share of the next tile. Memory would be idle while the links that follow the first few compute."""
     cdef int64_t line, lines = size * chain.itemsize // 64
     cdef int slot
@@ -126,8 +130,8 @@ cdef void run_tile(
             for level in range(3):
                 box.stride[slot][level] = whole.stride[place][level] if place < kSlots else dense[level]
         box.prefetch[0] = <size_t>upcoming - <size_t>box.data[0] if upcoming else 0
-        if chain.reads_ahead:
-            read_ahead(chain, whole, data, size[0], index)
+        if chain.prefetches:
+            prefetch_next_tile(chain, whole, data, size[0], index)
         run_box(&link.operation, &box)
 
 
@@ -165,10 +169,8 @@ cdef void run_chain(const Chain* chain, const ChainBox* box) noexcept nogil:
 
 cdef void run_chain_along(const Chain* chain, const Walk* walk, char** data, int64_t first, int64_t end) noexcept nogil:
     cdef ChainBox box
-    cdef int slot, level, slots = 1 + chain.arrays
-    for slot in range(slots):
-        for level in range(3):
-            box.stride[slot][level] = walk.loops[level].stride[slot] if level < walk.depth else 0
+    cdef int slots = 1 + chain.arrays
+    inner_strides(walk, slots, box.stride)
     while first < end:
         memcpy(box.data, data, slots * sizeof(char*))
         first += next_box(walk, slots, first, end - first, box.data, box.size)

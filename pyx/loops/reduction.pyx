@@ -7,6 +7,7 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport llabs
 from libc.string cimport memcpy
 
+from convdrop._native.elementwise_kernels cimport kShortestRow
 from convdrop._native.kernels cimport ceil_div
 from convdrop._native.rows cimport PerRow, describe_rows, take_means
 from convdrop._native.runtime cimport kernels_of
@@ -33,6 +34,7 @@ cdef int read_reduction(Reduction* reduction, Walk* walks, str term, out, tuple 
     follow_result(&walks[0], &layouts)
     reduction.kept, reduction.summed = &walks[0], &walks[1]
     reduction.across, reduction.length = walks[0].loops[0].size, positions(&walks[1])
+    reduction.outer = positions(&walks[0]) // max(1, reduction.across)
     return 0
 
 
@@ -86,16 +88,15 @@ cdef int64_t strip_width(const Reduction* reduction, int64_t aim_bytes, unsigned
     """The rows of a strip that aims at some size. `staged` has a bit for each slot that goes through `stage_rows`."""
     cdef int64_t row_bytes = reduction.length * reduction.kernels.itemsize, width = max(1, aim_bytes // row_bytes), apart, line
     cdef int slot
-    if width > 16:
-        width -= width % 16
+    if width > kShortestRow:
+        width -= width % kShortestRow
     for slot in range(reduction.operation.slots):
         apart = llabs(reduction.kept.loops[0].stride[slot])
         if staged >> slot & 1 and 0 < apart < row_bytes:
             # The rows are interleaved, so a narrow strip would use only a part of each cache line that it reads.
             line = ceil_div(kLine, apart)
             width = max(width, 2 * line if 2 * line * row_bytes <= kTileInL2 else min(line, kLargestTile // row_bytes))
-    cdef int64_t outer = positions(reduction.kept) // reduction.across
-    return max(1, min(width, kMostStripRows, ceil_div(reduction.across, ceil_div(workers, outer))))
+    return max(1, min(width, kMostStripRows, ceil_div(reduction.across, ceil_div(workers, reduction.outer))))
 
 
 cdef void stage_rows(const Reduction* reduction, int slot, char* tile, char* first, int64_t width, bint inwards) noexcept nogil:

@@ -38,6 +38,7 @@ cdef struct Walk:
 
 cdef int operator_index(str name) except -1
 cdef int store_number(char* place, value, dtype) except -1
+cdef bint read_number(Operation* operation, int slot, operand, dtype) except -1
 cdef int start_layouts(Layouts* layouts, tuple shape) except -1
 cdef int add_layout(Layouts* layouts, operand) except -1
 cdef int read_operation(Operation* operation, Layouts* layouts, str name, dtype, tuple shape, out, operands) except -1
@@ -54,6 +55,14 @@ cdef void evaluate(const Operation* operation, const Walk* walk, char** data, in
 cdef inline const Walk* walk_in(bytes storage) noexcept:
     """The inverse of `stored`."""
     return <const Walk*><const char*>storage
+
+
+cdef inline void inner_strides(const Walk* walk, int slots, int64_t (*strides)[3]) noexcept nogil:
+    """Those of the boxes that `next_box` finds."""
+    cdef int slot, level
+    for slot in range(slots):
+        for level in range(3):
+            strides[slot][level] = walk.loops[level].stride[slot] if level < walk.depth else 0
 
 
 cdef inline void bind(const Operation* operation, char** addresses, char** data) noexcept nogil:

@@ -49,6 +49,14 @@ cdef int store_number(char* place, value, dtype) except -1:
     return 0
 
 
+cdef bint read_number(Operation* operation, int slot, operand, dtype) except -1:
+    """Whether the operand is a Python number. If so, the operation keeps it, rounded to `dtype`."""
+    operation.is_number[slot] = isinstance(operand, (float, int))
+    if operation.is_number[slot]:
+        store_number(<char*>&operation.numbers[slot], operand, dtype)
+    return operation.is_number[slot]
+
+
 cdef int start_layouts(Layouts* layouts, tuple shape) except -1:
     cdef int axis
     if len(shape) > kMaxRank:
@@ -86,10 +94,8 @@ cdef int read_operation(Operation* operation, Layouts* layouts, str name, dtype,
     start_layouts(layouts, shape)
     for slot in range(operation.slots):
         operand = operands[slot - 1] if slot else out
-        operation.is_number[slot] = isinstance(operand, (float, int))
-        if operation.is_number[slot]:
+        if read_number(operation, slot, operand, dtype):
             operation.itemsize[slot] = dtype.itemsize
-            store_number(<char*>&operation.numbers[slot], operand, dtype)
             layouts.slots += 1
         else:
             operation.itemsize[slot] = add_layout(layouts, operand)
@@ -255,11 +261,8 @@ cdef void evaluate(const Operation* operation, const Walk* walk, char** data, in
     """`count` positions from `first`, as a few boxes. `data` points to position 0 of each slot."""
     cdef Box box
     cdef int64_t taken
-    cdef int slot, level
     box.prefetch[0] = box.prefetch[1] = 0
-    for slot in range(operation.slots):
-        for level in range(3):
-            box.stride[slot][level] = walk.loops[level].stride[slot] if level < walk.depth else 0
+    inner_strides(walk, operation.slots, box.stride)
     while count:
         memcpy(box.data, data, operation.slots * sizeof(char*))
         taken = next_box(walk, operation.slots, first, count, box.data, box.size)

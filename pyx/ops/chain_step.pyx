@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 
 from convdrop._native.chain cimport Chain, read_chain, run_chain_along
 from convdrop._native.kernels cimport ceil_div
-from convdrop._native.runtime cimport run_tasks, workers_for
+from convdrop._native.runtime cimport kLineGrain, run_tasks, task_share, workers_for
 from convdrop._native.step cimport Step
 from convdrop._native.walk cimport Layouts, Walk, add_layout, follow_result, positions, start_layouts, stored, walk_in
 
@@ -45,7 +45,7 @@ cdef class ChainStep(Step):
     cdef int run(self, char** operands, char* scratch) except -1 nogil:
         cdef Job job = Job(&self.chain, self.walk, operands, positions(self.walk), 0)
         cdef int workers = workers_for(job.count * self.chain.count, kElementsPerWorker)
-        job.share = job.count if workers == 1 else ceil_div(job.count, 4 * workers * 64) * 64
+        job.share = task_share(job.count, workers, kLineGrain)
         run_tasks(run_share, &job, ceil_div(job.count, job.share), workers)
         return 0
 

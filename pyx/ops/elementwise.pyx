@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t
 
 from convdrop._native.kernels cimport ceil_div
-from convdrop._native.runtime cimport kernels_for, run_tasks, workers_for
+from convdrop._native.runtime cimport kLineGrain, kTasksPerWorker, kernels_for, run_tasks, task_share, workers_for
 from convdrop._native.step cimport Step
 from convdrop._native.strided cimport Nest, add_loop, copy_nest
 from convdrop._native.walk cimport (
@@ -50,7 +50,7 @@ cdef void copy_in_slices(Job* job, int workers) noexcept nogil:
     The loop that is cut is the outermost that gives each task enough iterations, or else the longest.
     """
     cdef const Level* loops = &job.walk.loops[0]
-    cdef int64_t grain, tasks = 1 if workers == 1 else 4 * workers
+    cdef int64_t grain, tasks = 1 if workers == 1 else kTasksPerWorker * workers
     cdef int level, itemsize = job.operation.itemsize[0]
     job.level = 0
     for level in range(job.walk.depth - 1, -1, -1):
@@ -92,7 +92,7 @@ cdef class ElementwiseStep(Step):
         if job.operation.kernel == NULL and job.walk.depth > 1:
             copy_in_slices(&job, workers)
             return 0
-        job.share = job.count if workers == 1 else ceil_div(job.count, 4 * workers * 64) * 64
+        job.share = task_share(job.count, workers, kLineGrain)
         run_tasks(run_share, &job, 1 if workers == 1 else ceil_div(job.count, job.share), workers)
         return 0
 

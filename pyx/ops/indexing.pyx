@@ -9,6 +9,10 @@ from convdrop._native.step cimport Step
 from convdrop._native.strided cimport Nest, order_by, pad_loops, read_nest, run_nest, volume
 
 
+cdef enum:
+    kElementsPerWorker = 1 << 15
+
+
 cdef struct Job:
     Elementwise kernel
     const Nest* nest
@@ -47,7 +51,7 @@ cdef class GatherStep(Step):
         pad_loops(&self.nest)
 
     cdef int run(self, char** operands, char* scratch) except -1 nogil:
-        cdef int workers = workers_for(volume(&self.nest), 1 << 15)
+        cdef int workers = workers_for(volume(&self.nest), kElementsPerWorker)
         cdef Job job = Job(self.kernel, &self.nest, operands, min(workers, self.nest.loops[max(self.nest.depth - 1, 0)].size))
         run_tasks(run_slice, &job, job.tasks, workers)
         return 0

@@ -24,7 +24,7 @@ cdef enum:
 cdef struct Job:
     Normalization normalization
     const NormalizeKernels* kernels
-    NormalizeStrip kernel
+    NormalizeStrip kernel  # null for layer norm
     int64_t samples, rows, width, strips  # `rows` and `strips` are those of one sample
     # For layer norm.
     int64_t pitch
@@ -78,7 +78,7 @@ cdef class NormalizationStep(Step):
     cdef int64_t itemsize
 
     cdef int add(self, int role, operand, int sample, int row, int run) except -1:
-        """With the axis of the operand that each of the three loops runs along, or -1."""
+        """`sample`, `row` and `run` are the operand's axes that those loops follow. With -1, it does not vary along that loop."""
         if operand is None:
             return 0
         cdef tuple strides = (*operand.strides, 0)
@@ -90,8 +90,14 @@ cdef class NormalizationStep(Step):
         self.count += 1
         return 0
 
+    cdef int add_moments(self, moments, int sample, int row) except -1:
+        """The mean, the squares and the rescale, or the first two. Each has one value for a row."""
+        for index, moment in enumerate(moments):
+            self.add(kMean + index, moment, sample, row, -1)
+        return 0
+
     cdef NormalizationStep cut(self, NormalizeStrip kernel):
-        """Comes after the operands."""
+        """Cuts the rows into strips for `kernel`. The operands must have been added."""
         cdef Job* job = &self.job
         cdef Normalization* normalization = &job.normalization
         cdef int64_t row_length = normalization.runs * normalization.length
@@ -143,8 +149,7 @@ def batch_norm(out, x, moments, affine, eps, bint measures):
         return None
     step.add(kOut, out, sample, 1, 0)
     step.add(kInput, x, sample, 1, 0)
-    for index, moment in enumerate(moments):
-        step.add(kMean + index, moment, -1, 0, -1)
+    step.add_moments(moments, -1, 0)
     step.add(kWeight, affine[0], -1, 0, -1)
     step.add(kBias, affine[1], -1, 0, -1)
     return step.cut(step.job.kernels.standardize if measures else step.job.kernels.normalize)
@@ -166,8 +171,7 @@ def batch_norm_backward(gradients, cotangent, x, moments, weight, eps):
     cdef NormalizationStep step = start_by_channel(gradients, cotangent, x, eps)
     if step is None:
         return None
-    for index, moment in enumerate(moments):
-        step.add(kMean + index, moment, -1, 0, -1)
+    step.add_moments(moments, -1, 0)
     step.add(kWeight, weight, -1, 0, -1)
     return step.cut(step.job.kernels.standardize_backward)
 
@@ -189,8 +193,7 @@ def group_norm(out, x, moments, affine, eps):
         return None
     step.add(kOut, out, 0, 1, 2)
     step.add(kInput, x, 0, 1, 2)
-    for index, moment in enumerate(moments):
-        step.add(kMean + index, moment, 0, 1, -1)
+    step.add_moments(moments, 0, 1)
     step.add(kWeight, affine[0], -1, 0, 1)
     step.add(kBias, affine[1], -1, 0, 1)
     return step.cut(step.job.kernels.standardize)
@@ -207,8 +210,7 @@ def group_norm_backward(gradients, cotangent, x, moments, weight, bint is_affine
     step.add(kByBias, gradients[2], 0, 1, 2)
     step.add(kCotangent, cotangent, 0, 1, 2)
     step.add(kInput, x, 0, 1, 2)
-    for index, moment in enumerate(moments):
-        step.add(kMean + index, moment, 0, 1, -1)
+    step.add_moments(moments, 0, 1)
     step.add(kWeight, weight, -1, 0, 1)
     return step.cut(step.job.kernels.standardize_backward)
 

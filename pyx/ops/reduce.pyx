@@ -9,17 +9,19 @@ from libc.string cimport memcpy, memset
 
 from convdrop._native.kernels cimport ceil_div, kSumChunk, kSumLanes
 from convdrop._native.memory cimport whole_lines
-from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, start_tree, push_chunk, slots_needed
+from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, push_chunk, slots_needed, start_tree
 from convdrop._native.reduce_across cimport sum_across
 from convdrop._native.reduce_along cimport sum_along
 from convdrop._native.reduce_few cimport sum_few
 from convdrop._native.reduction cimport ReducingStep, Reduction, is_constant_along_rows, locate_rows, read_reduction, write_results
-from convdrop._native.runtime cimport run_tasks, workers_for
+from convdrop._native.runtime cimport kTasksPerWorker, run_tasks, workers_for
 from convdrop._native.sum_kernels cimport TermKernels, sum_kernels
 from convdrop._native.walk cimport Walk, bind, evaluate, extend, kSlots, locate, operator_index, positions
 
 
 cdef enum:
+    kElementsPerWorker = 1 << 15
+    kNarrowest = 8  # fewer outputs with long rows are summed one at a time
     kWidest = kSumChunk // kSumLanes // 2  # outputs summed side by side; their lanes and terms share one chunk of scratch
 
 
@@ -149,16 +151,16 @@ cdef class SumStep(ReducingStep):
         cdef Job* job = &self.job
         cdef Reduction* reduction = &self.reduction
         job.reduction, job.chunks = reduction, ceil_div(reduction.length, kSumChunk)
-        cdef bint side_by_side = reduction.length < kSumLanes or (reduction.across >= 8 and outputs_are_closer(reduction))
+        cdef bint side_by_side = reduction.length < kSumLanes or (reduction.across >= kNarrowest and outputs_are_closer(reduction))
         job.width = min(reduction.across, kWidest) if side_by_side else 1
         job.strips = ceil_div(reduction.across, job.width)
         if job.width == 1 and term.add and has_long_rows(reduction):
             reduction.operation.kernel, reduction.operation.sums = term.add, True
 
         cdef int64_t itemsize = reduction.kernels.itemsize
-        self.strips = positions(reduction.kept) // reduction.across * job.strips
-        self.workers = workers_for(positions(reduction.kept) * reduction.length, 1 << 15)
-        job.parts = min(job.chunks, ceil_div(4 * self.workers, self.strips)) if self.workers > 1 else 1
+        self.strips = reduction.outer * job.strips
+        self.workers = workers_for(positions(reduction.kept) * reduction.length, kElementsPerWorker)
+        job.parts = min(job.chunks, ceil_div(kTasksPerWorker * self.workers, self.strips)) if self.workers > 1 else 1
         job.tree_bytes = whole_lines(slots_needed(job.chunks, job.parts) * job.width * itemsize)
         self.owners = self.strips * job.parts if job.parts > 1 else self.workers
         self.scratch_bytes = self.workers * kSumChunk * itemsize + self.owners * (job.tree_bytes + sizeof(Tree))

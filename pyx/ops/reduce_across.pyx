@@ -11,9 +11,9 @@ from libc.string cimport memcpy, memset
 from convdrop._native.elementwise_kernels cimport Box, kShortestRow
 from convdrop._native.kernels cimport ceil_div, kSumChunk, kSumLanes
 from convdrop._native.memory cimport whole_lines
-from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, start_tree, push_chunk, slots_needed
+from convdrop._native.pairwise cimport Tree, merge_trees, next_slot, push_chunk, slots_needed, start_tree
 from convdrop._native.reduction cimport ReducingStep, Reduction, locate_rows, write_results
-from convdrop._native.runtime cimport run_tasks, workers_for
+from convdrop._native.runtime cimport kTasksPerWorker, run_tasks, workers_for
 from convdrop._native.step cimport Step
 from convdrop._native.strided cimport Nest, add_loop, copy_nest
 from convdrop._native.sum_kernels cimport TermKernels, sum_kernels
@@ -24,7 +24,8 @@ cdef enum:
     kElementsPerWorker = 1 << 15
     kLanesBytes = 16 << 10  # what a strip's lanes may take of L1
     kMostColumnsInRow = 128
-    kTall = 8 * kSumLanes
+    kTall = 8 * kSumLanes  # the height from which the lanes are shared out
+    kFewestSharedLanes = 4  # in a task, unless they outgrow kLanesBytes
 
 
 cdef struct Job:
@@ -143,7 +144,7 @@ cdef class AcrossStep(ReducingStep):
 
     cdef int run(self, char** operands, char* scratch) except -1 nogil:
         cdef Job job = self.job
-        cdef int64_t strips = positions(self.reduction.kept) // self.reduction.across * job.strips
+        cdef int64_t strips = self.reduction.outer * job.strips
         bind(&self.reduction.operation, operands, job.data)
         job.scratch = scratch
         job.lanes = scratch + self.workers * job.worker_bytes
@@ -182,11 +183,11 @@ cdef Step sum_across(const Reduction* reduction, const TermKernels* term):
     step.adopt(reduction)
     job.reduction, job.term, job.columns, job.height = &step.reduction, term, columns, reduction.summed.loops[0].size
     job.chunks = ceil_div(job.height, kSumChunk)
-    cdef int64_t rows = positions(reduction.kept), outer = rows // reduction.across, lanes = min(job.height, kSumLanes)
+    cdef int64_t rows = positions(reduction.kept), outer = reduction.outer, lanes = min(job.height, kSumLanes)
     step.workers = step.folding_workers = workers_for(rows * reduction.length, kElementsPerWorker)
     if job.height >= kTall and line_bytes(job) <= kLanesBytes:
         step.lanes, job.shared_lanes = outer * job.chunks * kSumLanes, kSumLanes
-        while job.shared_lanes > min(kLanesBytes // line_bytes(job), max(4, step.lanes // (4 * step.workers))):
+        while job.shared_lanes > min(kLanesBytes // line_bytes(job), max(kFewestSharedLanes, step.lanes // (kTasksPerWorker * step.workers))):
             job.shared_lanes //= 2
         step.folding_workers = min(step.workers, workers_for(step.lanes * reduction.across * columns, kElementsPerWorker))
     job.unit = ceil_div(kShortestRow, columns)

@@ -59,7 +59,7 @@ cdef class AlongStep(ReducingStep):
         cdef Job job = self.job
         job.scratch = scratch
         bind(&self.reduction.operation, operands, job.data)
-        run_tasks(reduce_strip, &job, positions(self.reduction.kept) // self.reduction.across * job.strips, self.workers)
+        run_tasks(reduce_strip, &job, self.reduction.outer * job.strips, self.workers)
         return 0
 
 
@@ -75,7 +75,7 @@ cdef Step prepared(const Reduction* reduction, Operator kernel, unsigned staged)
     job.tile_bytes = whole_lines(job.width * reduction.length * reduction.kernels.itemsize)
     for slot in range(reduction.operation.slots):
         job.worker_bytes += job.tile_bytes * (staged >> slot & 1)
-    step.workers = min(step.workers, positions(reduction.kept) // reduction.across * job.strips)
+    step.workers = min(step.workers, reduction.outer * job.strips)
     step.scratch_bytes = step.workers * job.worker_bytes
     return step
 

@@ -5,10 +5,10 @@ from libc.stdint cimport int64_t
 from convdrop._native.elementwise_kernels cimport Box, kShortestRow
 from convdrop._native.kernels cimport ceil_div
 from convdrop._native.reduction cimport ReducingStep, Reduction
-from convdrop._native.runtime cimport run_tasks, workers_for
+from convdrop._native.runtime cimport kLineGrain, run_tasks, task_share, workers_for
 from convdrop._native.step cimport Step
 from convdrop._native.sum_kernels cimport kFewTerms, sum_kernels
-from convdrop._native.walk cimport locate, next_box, positions
+from convdrop._native.walk cimport inner_strides, locate, next_box, positions
 
 
 cdef enum:
@@ -27,10 +27,7 @@ cdef void sum_share(void* shared, int64_t task, int worker) noexcept nogil:
     cdef const Reduction* reduction = job.reduction
     cdef int64_t first = task * job.share, end = min(first + job.share, job.count)
     cdef Box box
-    cdef int slot, level
-    for slot in range(2):
-        for level in range(3):
-            box.stride[slot][level] = reduction.kept.loops[level].stride[slot] if level < reduction.kept.depth else 0
+    inner_strides(reduction.kept, 2, box.stride)
     while first < end:
         box.data[0], box.data[1] = job.data[0], job.data[1]
         first += next_box(reduction.kept, 2, first, end - first, box.data, box.size)
@@ -68,5 +65,5 @@ cdef Step sum_few(const Reduction* reduction):
         job.offsets[term] = at[1] - <char*>job
     job.reduction, job.count = &step.reduction, positions(reduction.kept)
     step.workers = workers_for(job.count * reduction.length, kElementsPerWorker)
-    job.share = ceil_div(job.count, 4 * step.workers * 64) * 64
+    job.share = task_share(job.count, step.workers, kLineGrain)
     return step

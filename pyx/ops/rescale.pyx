@@ -4,8 +4,8 @@ from libc.stdint cimport int64_t
 
 from convdrop._native.kernels cimport ceil_div
 from convdrop._native.reduction cimport ReducingStep, Reduction, locate_rows, read_reduction
-from convdrop._native.rows cimport Rescaling, PerRow, kRescaleCubes, kRescalePowers, kRescaleSquares, rescale_rows
-from convdrop._native.runtime cimport run_tasks, workers_for
+from convdrop._native.rows cimport PerRow, Rescaling, kRescaleCubes, kRescalePowers, kRescaleSquares, rescale_rows
+from convdrop._native.runtime cimport run_tasks, task_share, workers_for
 from convdrop._native.walk cimport Walk, bind, kSlots, positions
 
 
@@ -57,6 +57,6 @@ cdef class RescaleStep(ReducingStep):
         bind(&self.reduction.operation, operands, job.data)
         # Nearly every row is settled by its sum of squares, so its length is no measure of the work.
         cdef int workers = workers_for(job.count, kRowsPerWorker)
-        job.share = job.count if workers == 1 else ceil_div(job.count, 4 * workers)
+        job.share = task_share(job.count, workers, 1)
         run_tasks(rescale_share, &job, ceil_div(job.count, job.share), workers)
         return 0

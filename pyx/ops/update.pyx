@@ -3,13 +3,12 @@
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from convdrop._native.chain cimport Chain, Link, kMostLinks, run_chain_along
-from convdrop._native.elementwise_kernels cimport elementwise_kernels, kMaxOperands
+from convdrop._native.chain cimport Chain, Link, add_link, kMostLinks, run_chain_along
 from convdrop._native.kernels cimport ceil_div
-from convdrop._native.runtime cimport kernels_of, run_tasks, workers_for
+from convdrop._native.runtime cimport run_tasks, workers_for
 from convdrop._native.step cimport Step
 from convdrop._native.walk cimport (
-    Layouts, Walk, add_layout, follow_result, kSlots, operator_index, positions, start_layouts, store_number, stored, walk_in,
+    Layouts, Walk, add_layout, follow_result, kSlots, positions, read_number, start_layouts, stored, walk_in,
 )
 
 
@@ -46,20 +45,11 @@ cdef int read_statements(Chain* chain, tuple statements, int columns, dtype) exc
     cdef int slot, column
     cdef dict temporaries = {}
     memset(chain, 0, sizeof(Chain))
-    chain.arrays, chain.itemsize, chain.reads_ahead = columns - 1, dtype.itemsize, len(statements) > 2
+    chain.arrays, chain.itemsize, chain.prefetches = columns - 1, dtype.itemsize, len(statements) > 2
     for name, target, operands in statements:
-        link = &chain.links[chain.count]
-        chain.count += 1
-        link.operation.kernel = elementwise_kernels(kernels_of(dtype)).operators[operator_index(name)]
-        link.operation.slots = 1 + len(operands)
-        if link.operation.kernel == NULL or len(operands) > kMaxOperands:
-            raise TypeError(f"update: {name} is not defined on {len(operands)} operands of {dtype}.")
+        link = add_link(chain, name, len(operands), dtype)
         for slot, operand in enumerate((target, *operands)):
-            link.operation.itemsize[slot] = chain.itemsize
-            if isinstance(operand, (float, int)):
-                link.operation.is_number[slot] = True
-                store_number(<char*>&link.operation.numbers[slot], operand, dtype)
-            else:
+            if not read_number(&link.operation, slot, operand, dtype):
                 column = operand.number
                 link.place[slot] = column if column < columns else kSlots + temporaries.setdefault(column, len(temporaries))
     chain.temporaries = len(temporaries)

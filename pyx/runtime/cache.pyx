@@ -114,7 +114,7 @@ def keep(tuple key, value, int64_t size):
             if held_bytes + size <= kMostBytes - kMostBytes // 8:
                 break
             dropped.append((oldest, entries.pop(oldest)))
-            held_bytes -= dropped[len(dropped) - 1][1][1]
+            held_bytes -= dropped[-1][1][1]
     entries[key] = value, size
     held_bytes += size
 
@@ -136,7 +136,7 @@ def truncate(Py_ssize_t length):
     cdef list dropped = []
     while len(entries) > length:
         dropped.append(entries.popitem())
-        held_bytes -= dropped[len(dropped) - 1][1][1]
+        held_bytes -= dropped[-1][1][1]
 
 
 def bytes_held():
