@@ -14,6 +14,8 @@ from convdrop._native.sync cimport thread_scratch
 cdef enum:
     kTileWords = 4096
     kRunElements = 16384
+    kShortestRun = 512  # shorter dense rows go through tiles
+    kTileRows = 32  # along the `across` loop, where that is not the first
 
 
 cdef struct Job:
@@ -116,10 +118,10 @@ cdef int64_t choose_tile(Job* job) noexcept nogil:
     for level in range(job.nest.depth):
         if llabs(loops[level].stride[0]) < llabs(loops[job.across].stride[0]):
             job.across = level
-    job.dense = loops[0].stride[0] == loops[0].stride[1] == itemsize and (loops[0].size >= 512 or job.nest.depth == 1)
+    job.dense = loops[0].stride[0] == loops[0].stride[1] == itemsize and (loops[0].size >= kShortestRun or job.nest.depth == 1)
     capacity = min(loops[0].size, kRunElements) if job.dense else kTileWords
     if job.across:
-        capacity //= min(loops[job.across].size, 32)
+        capacity //= min(loops[job.across].size, kTileRows)
     for level in range(job.nest.depth):
         if level == job.across and level:
             capacity = kTileWords

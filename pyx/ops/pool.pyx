@@ -15,10 +15,13 @@ from convdrop._native.strided cimport Nest, add_loop, copy_nest, order_by, pad_l
 
 
 cdef enum:
+    kElementsPerWorker = 1 << 15
     kLine = 64
     kLinesInBlock = 8  # of planes that need no packing
     kBox = 512  # positions that a box aims at, among its sources and among its targets
     kLargestWindow = 8192  # beyond it, planes are read one at a time where they lie
+    kFewestPacked = 3  # fewer planes are read in that way too
+    kWindowsInBox = 16  # or their overlap would be packed over and over
 
 
 cdef struct Job:
@@ -158,8 +161,7 @@ cdef int64_t choose_box(Job* job) noexcept:
     cdef int axis
     for axis in range(3):
         job.side[axis] = 1
-    # Several windows to a box, or their overlap would be packed over and over.
-    cdef int64_t aim = min(kLargestWindow, max(kBox, 16 * sources_of_box(job)))
+    cdef int64_t aim = min(kLargestWindow, max(kBox, kWindowsInBox * sources_of_box(job)))
     for axis in range(3):
         job.side[axis] = job.targets[axis]
     for axis in range(3):
@@ -212,14 +214,20 @@ cdef class PoolStep(Step):
         pad_loops(&nest)
         job.planes, job.samples = nest.loops[0], nest.loops[1]
         self.has_marks = marks is not None
-        if self.plan_pairs():
-            return
+        if not self.plan_pairs():
+            self.plan_boxes()
+
+    cdef void plan_boxes(self) noexcept:
+        """A task is one box of targets in one block of planes."""
+        cdef Job* job = &self.job
+        cdef int axis
+        cdef int64_t itemsize = job.kernels.itemsize
         cdef int64_t positions = choose_box(job)
-        if has_dense_planes(job, 2 if marks is None else 3):
+        if has_dense_planes(job, 2 + self.has_marks):
             job.lanes = min(job.planes.size, kLinesInBlock * kLine // itemsize)
             job.blocks = job.planes.size // job.lanes
         else:
-            job.packs = positions <= kLargestWindow and job.planes.size >= 3
+            job.packs = positions <= kLargestWindow and job.planes.size >= kFewestPacked
             job.lanes = kLine // itemsize if job.packs else 1
             job.blocks = ceil_div(job.planes.size, job.lanes)
         job.boxes = 1
@@ -229,7 +237,7 @@ cdef class PoolStep(Step):
         job.scratch_bytes = 3 * job.buffer_bytes + whole_lines((job.side[0] + job.side[1] + job.side[2]) * sizeof(Range))
 
         self.tasks = job.samples.size * job.blocks * job.boxes
-        self.workers = min(self.tasks, workers_for(self.tasks * positions * job.lanes, 1 << 15))
+        self.workers = min(self.tasks, workers_for(self.tasks * positions * job.lanes, kElementsPerWorker))
         self.scratch_bytes = self.workers * job.scratch_bytes
 
     cdef bint plan_pairs(self) except -1:
@@ -237,7 +245,7 @@ cdef class PoolStep(Step):
         cdef Job* job = &self.job
         cdef int64_t i, planes = job.planes.size * job.samples.size
         cdef int64_t plane = max(job.targets[0] * job.targets[1] * job.targets[2], job.sources[0] * job.sources[1] * job.sources[2])
-        self.workers, job.is_adjoint = workers_for(planes * plane, 1 << 15), job.targets[2] > job.sources[2]
+        self.workers, job.is_adjoint = workers_for(planes * plane, kElementsPerWorker), job.targets[2] > job.sources[2]
         if planes < self.workers or not pairs_off(job, 2 + self.has_marks, job.is_adjoint):
             return False
         self.ranges = bytearray((job.targets[0] + job.targets[1]) * sizeof(Range))

@@ -58,14 +58,21 @@ cdef int EXP = operator_index("exp"), LOG = operator_index("log"), SQUARE = oper
 cdef int INVERSE_DEVIATION = operator_index("inverse_deviation"), NORMALIZE = operator_index("normalize_weighted")
 
 
-cdef inline Box* place(Box* box, int slot, Matrix matrix) noexcept nogil:
+cdef inline void place(Box* box, int slot, Matrix matrix) noexcept nogil:
     box.data[slot], box.stride[slot][0], box.stride[slot][1], box.stride[slot][2] = matrix.data, matrix.inner, matrix.outer, 0
+
+
+cdef Box* unary(Box* box, int64_t inner, int64_t outer, Matrix out, Matrix a) noexcept nogil:
+    """Fills in `box` for two loops of these sizes over a result and one operand, and returns it."""
+    box.size[0], box.size[1], box.size[2], box.prefetch[0], box.prefetch[1] = inner, outer, 1, 0, 0
+    place(box, 0, out)
+    place(box, 1, a)
     return box
 
 
-cdef Box* over(Box* box, int64_t inner, int64_t outer, Matrix out, Matrix a) noexcept nogil:
-    box.size[0], box.size[1], box.size[2], box.prefetch[0], box.prefetch[1] = inner, outer, 1, 0, 0
-    return place(place(box, 0, out), 1, a)
+cdef inline Box* binary(Box* box, int64_t inner, int64_t outer, Matrix out, Matrix a, Matrix b) noexcept nogil:
+    place(unary(box, inner, outer, out, a), 2, b)
+    return box
 
 
 cdef void apply(const Kernels* kernels, int operator, int operands, const Box* box) noexcept nogil:
@@ -117,23 +124,24 @@ cdef void softmax_along(void* shared, int64_t task, int worker) noexcept nogil:
     cdef Matrix powers = Matrix(shifted.data + job.logarithm * job.tile_bytes, itemsize, shifted.outer)
     cdef Matrix each = Matrix(<char*>values, 0, itemsize), in_line = Matrix(<char*>values, itemsize, 0)
     cdef Matrix out = rows_of(job, kOut, data, rows, shifted.data), x = rows_of(job, kX, data, rows, shifted.data)
-    sum_kernels(kernels).maxima(over(&box, length, rows, each, x))
-    apply(kernels, SUB, 2, place(over(&box, length, rows, shifted, x), 2, each))
+    sum_kernels(kernels).maxima(unary(&box, length, rows, each, x))
+    apply(kernels, SUB, 2, binary(&box, length, rows, shifted, x, each))
     if keeps_parts(job):
         powers = rows_of(job, kPowers, data, rows, NULL)
     if powers.outer == shifted.outer:
-        over(&box, length * rows, 1, powers, shifted)
+        unary(&box, length * rows, 1, powers, shifted)
     else:
-        over(&box, length, rows, powers, shifted)
+        unary(&box, length, rows, powers, shifted)
     if not job.staged:
         box.prefetch[0] = <size_t>x.data + rows * x.outer - <size_t>powers.data
     apply(kernels, EXP, 1, &box)
-    sum_kernels(kernels).terms[COPY].along(over(&box, length, rows, each, powers))
+    sum_kernels(kernels).terms[COPY].along(unary(&box, length, rows, each, powers))
     keep_totals(job, data, each.data, rows)
     if job.logarithm:
-        apply(kernels, LOG, 1, over(&box, rows, 1, in_line, in_line))
-    over(&box, length, rows, out, shifted if job.logarithm else powers)
-    apply(kernels, SUB if job.logarithm else DIV, 2, place(&box, 2, each))
+        apply(kernels, LOG, 1, unary(&box, rows, 1, in_line, in_line))
+        apply(kernels, SUB, 2, binary(&box, length, rows, out, shifted, each))
+    else:
+        apply(kernels, DIV, 2, binary(&box, length, rows, out, powers, each))
     if job.staged >> kOut & 1:
         stage_rows(job.reduction, kOut, out.data, data[kOut], rows, False)
 
@@ -157,20 +165,20 @@ cdef void softmax_across(void* shared, int64_t task, int worker) noexcept nogil:
     cdef Matrix x = Matrix(data[kX], itemsize, job.reduction.summed.loops[0].stride[kX])
     # The maximum is found by halving. That could change only the sign of a zero that occurs twice, which no result keeps.
     cdef int64_t left = ceil_div(length, 2)
-    apply(kernels, MAXIMUM, 2, place(over(&box, rows, left, shifted, x), 2, from_index(x, length - left)))
+    apply(kernels, MAXIMUM, 2, binary(&box, rows, left, shifted, x, from_index(x, length - left)))
     while left > 1:
-        apply(kernels, MAXIMUM, 2, place(over(&box, rows, left // 2, shifted, shifted), 2, from_index(shifted, left - left // 2)))
+        apply(kernels, MAXIMUM, 2, binary(&box, rows, left // 2, shifted, shifted, from_index(shifted, left - left // 2)))
         left -= left // 2
     memcpy(values, shifted.data, rows * itemsize)
-    apply(kernels, SUB, 2, place(over(&box, rows, length, shifted, x), 2, each))
-    apply(kernels, EXP, 1, over(&box, rows * length, 1, powers, shifted))
-    sum_kernels(kernels).terms[COPY].across(over(&box, rows, length, each, powers), powers.data + job.tile_bytes)
+    apply(kernels, SUB, 2, binary(&box, rows, length, shifted, x, each))
+    apply(kernels, EXP, 1, unary(&box, rows * length, 1, powers, shifted))
+    sum_kernels(kernels).terms[COPY].across(unary(&box, rows, length, each, powers), powers.data + job.tile_bytes)
     keep_totals(job, data, each.data, rows)
     if keeps_parts(job):
-        apply(kernels, COPY, 1, over(&box, rows, length, Matrix(data[kPowers], itemsize, out.outer), powers))
+        apply(kernels, COPY, 1, unary(&box, rows, length, Matrix(data[kPowers], itemsize, out.outer), powers))
     if job.logarithm:
-        apply(kernels, LOG, 1, over(&box, rows, 1, each, each))
-    apply(kernels, SUB if job.logarithm else DIV, 2, place(over(&box, rows, length, out, shifted), 2, each))
+        apply(kernels, LOG, 1, unary(&box, rows, 1, each, each))
+    apply(kernels, SUB if job.logarithm else DIV, 2, binary(&box, rows, length, out, shifted, each))
 
 
 cdef void normalize_strip(void* shared, int64_t task, int worker) noexcept nogil:
@@ -192,15 +200,18 @@ cdef void normalize_strip(void* shared, int64_t task, int worker) noexcept nogil
     # With zeros after a few rows' moments, the operator on them needs no staging.
     memset(squares.data, 0, kShortestRow * itemsize)
     memset(rescale.data, 0, kShortestRow * itemsize)
-    sum_kernels(kernels).terms[COPY].along(over(&box, length, rows, mean, x))
+    sum_kernels(kernels).terms[COPY].along(unary(&box, length, rows, mean, x))
     take_means(reduction.rows, mean.data, found[1], rows)
-    sum_kernels(kernels).terms[SQUARE].along(place(over(&box, length, rows, squares, x), 2, mean))
+    sum_kernels(kernels).terms[SQUARE].along(binary(&box, length, rows, squares, x, mean))
     rescale_rows(reduction.rows, kRescaleCubes, found, rows)
-    place(over(&box, max(rows, kShortestRow), 1, in_line, in_line), 2, Matrix(data[kCount], 0, 0))
-    place(place(&box, 3, Matrix(data[kEps], 0, 0)), 4, Matrix(rescale.data, itemsize, 0))
+    binary(&box, max(rows, kShortestRow), 1, in_line, in_line, Matrix(data[kCount], 0, 0))
+    place(&box, 3, Matrix(data[kEps], 0, 0))
+    place(&box, 4, Matrix(rescale.data, itemsize, 0))
     apply(kernels, INVERSE_DEVIATION, 4, &box)
-    place(place(place(over(&box, length, rows, out, x), 2, mean), 3, squares), 5, rescale)
+    binary(&box, length, rows, out, x, mean)
+    place(&box, 3, squares)  # by now the inverse deviations
     place(&box, 4, rows_of(job, kWeight, data, rows, tile + job.tile_bytes))
+    place(&box, 5, rescale)
     place(&box, 6, rows_of(job, kBias, data, rows, tile + 2 * job.tile_bytes))
     if not job.staged:
         box.prefetch[0] = <size_t>x.data + rows * x.outer - <size_t>out.data
@@ -221,30 +232,40 @@ cdef class RowwiseStep(ReducingStep):
         run_tasks(self.task, &job, self.tasks, self.workers)
         return 0
 
+    cdef void cut_along(self, int staged_slots) noexcept:
+        """Strips for a task whose inner loop runs along a row. It stages the first slots, where their rows are not dense."""
+        cdef const Reduction* reduction = &self.reduction
+        cdef Job* job = &self.job
+        cdef int slot
+        for slot in range(staged_slots):
+            job.staged |= (not (reduction.operation.is_number[slot] or has_dense_rows(reduction, slot))) << slot
+        job.width = strip_width(reduction, kStripBytes, job.staged, self.workers)
+        job.strips = ceil_div(reduction.across, job.width)
+        job.tile_bytes = whole_lines(job.width * reduction.length * reduction.kernels.itemsize)
+
+    cdef void cut_across(self) noexcept:
+        """Strips for `softmax_across`, and scratch for the lanes of its sums. The last strip may be nearly twice as wide."""
+        cdef Job* job = &self.job
+        cdef int64_t across = self.reduction.across, length = self.reduction.length, itemsize = self.reduction.kernels.itemsize
+        job.width = min(kMostStripRows // 2, max(2, kStripBytes // (length * itemsize * kShortestRow)) * kShortestRow)
+        job.strips = max(1, across // job.width)
+        cdef int64_t widest = max(job.width, ceil_div(across - (job.strips - 1) * job.width, kShortestRow) * kShortestRow)
+        job.tile_bytes, job.worker_bytes = whole_lines(widest * length * itemsize), kSumLanes * widest * itemsize
+
 
 cdef RowwiseStep prepared(const Reduction* reduction, Task task, int tiles, bint logarithm):
     """Each worker gets `tiles` of a strip's size."""
     cdef RowwiseStep step = RowwiseStep.__new__(RowwiseStep)
     cdef Job* job = &step.job
-    cdef int64_t widest, itemsize = reduction.kernels.itemsize, rows = positions(reduction.kept)
-    cdef int slot
     step.adopt(reduction)
-    step.task, step.workers = task, workers_for(rows * reduction.length, kElementsPerWorker)
+    step.task, step.workers = task, workers_for(positions(reduction.kept) * reduction.length, kElementsPerWorker)
     job.reduction, job.logarithm = &step.reduction, logarithm
     if task == softmax_across:
-        job.width = min(kMostStripRows // 2, max(2, kStripBytes // (reduction.length * itemsize * kShortestRow)) * kShortestRow)
-        job.strips = max(1, reduction.across // job.width)
-        widest = ceil_div(reduction.across - (job.strips - 1) * job.width, kShortestRow) * kShortestRow
-        widest = max(widest, job.width)
-        job.worker_bytes = kSumLanes * widest * itemsize
+        step.cut_across()
     else:
-        for slot in range(reduction.operation.slots if task == normalize_strip else kPowers):
-            job.staged |= (not (reduction.operation.is_number[slot] or has_dense_rows(reduction, slot))) << slot
-        widest = job.width = strip_width(reduction, kStripBytes, job.staged, step.workers)
-        job.strips = ceil_div(reduction.across, job.width)
-    job.tile_bytes = whole_lines(widest * reduction.length * itemsize)
+        step.cut_along(reduction.operation.slots if task == normalize_strip else kPowers)
     job.worker_bytes += tiles * job.tile_bytes
-    step.tasks = rows // reduction.across * job.strips
+    step.tasks = reduction.outer * job.strips
     step.workers = min(step.workers, step.tasks)
     step.scratch_bytes = step.workers * job.worker_bytes
     return step
