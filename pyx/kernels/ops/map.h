@@ -1,4 +1,4 @@
-// Loops over two operands, and the inner steps of a sum. The compiler vectorises the dense cases.
+// Loops over two operands. The compiler vectorises the dense cases.
 #pragma once
 #include "isa/vector.h"
 
@@ -30,29 +30,6 @@ CONVDROP_INLINE void map(char* out, const char* a, const char* b, const Loop* lo
                 map_row<Out, A, B>(to, inner.stride[0], x, inner.stride[1], y, inner.stride[2], inner.size, function);
             }
         }
-}
-
-// Preconditions: `total` is dense, and apart from the values.
-template <class T>
-void accumulate(char* total, const char* values, int64_t stride, int64_t count) {
-    auto add = [](T a, T b) { return a + b; };
-    if (stride == sizeof(T)) map_row<T, T, T>(total, sizeof(T), total, sizeof(T), values, sizeof(T), count, add);
-    else map_row<T, T, T>(total, sizeof(T), total, sizeof(T), values, stride, count, add);
-}
-
-// Preconditions: the values are dense, and at most kSumChunk.
-template <class T>
-void sum_chunk(char* total, const char* values, int64_t count) {
-    constexpr int kVectors = kSumLanes / kLanes<T>;
-    Vector<T> sums[kVectors] = {};
-    for (; count >= kSumLanes; count -= kSumLanes, values += sizeof sums)
-        UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[v] += load<Vector<T>>(values + v * sizeof sums[0]);
-    T lanes[kSumLanes];
-    UNROLLED_FOR (int v = 0; v < kVectors; ++v) store(lanes + v * kLanes<T>, sums[v]);
-    for (int i = 0; i < count; ++i) lanes[i] += load<T>(values + i * sizeof(T));
-    UNROLLED_FOR (int half = kSumLanes / 2; half > 0; half /= 2)
-        for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
-    store(total, lanes[0]);
 }
 
 }  // namespace

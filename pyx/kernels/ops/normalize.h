@@ -1,6 +1,8 @@
 // Batch, group and instance norm of dense planes, a few rows at a time, so that all passes but the first find them in the cache.
 // Each has the operators of _ops/normalize.py, in the same order. A step is taken for all the strip's rows before the next, so
 // that their divisions and roots overlap.
+//
+// Preconditions: the result lies apart from every operand, because a run's last vector overlaps the one before and is read again.
 #pragma once
 #include "elementwise.h"
 #include "ops/normalize_kernels.h"

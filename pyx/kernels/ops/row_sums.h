@@ -1,40 +1,17 @@
-// Sums and extremes of many short rows in one call, and sums of rows that lie side by side.
+// Sums of many short rows in one call, and sums of rows that lie side by side.
 #pragma once
 #include "moments.h"
+#include "ops/fold_each.h"
 #include "ops/lanes.h"
 #include "ops/terms.h"
 
 namespace convdrop {
 namespace {
 
-// From two vectors of rows of 2 * Half lanes, the lower or upper half of each row.
-template <int Half, int Upper>
-struct HalfOfEach {
-    static constexpr unsigned source(int i, int, int) { return i / Half * 2 * Half + Upper * Half + i % Half; }
-};
-
-// Lane i of the result is vector i folded as a chunk's lanes are: lane j + Half into lane j, and so on down. It overwrites `v`.
-template <class T, int Half = kLanes<T> / 2, class Combine>
-CONVDROP_INLINE Vector<T> fold_each(Vector<T>* v, Combine combine) {
-    if constexpr (Half == 0) {
-        return v[0];
-    } else {
-        UNROLLED_FOR (int i = 0; i < Half; ++i)
-            v[i] = combine(shuffle<HalfOfEach<Half, 0>>(v[2 * i], v[2 * i + 1]), shuffle<HalfOfEach<Half, 1>>(v[2 * i], v[2 * i + 1]));
-        return fold_each<T, Half / 2>(v, combine);
-    }
-}
-
-template <class T>
-CONVDROP_INLINE void store_first(char* to, Vector<T> values, int64_t count) {
-    if (count == kLanes<T>) store(to, values);
-    else __builtin_memcpy(to, &values, count * sizeof(T));
-}
-
 template <template <class> class Operation, class T, class Indices = std::make_integer_sequence<int, kOperandsOf<Operation, T>>>
 struct SumRows;
 
-// In both kernels, the operands of kUsuallyDense vary along a row, and the others have one value for each row.
+// In each kernel, the operands of kUsuallyDense vary along a row, and the others have one value for each row.
 template <template <class> class Operation, class T, int... Index>
 struct SumRows<Operation, T, std::integer_sequence<int, Index...>> {
     using V = Vector<T>;
@@ -130,8 +107,8 @@ struct SumRows<Operation, T, std::integer_sequence<int, Index...>> {
         store(lane + last, end);
     }
 
-    // The first `lanes` lanes of what `across` folds. Preconditions: the loops are as there, and the result is those lanes, one
-    // after another. They start at +0.
+    // The first `lanes` lanes of what `across` folds. Preconditions: the loops are as there, `lanes` is at most kSumLanes, and the
+    // result is those lanes, one after another. They start at +0.
     static void some_lanes(const Box* box, int64_t lanes) {
         constexpr int kAtOnce = 4;
         const int64_t count = box->size[1], pitch = box->size[0] * sizeof(T);
@@ -142,81 +119,6 @@ struct SumRows<Operation, T, std::integer_sequence<int, Index...>> {
             for (int64_t i = 0; i < smaller(lanes, count - done); ++i) add_to_lane<1>(*box, box->data[0] + i * pitch, done + i);
     }
 };
-
-// Step is how many elements apart neighbouring results read.
-template <class T, int Count, int Step>
-void sum_few_as(const Box box, const int64_t* offsets) {
-    int64_t apart[Count];
-    __builtin_memcpy(apart, offsets, sizeof apart);
-    const auto add = [&](auto lane, char* out, const char* x, int64_t i) ALWAYS_INLINE {
-        using X = decltype(lane);
-        X terms[Count];
-        UNROLLED_FOR (int k = 0; k < Count; ++k) {
-            if constexpr (Step == 2 && !std::is_same_v<X, T>)
-                terms[k] = load_alternate<X, 0, true>(x + apart[k] + i * Step * sizeof(T));
-            else terms[k] = load<X>(x + apart[k] + i * Step * sizeof(T));
-        }
-        UNROLLED_FOR (int half = Count / 2; half > 0; half /= 2)
-            UNROLLED_FOR (int k = 0; k < half; ++k) terms[k] += terms[k + half];
-        // Lanes start at +0, which shows only if every term is -0.
-        store(out + i * sizeof(T), terms[0] + lane);
-    };
-    for (int64_t k = 0; k < box.size[2]; ++k)
-        for (int64_t j = 0; j < box.size[1]; ++j) {
-            char* const out = box.data[0] + j * box.stride[0][1] + k * box.stride[0][2];
-            const char* const x = box.data[1] + j * box.stride[1][1] + k * box.stride[1][2];
-            if (box.size[0] < kLanes<T>) _Pragma("GCC unroll 1") for (int64_t i = 0; i < box.size[0]; ++i) add(T{}, out, x, i);
-            else
-                for (int64_t i = 0; i < box.size[0]; i += kLanes<T>) add(Vector<T>{}, out, x, smaller(i, box.size[0] - kLanes<T>));
-        }
-}
-
-// Each result is the sum of the elements at `offsets` from its place in the operand.
-// Preconditions: `count` is 2, 4 or 8. Loop 0 is dense in the result, and takes every element of the operand or every second one.
-template <class T>
-void sum_few(const Box* box, const int64_t* offsets, int count) {
-    constexpr decltype(&sum_few_as<T, 2, 1>) kForms[][3] = {{sum_few_as<T, 2, 1>, sum_few_as<T, 4, 1>, sum_few_as<T, 8, 1>},
-                                                            {sum_few_as<T, 2, 2>, sum_few_as<T, 4, 2>, sum_few_as<T, 8, 2>}};
-    kForms[box->stride[1][0] != sizeof(T)][count / 4](*box, offsets);
-}
-
-// A NaN wins, and of equal elements the first. Preconditions: the loops are as in SumRows::along, and no row is empty.
-template <class T, bool Largest>
-void extremes(const Box* box) {
-    using V = Vector<T>;
-    const auto better = [](V a, V b) ALWAYS_INLINE { return Largest ? max_or_second(a, b) : min_or_second(a, b); };
-    const int64_t length = box->size[0], stride = box->stride[1][1], last = (length - kLanes<T>)*int64_t(sizeof(T));
-    for (int64_t row = 0; row < box->size[1]; row += kLanes<T>) {
-        const int64_t rows = smaller(kLanes<T>, box->size[1] - row);
-        const char* const first = box->data[1] + row * stride;
-        V lanes[kLanes<T>];
-        for (int64_t i = 0; i < rows; ++i) {
-            const char* const from = first + i * stride;
-            if (last < 0) {
-                const FirstLanes<T> part = {int(length)};
-                lanes[i] = part.mask() ? part.load(from) : fetch<T, true>(from);
-                continue;
-            }
-            // `better` would drop a NaN, so the last one seen is kept apart.
-            V best = load<V>(from + last), unordered = best;
-            for (int64_t at = 0; at < last; at += 2 * sizeof(V)) {
-                const V a = load<V>(from + at), b = load<V>(from + smaller(at + sizeof(V), last)), pair = a != a ? a : better(a, b);
-                best = better(pair, best), unordered = pair != pair ? pair : unordered;
-            }
-            lanes[i] = unordered != unordered ? unordered : best;
-        }
-        for (int64_t i = rows; i < kLanes<T>; ++i) lanes[i] = V{};
-        char* const found = box->data[0] + row * sizeof(T);
-        store_first<T>(found, fold_each<T>(lanes, [=](V a, V b) ALWAYS_INLINE { return a != a ? a : better(a, b); }), rows);
-        // The lanes lose the order of equal elements. That shows only in a zero's sign, so the first zero is looked up.
-        for (int64_t i = 0; i < rows; ++i) {
-            if (load<T>(found + i * sizeof(T)) != 0) continue;
-            const char* zero = first + i * stride;
-            while (zero < first + i * stride + (length - 1) * sizeof(T) && load<T>(zero) != 0) zero += sizeof(T);
-            store(found + i * sizeof(T), load<T>(zero));
-        }
-    }
-}
 
 }  // namespace
 }  // namespace convdrop

@@ -202,7 +202,8 @@ static inline void take_means(const Rows* rows, char* totals, PerRow x, int64_t 
     (rows->itemsize == 4 ? StridedRow<float>::take_means : StridedRow<double>::take_means)(*rows, totals, x, width);
 }
 
-// `strips` are the result and the operands of the term in `Backend.sum`.
+// `strips` are the result and the operands of the term in `Backend.sum`: the scale, x, the center, the sum of squares, and one
+// number for all rows, which is eps or the power. The sum of a row that gets a scale is overwritten, except for kRescalePowers.
 static inline void rescale_rows(const Rows* rows, Rescaling kind, const PerRow* strips, int64_t width) {
     (rows->itemsize == 4 ? StridedRow<float>::rescale_as : StridedRow<double>::rescale_as)(*rows, kind, strips, width);
 }

@@ -1,7 +1,9 @@
 // Compiled once for each instruction set.
 #include "ops/sum_kernels.h"
 
-#include "ops/map.h"
+#include "ops/chunk_sums.h"
+#include "ops/extremes.h"
+#include "ops/few_sums.h"
 #include "ops/row_sums.h"
 
 namespace convdrop {

@@ -72,6 +72,7 @@ struct SumLanes {
 };
 
 // Adds `terms(X{}, i)` for `count` values of i from `first`, where X is T or a vector. It may ask for a term twice.
+// Preconditions: those terms lie within one chunk.
 template <class T, int Count, class Terms>
 CONVDROP_INLINE void add_run(SumLanes<T> (&lanes)[Count], int64_t first, int64_t count, Terms terms) {
     constexpr int kVectors = SumLanes<T>::kVectors;
@@ -101,7 +102,7 @@ CONVDROP_INLINE void add_run(SumLanes<T> (&lanes)[Count], int64_t first, int64_t
     }
 }
 
-// Whole sums of `runs` runs of `length` terms. `terms_of(run)` gives what `add_run` takes.
+// Whole sums of `runs` runs of `length` terms, in the order of docs/numerics.md. `terms_of(run)` gives what `add_run` takes.
 template <class T, int Count, class TermsOf>
 CONVDROP_INLINE Several<T, Count> sum_runs(int64_t runs, int64_t length, TermsOf terms_of) {
     T pending[Count][64];
