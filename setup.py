@@ -34,6 +34,7 @@ DEPTHWISE_NEEDS = {"-fno-thread-jumps", "-fno-tree-vrp"}
 # The Cython modules only compute indices. Vectorising their small structs stalls on store forwarding.
 MODULE_FLAGS = ["-O2", "-fno-tree-vectorize"]
 DIRECTIVES = {"language_level": 3, "cdivision": True, "auto_pickle": False, "binding": False}
+OPENMP_PROBE = "#include <omp.h>\nint main() { return omp_get_max_threads(); }\n"
 
 X86 = {
     "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx2", "-mfma"],
@@ -80,8 +81,16 @@ def staged_sources() -> Path:
     staged.mkdir(parents=True, exist_ok=True)
     for package in (staged.parent, staged):
         (package / "__init__.py").touch()
+    sources: dict[str, Path] = {}
     for source in Path("pyx").rglob("*.p[xy][dx]"):
-        copy = staged / source.name
+        if sources.setdefault(source.name, source) != source:
+            raise SystemExit(f"{source} and {sources[source.name]} would be one module. Rename one of them.")
+    # Cython would still read a .pxd that has left pyx/.
+    for copy in staged.glob("*.p[xy][dx]"):
+        if copy.name not in sources:
+            copy.unlink()
+    for name, source in sources.items():
+        copy = staged / name
         if not copy.exists() or copy.read_bytes() != source.read_bytes():
             shutil.copyfile(source, copy)
     return staged
@@ -150,16 +159,12 @@ class BuildWithKernels(build_ext):
         if IS_WINDOWS:
             self.compiler = WindowsClang(self.include_dirs, self.library_dirs)
         isas, staged, openmp = chosen_isas(), staged_sources(), self.openmp_flag()
-        kernel_sources = sorted(Path("pyx/kernels").rglob("*.cpp"))
-        conv_flags = [*CONV_FLAGS, *(CONV_GCC_FLAGS if not IS_WINDOWS and self.accepts(CONV_GCC_FLAGS) else ())]
-        levels = {source: conv_flags if source.parent.name == "conv" else KERNEL_FLAGS for source in kernel_sources}
-        for source in Path("pyx/kernels/conv").glob("depthwise*.cpp"):
-            levels[source] = [flag for flag in conv_flags if flag not in DEPTHWISE_NEEDS]
+        levels = self.kernel_flags()
         with ThreadPoolExecutor(self.parallel or os.cpu_count()) as pool:
             kernels = [
-                pool.submit(self.compiled, source, [openmp, *levels[source], *flags, "-include", f"isa/{isa}.h"])
+                pool.submit(self.compiled, source, [openmp, *level, *flags, "-include", f"isa/{isa}.h"])
                 for isa, flags in isas.items()
-                for source in kernel_sources
+                for source, level in levels.items()
             ]
             if IS_WINDOWS:
                 kernels.append(pool.submit(self.compiled, Path("pyx/runtime/system/fma.cpp"), KERNEL_FLAGS))
@@ -177,12 +182,25 @@ class BuildWithKernels(build_ext):
                 objects, target = [part.result() for part in parts], self.get_ext_fullpath(extension.name)
                 self.compiler.link_shared_object(objects, target, extra_postargs=[openmp], target_lang="c++")
 
-    def accepts(self, flags: list[str]) -> bool:
-        probe = Path(self.build_temp, "empty.cpp")
+    def kernel_flags(self) -> dict[Path, list[str]]:
+        """Each kernel source, and how it is optimised for any instruction set."""
+        conv_flags = [*CONV_FLAGS, *(CONV_GCC_FLAGS if not IS_WINDOWS and self.accepts(CONV_GCC_FLAGS) else ())]
+        levels = {}
+        for source in sorted(Path("pyx/kernels").rglob("*.cpp")):
+            needed = DEPTHWISE_NEEDS if source.name.startswith("depthwise") else set()
+            is_conv = "conv" in source.parts
+            levels[source] = [flag for flag in conv_flags if flag not in needed] if is_conv else KERNEL_FLAGS
+        return levels
+
+    def compiled_probe(self, text: str, flags: list[str]) -> list[str]:
+        probe = Path(self.build_temp, "probe.cpp")
         probe.parent.mkdir(parents=True, exist_ok=True)
-        probe.write_text("")
+        probe.write_text(text)
+        return self.compiler.compile([str(probe)], self.build_temp, extra_postargs=flags)
+
+    def accepts(self, flags: list[str]) -> bool:
         try:
-            self.compiler.compile([str(probe)], self.build_temp, extra_postargs=[*flags, "-Werror"])
+            self.compiled_probe("", [*flags, "-Werror"])
         except CompileError:
             return False
         return True
@@ -192,14 +210,10 @@ class BuildWithKernels(build_ext):
         # There PyTorch brings LLVM's or Intel's OpenMP, which ends the process on meeting a second copy.
         if IS_WINDOWS or PLATFORM.startswith("macosx"):
             return "-fopenmp-simd"
-        probe = Path(self.build_temp, "probe.cpp")
-        probe.parent.mkdir(parents=True, exist_ok=True)
-        probe.write_text("#include <omp.h>\nint main() { return omp_get_max_threads(); }\n")
         try:
-            objects = self.compiler.compile([str(probe)], self.build_temp, extra_postargs=["-fopenmp"])
-            self.compiler.link_shared_object(
-                objects, str(probe.with_suffix(".so")), extra_postargs=["-fopenmp"], target_lang="c++"
-            )
+            objects = self.compiled_probe(OPENMP_PROBE, ["-fopenmp"])
+            target = str(Path(self.build_temp, "probe.so"))
+            self.compiler.link_shared_object(objects, target, extra_postargs=["-fopenmp"], target_lang="c++")
         except (CompileError, LinkError):
             return "-fopenmp-simd"
         return "-fopenmp"
