@@ -1,4 +1,4 @@
-// Picks the operating system's header. Each defines all that ../system.pxd declares.
+// Picks the operating system's header. Each defines all that system.pxd declares.
 #pragma once
 #include <stddef.h>
 #include <stdint.h>

@@ -1,4 +1,4 @@
-# Every call into the operating system. system/ has a header for each.
+# Every call into the operating system. This folder has a header for each.
 
 from libc.stdint cimport int64_t, uint32_t
 
