@@ -175,7 +175,7 @@ cdef int64_t columns_of_row(const Reduction* reduction, const TermKernels* term)
 
 cdef Step sum_across(const Reduction* reduction, const TermKernels* term):
     """None unless the rows lie side by side."""
-    cdef int64_t columns = columns_of_row(reduction, term), itemsize = reduction.kernels.itemsize
+    cdef int64_t even_share, columns = columns_of_row(reduction, term), itemsize = reduction.kernels.itemsize
     if not columns:
         return None
     cdef AcrossStep step = AcrossStep.__new__(AcrossStep)
@@ -187,7 +187,8 @@ cdef Step sum_across(const Reduction* reduction, const TermKernels* term):
     step.workers = step.folding_workers = workers_for(rows * reduction.length, kElementsPerWorker)
     if job.height >= kTall and line_bytes(job) <= kLanesBytes:
         step.lanes, job.shared_lanes = outer * job.chunks * kSumLanes, kSumLanes
-        while job.shared_lanes > min(kLanesBytes // line_bytes(job), max(kFewestSharedLanes, step.lanes // (kTasksPerWorker * step.workers))):
+        even_share = max(kFewestSharedLanes, step.lanes // (kTasksPerWorker * step.workers))
+        while job.shared_lanes > min(kLanesBytes // line_bytes(job), even_share):
             job.shared_lanes //= 2
         step.folding_workers = min(step.workers, workers_for(step.lanes * reduction.across * columns, kElementsPerWorker))
     job.unit = ceil_div(kShortestRow, columns)
