@@ -1,4 +1,4 @@
-"""What setup.py makes of the platforms that CI does not run on."""
+"""What setup.py makes of the sources, and of the platforms that CI does not run on."""
 
 import os
 import platform
@@ -60,3 +60,16 @@ def test_windows_without_its_compiler_is_a_clear_error(setup_on, monkeypatch):
     monkeypatch.setitem(sys.modules, "ziglang", None)
     with pytest.raises(SystemExit, match=r"cannot be built by MSVC or GCC.*ziglang"):
         setup_on("win-amd64")["WindowsClang"]([], [])
+
+
+def test_cython_sees_exactly_the_sources_of_the_tree(setup_on, monkeypatch, tmp_path):
+    staged_sources = setup_on("linux-x86_64")["staged_sources"]
+    monkeypatch.chdir(tmp_path)
+    Path("pyx/ops").mkdir(parents=True)
+    Path("pyx/old.pxd").touch()
+    staged_sources()
+    Path("pyx/old.pxd").rename("pyx/ops/new.pxd")
+    assert [copy.name for copy in staged_sources().glob("*.pxd")] == ["new.pxd"]
+    Path("pyx/new.pxd").touch()
+    with pytest.raises(SystemExit, match="would be one module"):
+        staged_sources()

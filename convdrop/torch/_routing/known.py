@@ -1,7 +1,7 @@
 """Learns what a call of PyTorch's comes to, so that the next one like it skips the bridge's Python.
 
 A call is known once it has been seen to come to one cached Program on its own tensors, or to be left to PyTorch. Its
-key is its function and its arguments as they were given, with each tensor's layout. pyx/runtime/routed.pyx finds it.
+key is its function and its arguments as they were given, with each tensor's layout. pyx/calls/routed.pyx finds it.
 """
 
 from collections.abc import Callable, Sequence
