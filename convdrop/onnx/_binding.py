@@ -8,7 +8,7 @@ from onnx import IR_VERSION, AttributeProto, NodeProto, TensorProto, checker, de
 from convdrop._tensor import Tensor
 from convdrop.onnx._errors import invalid
 from convdrop.onnx._operators import RULES, Rule
-from convdrop.onnx._survey import schema_of
+from convdrop.onnx._opsets import schema_of
 from convdrop.onnx._types import HELD_IN, NARROW, NUMBERS, name_of, wrapped
 
 # The attributes that choose the type of a result.
@@ -18,7 +18,7 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "stash_type")
 class Operation(NamedTuple):
     rule: Rule
     options: dict[str, Any]
-    kinds: list[int]  # of the results
+    elem_types: list[int]  # of the results
     # What convdrop lacks to run it.
     missing: list[str]
 
@@ -27,7 +27,10 @@ class Operation(NamedTuple):
         function, options = self.rule.function, self.options
         if self.rule.is_random:
             options = {**options, "node": object()}
-        finishes = [(HELD_IN[kind], kind if kind in NARROW and not self.rule.only_moves else 0) for kind in self.kinds]
+        finishes = [
+            (HELD_IN[elem_type], elem_type if elem_type in NARROW and not self.rule.only_moves else 0)
+            for elem_type in self.elem_types
+        ]
 
         def compute(*arguments: Any) -> Sequence[Tensor]:
             found, results = function(*arguments, **options), []
@@ -58,23 +61,25 @@ def _check(node: NodeProto, attributes: Sequence[AttributeProto], opset: int, la
 
 
 def _result_types(
-    schema: defs.OpSchema, kinds: Sequence[int | None], count: int, values: Mapping[str, Any], label: str
+    schema: defs.OpSchema, elem_types: Sequence[int | None], count: int, values: Mapping[str, Any], label: str
 ) -> list[int]:
     allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
     inputs, outputs, chosen = schema.inputs, schema.outputs, dict[str, int]()
 
-    def choose(formal: defs.OpSchema.FormalParameter, kind: int) -> int:
+    def choose(formal: defs.OpSchema.FormalParameter, elem_type: int) -> int:
         options = allowed.get(formal.type_str, [formal.type_str])
-        if name_of(kind) not in options:
-            raise invalid(f"{label} cannot have {name_of(kind)} as its {formal.name}, only {', '.join(options)}")
-        if chosen.setdefault(formal.type_str, kind) != kind:
-            raise invalid(f"{label} needs one type, but has {name_of(chosen[formal.type_str])} and {name_of(kind)}")
-        return kind
+        if name_of(elem_type) not in options:
+            raise invalid(f"{label} cannot have {name_of(elem_type)} as its {formal.name}, only {', '.join(options)}")
+        if chosen.setdefault(formal.type_str, elem_type) != elem_type:
+            raise invalid(
+                f"{label} needs one type, but has {name_of(chosen[formal.type_str])} and {name_of(elem_type)}"
+            )
+        return elem_type
 
-    for at, kind in enumerate(kinds):
+    for at, elem_type in enumerate(elem_types):
         formal = inputs[min(at, len(inputs) - 1)]
-        if kind is not None:
-            choose(formal, kind)
+        if elem_type is not None:
+            choose(formal, elem_type)
         elif formal.option != defs.OpSchema.FormalParameterOption.Optional:
             raise invalid(f"{label} has no name for its input {at}")
     named = [values[name] for name in _TYPE_ATTRIBUTES if name in values]
@@ -84,15 +89,18 @@ def _result_types(
     for at in range(count):
         formal = outputs[min(at, len(outputs) - 1)]
         options = allowed.get(formal.type_str, [formal.type_str])
-        only = [NUMBERS[options[0]]] if len(options) == 1 else []
-        results.append(chosen.get(formal.type_str) or choose(formal, [*only, *named, kinds[0] if kinds else 0][0] or 0))
+        if formal.type_str not in chosen:
+            # The schema may allow one type only. Otherwise an attribute names it, or it is the first input's.
+            only = [NUMBERS[options[0]]] if len(options) == 1 else []
+            choose(formal, next(iter([*only, *named, *elem_types]), None) or TensorProto.UNDEFINED)
+        results.append(chosen[formal.type_str])
     return results
 
 
 def operation_of(
     node: NodeProto,
     attributes: Sequence[AttributeProto],
-    kinds: Sequence[int | None],
+    elem_types: Sequence[int | None],
     opset: int,
     label: str,
     tensor_of: Callable[[TensorProto], Tensor | None],
@@ -105,13 +113,18 @@ def operation_of(
         key: _python_value(each.default_value) for key, each in schema.attributes.items() if each.default_value.type
     }
     values = defaults | given
-    results = _result_types(schema, kinds, len(node.output), values, label)
+    results = _result_types(schema, elem_types, len(node.output), values, label)
 
     missing = [f"{name} with {key}" for key in given if key not in rule.parameters and key not in rule.ignored]
-    for kind in {*kinds, *results} - {None}:
-        if kind not in HELD_IN or (rule.only_floats and HELD_IN[kind].kind != "f"):
-            missing.append(f"{name} of {name_of(kind or 0)}")
-    context = {"opset": opset, "outputs": len(results), "kinds": [*kinds[:1], *results[:1]]}
+    for elem_type in {*elem_types, *results} - {None}:
+        if elem_type not in HELD_IN or (rule.only_floats and HELD_IN[elem_type].kind != "f"):
+            missing.append(f"{name} of {name_of(elem_type or 0)}")
+    context = {
+        "opset": opset,
+        "outputs": len(results),
+        "input_type": next(iter(elem_types), None),
+        "output_type": next(iter(results), None),
+    }
     options = {
         key: tensor_of(value) if isinstance(value, TensorProto) else value
         for key, value in (values | context).items()

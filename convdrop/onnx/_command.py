@@ -18,7 +18,7 @@ from convdrop.onnx._options import CPU, CUDA, RunOptions
 from convdrop.onnx._session import InferenceSession
 from convdrop.onnx._types import HELD_IN, numpy_dtype
 
-_RUNS = 7
+_WARM_UP_RUNS, _TIMED_RUNS = 3, 4
 
 
 def _given(name: str, path: str) -> NDArray[Any]:
@@ -32,9 +32,9 @@ def _given(name: str, path: str) -> NDArray[Any]:
 def _seeded(port: Port, sizes: Mapping[str, int], generator: Generator) -> NDArray[Any]:
     """Floats are normal. Integers are 0 or 1, which any table has."""
     shape = [size if isinstance(size, int) else sizes.get(str(size), 1) for size in port.shape]
-    is_float = HELD_IN[port.kind].kind == "f"
+    is_float = HELD_IN[port.elem_type].kind == "f"
     drawn = randn(shape, generator=generator) if is_float else randint(2, shape, generator=generator)
-    return drawn.numpy().astype(numpy_dtype(port.kind))
+    return drawn.numpy().astype(numpy_dtype(port.elem_type))
 
 
 def _digest(arrays: Sequence[NDArray[Any]]) -> str:
@@ -48,17 +48,20 @@ def _digest(arrays: Sequence[NDArray[Any]]) -> str:
     return digest.hexdigest()
 
 
-def report(path: str, seed: int | None, files: Mapping[str, str], sizes: Mapping[str, int], device: str) -> None:
-    """It runs the model if there is a seed or a file."""
+def _print_ports(path: str) -> list[Port]:
+    """It returns the inputs, and lets go of the file before the session reads that."""
     graph = _file.read(path, None).model.graph
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [Port(info) for info in graph.input if info.name not in weights]
-    for label, ports in (("input", inputs), ("output", [Port(info) for info in graph.output])):
+    for label, ports in (("input:", inputs), ("output:", [Port(info) for info in graph.output])):
         for port in ports:
-            print(
-                f"{label + ':':8}{port.name} {port.type} {port.shape if port.has_rank else 'of any shape'}", flush=True
-            )
-    del graph
+            print(f"{label:8}{port.name} {port.type} {port.shape if port.has_rank else 'of any shape'}", flush=True)
+    return inputs
+
+
+def report(path: str, seed: int | None, files: Mapping[str, str], sizes: Mapping[str, int], device: str) -> None:
+    """It runs the model if there is a seed or a file."""
+    inputs = _print_ports(path)
     axes = sorted({size for port in inputs for size in port.shape if isinstance(size, str)})
     if unknown := sorted(sizes.keys() - axes):
         raise InvalidArgument(f"--size names {unknown}, but the inputs' dynamic axes are {axes}.")
@@ -71,9 +74,10 @@ def report(path: str, seed: int | None, files: Mapping[str, str], sizes: Mapping
     generator, options, times = Generator(seed or 0), RunOptions(seed=seed or 0), []
     feed = {port.name: _seeded(port, sizes, generator) for port in inputs if port.name not in files}
     feed |= {name: _given(name, file) for name, file in files.items()}
-    for _ in range(_RUNS):
+    for _ in range(_WARM_UP_RUNS + _TIMED_RUNS):
         start = time.perf_counter()
         results = session.run(None, feed, options)
         times.append(time.perf_counter() - start)
-    print(f"The first run took {times[0] * 1e3:.1f} ms, and a later one {median(times[3:]) * 1e3:.1f} ms.")
+    first, later = times[0], median(times[_WARM_UP_RUNS:])
+    print(f"The first run took {first * 1e3:.1f} ms, and a later one {later * 1e3:.1f} ms.")
     print(f"sha256={_digest(results)}")

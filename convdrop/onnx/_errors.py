@@ -1,5 +1,7 @@
 """What a session raises."""
 
+from collections import Counter
+
 
 class InvalidModel(ValueError):
     """The file is not a valid ONNX model."""
@@ -23,3 +25,12 @@ def invalid(reason: str) -> InvalidModel:
 
 def past_limit(reason: str) -> UnsupportedModel:
     return UnsupportedModel(f"InferenceSession: {reason}, which is the limit. Export a simpler model, or one in parts.")
+
+
+def refuse(missing: Counter[str]) -> None:
+    if missing:
+        listed = "; ".join(f"{name}{f' ({count} times)' * (count > 1)}" for name, count in sorted(missing.items()))
+        raise UnsupportedModel(
+            f"InferenceSession: the model needs what convdrop lacks: {listed}. Export it without those, and without "
+            "quantisation. docs/onnx.md lists the operators."
+        )

@@ -96,7 +96,6 @@ def _parsed(stream: BinaryIO, subject: str, folders: tuple[Path, ...]) -> File:
             return File(model, folders, raw)
     stream.seek(0)
     head = stream.read(64)
-    causes = [cause for start, cause in _OTHER_FILES.items() if head.startswith(start)]
-    raise InvalidModel(
-        f"InferenceSession: {subject} is {[*causes, 'cut off, damaged or not ONNX. Copy or export it again'][0]}."
-    )
+    causes = (cause for start, cause in _OTHER_FILES.items() if head.startswith(start))
+    cause = next(causes, "cut off, damaged or not ONNX. Copy or export it again")
+    raise InvalidModel(f"InferenceSession: {subject} is {cause}.")

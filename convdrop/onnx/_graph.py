@@ -15,7 +15,7 @@ Conversion = Callable[[Tensor], Any] | None
 class Value:
     """A static value follows from constants and shapes alone."""
 
-    kind: int
+    elem_type: int  # a TensorProto.DataType
     is_static: bool = False
     constant: Tensor | None = None
 

@@ -8,8 +8,7 @@ from onnx import ModelProto, ValueInfoProto
 
 from convdrop._tensor import Tensor
 from convdrop.onnx._errors import InvalidArgument
-from convdrop.onnx._survey import type_name
-from convdrop.onnx._types import HELD_IN, held, numpy_dtype
+from convdrop.onnx._types import HELD_IN, held, numpy_dtype, type_name
 
 
 @dataclass
@@ -42,11 +41,11 @@ def metadata_of(model: ModelProto) -> ModelMetadata:
 
 
 class Port:
-    """It keeps nothing of the protobuf, any part of which would keep all of it in memory."""
+    """An input or output. It keeps nothing of the protobuf, any part of which would keep all of it in memory."""
 
     def __init__(self, info: ValueInfoProto) -> None:
         tensor = info.type.tensor_type
-        self.name, self.type, self.kind = info.name, type_name(info), tensor.elem_type
+        self.name, self.type, self.elem_type = info.name, type_name(info), tensor.elem_type
         self.has_rank = tensor.HasField("shape")
         self.shape: list[int | str | None] = [
             axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param or None
@@ -57,7 +56,7 @@ class Port:
         return NodeArg(self.name, self.type, self.shape.copy())
 
     def accepted(self, value: Any) -> Tensor:
-        dtype, subject = numpy_dtype(self.kind), f"run: the input {self.name!r}"
+        dtype, subject = numpy_dtype(self.elem_type), f"run: the input {self.name!r}"
         if isinstance(value, list):
             value = self._from_list(value, subject)
         if not isinstance(value, np.ndarray | np.generic) or isinstance(value, np.ma.MaskedArray):
@@ -72,13 +71,13 @@ class Port:
                 f"{subject} has shape {value.shape}, but the model takes {self.shape}. Pass that shape, or export the "
                 "model with dynamic axes."
             )
-        return held(np.asarray(value), self.kind)
+        return held(np.asarray(value), self.elem_type)
 
     def _from_list(self, items: list[Any], subject: str) -> Any:
-        dtype = numpy_dtype(self.kind)
+        dtype = numpy_dtype(self.elem_type)
         try:
             found = np.array(items)
-            is_float = HELD_IN[self.kind].kind == "f"
+            is_float = HELD_IN[self.elem_type].kind == "f"
             if found.dtype.kind in "biuf" and (is_float or (found.astype(dtype) == found).all()):
                 return found.astype(dtype)
         except ValueError:

@@ -50,7 +50,7 @@ class InferenceSession:
         self._outputs = [Port(info) for info in graph.output]
         self._block = self._built(file, list(self._inputs))
         for port, value in zip(self._outputs, self._block.outputs, strict=True):
-            port.kind, port.type = value.kind, name_of(value.kind)
+            port.elem_type, port.type = value.elem_type, name_of(value.elem_type)
         self._file = file if self._overridable else None
         # The weights that were last fed, and the model with those as inputs.
         self._overridden: tuple[list[str], Block] = [], self._block
@@ -99,7 +99,7 @@ class InferenceSession:
         block, ports = self._block_for(input_feed)
         with ThreadCount(self._threads), StandardFloatMode():
             results = streams.serve(block, *[port.accepted(input_feed[port.name]) for port in ports])
-            return [as_array(results[at], self._outputs[at].kind) for at in places]
+            return [as_array(results[at], self._outputs[at].elem_type) for at in places]
 
     def _places(self, wanted: Sequence[str] | None) -> Sequence[int]:
         names = [port.name for port in self._outputs]

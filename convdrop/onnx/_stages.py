@@ -52,7 +52,7 @@ def _stage(nodes: Sequence[Node], needed: set[Value], is_whole: bool, device: st
 
 
 def staged(block: Block, device: str) -> Block:
-    """Between eager nodes, a stretch without products would gain too little."""
+    """Between eager nodes, only a stretch with a convolution or a matrix product gains enough to be frozen."""
     groups = [(is_eager, list(nodes)) for is_eager, nodes in groupby(block.nodes, lambda node: node.is_eager)]
     needed, backwards = set(block.outputs), list[Node]()
     for is_eager, nodes in reversed(groups):

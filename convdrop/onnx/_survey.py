@@ -2,68 +2,45 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from functools import lru_cache
+from typing import NamedTuple
 
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, ValueInfoProto, defs
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, defs
 
-from convdrop.onnx._errors import UnsupportedModel, invalid, past_limit
+from convdrop.onnx._errors import invalid, past_limit, refuse
 from convdrop.onnx._operators import RULES
-from convdrop.onnx._types import HELD_IN, name_of
+from convdrop.onnx._opsets import NEWEST_OPSET, OLDEST_OPSET, OWN_DOMAIN, opset_of, schema_of
+from convdrop.onnx._types import HELD_IN, name_of, type_name
 
-OLDEST_OPSET, NEWEST_OPSET = 9, 29
 MOST_NESTING = 32
 MOST_NODES = 1_000_000
-OWN_DOMAIN = ("", "ai.onnx")
 # These have no rule, since they shape the graph itself.
 STRUCTURAL = ("Constant", "If")
 
-Functions = dict[tuple[str, str, str], FunctionProto]
+# Its domain, name and overload.
+_FunctionKey = tuple[str, str, str]
 
 
-def functions_of(model: ModelProto) -> Functions:
+def functions_of(model: ModelProto) -> dict[_FunctionKey, FunctionProto]:
     return {(function.domain, function.name, function.overload): function for function in model.functions}
 
 
-def opset_of(imports: Iterable[OperatorSetIdProto], otherwise: int = 0) -> int:
-    return next((each.version for each in imports if each.domain in OWN_DOMAIN), otherwise)
-
-
-@lru_cache(maxsize=1024)
-def schema_of(operator: str, opset: int) -> defs.OpSchema | None:
-    return defs.get_schema(operator, opset) if 0 < opset < 2**31 and defs.has(operator, opset) else None
-
-
-# The onnx package builds all its schemas when first asked for one. As in ONNX Runtime, that is part of the import.
-schema_of("Identity", OLDEST_OPSET)
-
-
-def type_name(info: ValueInfoProto) -> str:
-    kind = info.type.WhichOneof("value")
-    return name_of(info.type.tensor_type.elem_type) if kind == "tensor_type" else str(kind).removesuffix("_type")
-
-
-def refuse(missing: Counter[str]) -> None:
-    if missing:
-        listed = "; ".join(f"{name}{f' ({count} times)' * (count > 1)}" for name, count in sorted(missing.items()))
-        raise UnsupportedModel(
-            f"InferenceSession: the model needs what convdrop lacks: {listed}. Export it without those, and without "
-            "quantisation. docs/onnx.md lists the operators."
-        )
+class _Size(NamedTuple):
+    nodes: int  # with every function inlined
+    levels: int  # of functions and branches below them
 
 
 class _Survey:
     def __init__(self, model: ModelProto) -> None:
         self.functions, self.missing = functions_of(model), Counter[str]()
-        self._sizes: dict[tuple[str, str, str], tuple[int, int]] = {}
+        self._sizes: dict[_FunctionKey, _Size] = {}
 
-    def graph(self, graph: GraphProto, opset: int, depth: int) -> tuple[int, int]:
-        kinds = {tensor.data_type for tensor in graph.initializer} - HELD_IN.keys()
-        self.missing.update(f"weights of {name_of(kind)}" for kind in kinds)
+    def graph(self, graph: GraphProto, opset: int, depth: int) -> _Size:
+        elem_types = {tensor.data_type for tensor in graph.initializer} - HELD_IN.keys()
+        self.missing.update(f"weights of {name_of(elem_type)}" for elem_type in elem_types)
         self.missing.update("sparse weights" for _ in graph.sparse_initializer)
         return self.nodes(graph.node, opset, depth)
 
-    def nodes(self, nodes: Iterable[NodeProto], opset: int, depth: int) -> tuple[int, int]:
-        """How many they are with every function inlined, and how many levels lie below them."""
+    def nodes(self, nodes: Iterable[NodeProto], opset: int, depth: int) -> _Size:
         count = levels = 0
         _check(count, depth)
         for node in nodes:
@@ -80,7 +57,7 @@ class _Survey:
             for size, below in inner:
                 count, levels = count + size, max(levels, below + 1)
         _check(count, depth + levels)
-        return count, levels
+        return _Size(count, levels)
 
 
 def _check(count: int, depth: int) -> None:

@@ -35,9 +35,9 @@ def _merge(message: Message, stream: BinaryIO, end: int, field: int, take: Calla
         message.MergeFromString(stream.read(stop - start))
 
     while at < end:
-        number, kind = divmod(_varint(stream), 8)
-        value = _varint(stream) if kind in (_VARINT, _DELIMITED) else 0
-        size, body = value if kind == _DELIMITED else _FIXED_BYTES.get(kind, 0), stream.tell()
+        number, wire_type = divmod(_varint(stream), 8)
+        value = _varint(stream) if wire_type in (_VARINT, _DELIMITED) else 0
+        size, body = value if wire_type == _DELIMITED else _FIXED_BYTES.get(wire_type, 0), stream.tell()
         if body + size > end:
             raise DecodeError
         if number == field and size > _SMALL_BYTES:

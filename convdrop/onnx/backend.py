@@ -65,11 +65,11 @@ class _Backend(Backend):
     ) -> tuple[Any, ...]:
         """Runs one node, in the newest opset unless `opset_version` names another."""
         feed = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
-        kinds = {name: helper.np_dtype_to_tensor_dtype(array.dtype) for name, array in feed.items()}
+        elem_types = {name: helper.np_dtype_to_tensor_dtype(array.dtype) for name, array in feed.items()}
         graph = helper.make_graph(
             [node],
             "node",
-            [helper.make_tensor_value_info(name, kind, None) for name, kind in kinds.items()],
+            [helper.make_tensor_value_info(name, each, None) for name, each in elem_types.items()],
             [helper.make_empty_tensor_value_info(name) for name in node.output if name],
         )
         opset = helper.make_opsetid("", kwargs.get("opset_version", defs.onnx_opset_version()))

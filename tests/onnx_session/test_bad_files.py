@@ -82,7 +82,7 @@ def test_a_model_past_a_limit_is_refused(message):
 
 
 def test_the_limit_on_folding_counts_all_nodes_together(monkeypatch):
-    monkeypatch.setattr(ours._lowering, "MOST_FOLDED_BYTES", 12 << 20)
+    monkeypatch.setattr(ours._builder, "MOST_FOLDED_BYTES", 12 << 20)
     with pytest.raises(ours.UnsupportedModel, match="folding"):
         session(folding(*DOUBLINGS, c0=noise(1)))
     session(nested_functions(32, 1)).run(None, X)

@@ -131,6 +131,19 @@ def test_seeded_cases_agree_with_onnx_runtime_and_have_one_result_frozen_or_not(
             assert frozen.tobytes() == eager.tobytes(), context
 
 
+def test_a_recurrent_layer_gives_each_activation_its_own_parameters():
+    inputs = [noise(*shape, seed=at) / 2 for at, shape in enumerate([(5, 2, 4), (2, 12, 4), (2, 12, 3)])]
+    attributes = {
+        "direction": "bidirectional",
+        "hidden_size": 3,
+        "activations": ["HardSigmoid", "Softsign", "LeakyRelu", "Affine", "ScaledTanh", "Elu"],
+        "activation_alpha": [0.3, 0.1, 0.5, 1.5, 0.7],
+        "activation_beta": [0.4, 0.2, 0.6],
+    }
+    proto, feed = built("LSTM", inputs, attributes)
+    np.testing.assert_allclose(session(proto).run(None, feed)[0], peer(proto).run(None, feed)[0], 1e-4, 1e-5)
+
+
 def result_of(name, *inputs, **attributes):
     proto, feed = built(name, inputs, attributes)
     return session(proto).run(None, feed)[0]

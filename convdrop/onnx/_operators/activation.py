@@ -11,7 +11,7 @@ from convdrop._functions.operands import as_floats
 from convdrop._ops.activation import leak
 from convdrop._tensor import Tensor
 from convdrop.nn._functional import activation as native
-from convdrop.onnx._operators.table import axis_of, chosen, operator
+from convdrop.onnx._operators.table import axis_of, operator
 
 _ONE_SIXTH = float(np.float32(1 / 6))
 
@@ -20,19 +20,27 @@ operator("Sigmoid")(lambda x: native.sigmoid(x))
 operator("Tanh")(lambda x: native.tanh(x))
 operator("HardSwish")(lambda x: native.hardswish(x))
 operator("Mish")(lambda x: native.mish(x))
-operator("Softsign")(lambda x: x / (x.abs() + 1))
 operator("LeakyRelu")(lambda x, *, alpha: native.leaky_relu(x, alpha))
 operator("Elu")(lambda x, *, alpha: native.elu(x, alpha))
 operator("Celu")(lambda x, *, alpha: native.celu(x, alpha))
 operator("Selu")(lambda x, *, alpha, gamma: native.elu(x, alpha) * gamma)
 operator("Gelu")(lambda x, *, approximate: native.gelu(x, approximate))
 operator("GeGLU")(lambda a, b, *, approximate: native.gelu(a, approximate) * b)
-operator("ThresholdedRelu")(lambda x, *, alpha: where(x > alpha, x, 0))
+
+
+@operator("Softsign")
+def softsign(x: Tensor) -> Tensor:
+    return x / (x.abs() + 1)
+
+
+@operator("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float) -> Tensor:
+    return where(x > alpha, x, 0)
 
 
 @operator("Softplus")
 def softplus(x: Tensor) -> Tensor:
-    """Past the threshold, float32 could not tell the function from `x`. Nor can float64 past twice that."""
+    """Past 20, float32 cannot tell the function from `x`. Nor can float64 past 40."""
     return native.softplus(x, threshold=5.0 * x.dtype.itemsize)
 
 
@@ -80,26 +88,3 @@ def _add_by_rows(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
 _add_by_rows("Softmax", native.softmax)
 _add_by_rows("LogSoftmax", native.log_softmax)
 _add_by_rows("Hardmax", _hardmax)
-
-
-def by_name(name: str, alpha: float | None, beta: float | None) -> Callable[[Tensor], Tensor]:
-    """An activation of a recurrent layer."""
-
-    def given(value: float | None, default: float) -> float:
-        return default if value is None else value
-
-    functions: dict[str, Callable[[Tensor], Tensor]] = {
-        "relu": native.relu,
-        "tanh": native.tanh,
-        "sigmoid": native.sigmoid,
-        "softsign": lambda x: x / (x.abs() + 1),
-        "softplus": softplus,
-        "affine": lambda x: x * given(alpha, 1) + given(beta, 0),
-        "leakyrelu": lambda x: native.leaky_relu(x, given(alpha, 0.01)),
-        "thresholdedrelu": lambda x: where(x > given(alpha, 1), x, 0),
-        "scaledtanh": lambda x: native.tanh(x * given(beta, 1)) * given(alpha, 1),
-        "hardsigmoid": lambda x: hard_sigmoid(x, alpha=given(alpha, 0.2), beta=given(beta, 0.5)),
-        "elu": lambda x: native.elu(x, given(alpha, 1)),
-    }
-    function: Callable[[Tensor], Tensor] = chosen("an activation", name, functions)
-    return function

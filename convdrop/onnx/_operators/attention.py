@@ -106,7 +106,7 @@ def rotary_embedding(
     cos, sin = ((each if positions is None else embedding(each, positions)).unsqueeze(1) for each in (cosines, sines))
     fits = 0 < 2 * half <= x.shape[3] and cos.shape == sin.shape and cos.shape[3:] == (half,)
     require(fits, "the caches need one angle for each pair of rotated elements.")
-    turned = x[..., : 2 * half]
-    a, b = (turned[..., ::2], turned[..., 1::2]) if interleaved else turned.chunk(2, 3)
+    rotated = x[..., : 2 * half]
+    a, b = (rotated[..., ::2], rotated[..., 1::2]) if interleaved else rotated.chunk(2, 3)
     pair = [cos * a - sin * b, sin * a + cos * b]
     return _as_given(cat([stack(pair, 4 if interleaved else 3).flatten(3), x[..., 2 * half :]], 3), input)

@@ -1,7 +1,7 @@
 """Arithmetic, comparisons, logic and casts."""
 
 import operator as python
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import reduce
 from math import inf
 from typing import Any
@@ -109,8 +109,9 @@ def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | Non
 
 @operator("CastLike", ignored=["saturate", "round_mode"])
 @operator("Cast", ignored=["to", "saturate", "round_mode"])
-def cast(x: Tensor, *, kinds: Sequence[int]) -> Tensor:
+def cast(x: Tensor, *, input_type: int, output_type: int) -> Tensor:
     """A 16-bit float is rounded as it is made, and again before it becomes another type."""
-    for kind in kinds if kinds[0] != kinds[1] else ():
-        x = rounded(x, kind) if kind in HALVES else x
-    return x.to(HELD_IN[kinds[1]])
+    if input_type != output_type:
+        for elem_type in (input_type, output_type):
+            x = rounded(x, elem_type) if elem_type in HALVES else x
+    return x.to(HELD_IN[output_type])

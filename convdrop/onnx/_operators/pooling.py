@@ -15,7 +15,7 @@ from convdrop._functions.scattering import index_copy
 from convdrop._ops.pool import indices_of, window_max, window_sum
 from convdrop._tensor import Tensor
 from convdrop.onnx._operators.table import checked_shape, operator, require
-from convdrop.onnx._operators.windows import Axis, Sizes, axes_given, per_axis, sliding_axes
+from convdrop.onnx._operators.windows import EXPLICIT_PADS, Axis, Sizes, axes_given, per_axis, sliding_axes
 
 
 def _count(axis: Axis, ceil_mode: bool) -> int:
@@ -44,7 +44,7 @@ def _windows(x: Tensor, axes: Sequence[Axis], ceil_mode: bool) -> Windows:
 
 
 def _is_ceiled(ceil_mode: int, auto_pad: str) -> bool:
-    return bool(ceil_mode) and auto_pad in ("NOTSET", "")
+    return bool(ceil_mode) and auto_pad in EXPLICIT_PADS
 
 
 @operator("MaxPool", only_moves=True)

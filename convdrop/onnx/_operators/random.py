@@ -3,10 +3,9 @@
 import struct
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar, copy_context
-from typing import Any
 
 from convdrop import _distributions
-from convdrop._core.dtypes import DType, bool_, float64
+from convdrop._core.dtypes import bool_, float64
 from convdrop._creation import rand, randn
 from convdrop._functions.scans import cumsum
 from convdrop._random import Generator, default_generator
@@ -42,30 +41,35 @@ def _generator(node: object, seed: float | None) -> Generator:
     return _STREAMS.get().generator(node, seed)
 
 
-def _normal(shape: Sequence[int], dtype: DType, generator: Generator, mean: float, scale: float) -> Tensor:
-    return randn(shape, dtype=dtype, generator=generator) * scale + mean
-
-
-def _uniform(shape: Sequence[int], dtype: DType, generator: Generator, low: float, high: float) -> Tensor:
-    return _distributions.stretched(rand(shape, dtype=dtype, generator=generator), low, high)
-
-
 @operator("RandomNormal", is_random=True, ignored=["dtype"])
 @operator("RandomNormalLike", is_random=True, ignored=["dtype"])
 def normal(
-    *like: Tensor, mean: float, scale: float, kinds: Sequence[int], node: object, shape: Any = (), seed: Any = None
+    *like: Tensor,
+    mean: float,
+    scale: float,
+    output_type: int,
+    node: object,
+    shape: Sequence[int] = (),
+    seed: float | None = None,
 ) -> Tensor:
     size = checked_shape(like[0].shape if like else shape)
-    return _normal(size, HELD_IN[kinds[-1]], _generator(node, seed), mean, scale)
+    return randn(size, dtype=HELD_IN[output_type], generator=_generator(node, seed)) * scale + mean
 
 
 @operator("RandomUniform", is_random=True, ignored=["dtype"])
 @operator("RandomUniformLike", is_random=True, ignored=["dtype"])
 def uniform(
-    *like: Tensor, low: float, high: float, kinds: Sequence[int], node: object, shape: Any = (), seed: Any = None
+    *like: Tensor,
+    low: float,
+    high: float,
+    output_type: int,
+    node: object,
+    shape: Sequence[int] = (),
+    seed: float | None = None,
 ) -> Tensor:
     size = checked_shape(like[0].shape if like else shape)
-    return _uniform(size, HELD_IN[kinds[-1]], _generator(node, seed), low, high)
+    fractions = rand(size, dtype=HELD_IN[output_type], generator=_generator(node, seed))
+    return _distributions.stretched(fractions, low, high)
 
 
 @operator("Bernoulli", is_random=True, ignored=["dtype"])
@@ -84,7 +88,7 @@ def multinomial(logits: Tensor, *, sample_size: int, node: object, seed: float |
 
 @operator("Dropout", numbers=["ratio", "training_mode"], is_random=True)
 def dropout(
-    x: Tensor, ratio: float | None = None, training_mode: bool | None = None, *, node: object, seed: Any = None
+    x: Tensor, ratio: float | None = None, training_mode: bool | None = None, *, node: object, seed: float | None = None
 ) -> Sequence[Tensor]:
     if not training_mode:
         return x, x.new_ones((), dtype=bool_).expand(x.shape)

@@ -1,19 +1,33 @@
 """RNN, GRU and LSTM. With the default activations, a step has the operations of `nn/_functional/recurrent_cells.py`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from convdrop._functions.arithmetic import where
 from convdrop._functions.shapes import stack
 from convdrop._tensor import Tensor
+from convdrop.nn._functional import activation as native
 from convdrop.nn._functional.linear import linear
-from convdrop.onnx._operators.activation import by_name
+from convdrop.onnx._operators.activation import hard_sigmoid, softplus, softsign, thresholded_relu
 from convdrop.onnx._operators.table import chosen, operator, require
 
 Activation = Callable[[Tensor], Tensor]
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-_TAKE_BOTH = ("affine", "scaledtanh", "hardsigmoid")
-_TAKE_ALPHA = (*_TAKE_BOTH, "leakyrelu", "thresholdedrelu", "elu")
+# Each with the defaults of the parameters that it takes from `activation_alpha` and `activation_beta`.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
+    "relu": (native.relu, {}),
+    "tanh": (native.tanh, {}),
+    "sigmoid": (native.sigmoid, {}),
+    "softsign": (softsign, {}),
+    "softplus": (softplus, {}),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1, "beta": 0}),
+    "leakyrelu": (lambda x, alpha: native.leaky_relu(x, alpha), {"alpha": 0.01}),
+    "thresholdedrelu": (thresholded_relu, {"alpha": 1}),
+    "scaledtanh": (lambda x, alpha, beta: native.tanh(x * beta) * alpha, {"alpha": 1, "beta": 1}),
+    "hardsigmoid": (hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
+    "elu": (lambda x, alpha: native.elu(x, alpha), {"alpha": 1}),
+}
 
 
 class _Direction(NamedTuple):
@@ -44,28 +58,30 @@ def _gru(own: _Direction, from_input: Tensor, hidden: Tensor) -> Sequence[Tensor
 
 def _lstm(own: _Direction, from_input: Tensor, hidden: Tensor, memory: Tensor) -> Sequence[Tensor]:
     gate, squash, squash_memory = own.activations
-    enters, leaves, stays, candidate = (from_input + linear(hidden, own.weight, own.bias)).chunk(4, 1)
+    input_gate, output_gate, forget_gate, candidate = (from_input + linear(hidden, own.weight, own.bias)).chunk(4, 1)
     if own.peepholes is not None:
-        enters, stays = enters + own.peepholes[0] * memory, stays + own.peepholes[2] * memory
-    enters = gate(enters)
-    memory = (1 - enters if own.is_variant else gate(stays)) * memory + enters * squash(candidate)
-    leaves = leaves if own.peepholes is None else leaves + own.peepholes[1] * memory
-    return gate(leaves) * squash_memory(memory), memory
+        input_gate, forget_gate = input_gate + own.peepholes[0] * memory, forget_gate + own.peepholes[2] * memory
+    input_gate = gate(input_gate)
+    memory = (1 - input_gate if own.is_variant else gate(forget_gate)) * memory + input_gate * squash(candidate)
+    output_gate = output_gate if own.peepholes is None else output_gate + own.peepholes[1] * memory
+    return gate(output_gate) * squash_memory(memory), memory
 
 
 def _activations(
-    names: Sequence[str], alphas: Iterator[float], betas: Iterator[float], clip: float | None, each: int
+    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float], clip: float | None, per_direction: int
 ) -> Iterator[Activation]:
     """As in ONNX Runtime, `clip` bounds the gates, and not an LSTM's memory."""
 
     def clipped(function: Activation, bound: float) -> Activation:
         return lambda x: function(x.clamp(-bound, bound))
 
+    given = {"alpha": iter(alphas), "beta": iter(betas)}
     for at, name in enumerate(map(str.lower, names)):
-        function = by_name(
-            name, next(alphas, None) if name in _TAKE_ALPHA else None, next(betas, None) if name in _TAKE_BOTH else None
-        )
-        yield function if clip is None or at % each == 2 else clipped(function, clip)
+        function, defaults = chosen("an activation", name, _ACTIVATIONS)
+        if defaults:
+            function = partial(function, **{key: next(given[key], default) for key, default in defaults.items()})
+        is_of_memory = at % per_direction == 2
+        yield function if clip is None or is_of_memory else clipped(function, clip)
 
 
 def _sweep(
@@ -118,7 +134,7 @@ def _add_layer(name: str, step: Callable[..., Sequence[Tensor]], gates: int, usu
         count, batch, size = len(passes), x.shape[1], recurrence.shape[2] if hidden_size is None else hidden_size
         require(len(x) and size > 0, "it needs at least one step, and a positive hidden_size.")
         state_shape = (batch, count, size) if layout else (count, batch, size)
-        expected: list[tuple[str, Tensor | None, Any]] = [
+        expected: list[tuple[str, Tensor | None, tuple[int, ...]]] = [
             ("W", weight, (count, gates * size, x.shape[2])),
             ("R", recurrence, (count, gates * size, size)),
             ("B", bias, (count, 2 * gates * size)),
@@ -131,7 +147,7 @@ def _add_layer(name: str, step: Callable[..., Sequence[Tensor]], gates: int, usu
             require(operand is None or operand.shape == shape, f"{label} must have shape {shape}.")
         names = activations or usual * count
         require(len(names) >= len(usual) * count, f"it needs {len(usual)} activations for each direction.")
-        functions = list(_activations(names, iter(activation_alpha), iter(activation_beta), clip, len(usual)))
+        functions = list(_activations(names, activation_alpha, activation_beta, clip, len(usual)))
         firsts = [x.new_zeros(state_shape) if each is None else each for each in (hidden, memory)[: 1 + (gates == 4)]]
         sweeps = []
         for at, backwards in enumerate(passes):

@@ -1,16 +1,16 @@
 """Reductions, scans and orderings."""
 
 from collections.abc import Callable, Sequence
-from math import inf, prod
+from math import prod
 
-from convdrop._core.dtypes import bool_, float64, int64
+from convdrop._core.dtypes import float64
 from convdrop._functions import extremes, reductions, scans
 from convdrop._functions.shapes import cat, without_axes
 from convdrop._ops.regions import narrow
 from convdrop._tensor import Tensor
 from convdrop.onnx._operators.elementwise import div
 from convdrop.onnx._operators.table import axes_of, axis_of, operator, require
-from convdrop.onnx._types import NARROW
+from convdrop.onnx._types import range_of
 
 # Over at least one axis, which it keeps. It is also given the ONNX type.
 Reduction = Callable[[Tensor, list[int], int], Tensor]
@@ -24,19 +24,18 @@ def _kept(x: Tensor, axes: list[int]) -> list[int]:
     return [1 if at in axes else size for at, size in enumerate(x.shape)]
 
 
-def _extreme(x: Tensor, axes: list[int], kind: int, largest: bool) -> Tensor:
+def _extreme(x: Tensor, axes: list[int], elem_type: int, largest: bool) -> Tensor:
     if x.numel():
         return (extremes.amax if largest else extremes.amin)(x, axes, True)
-    bits, least = NARROW.get(kind, (64, -(2**63)) if x.dtype is int64 else (1 if x.dtype is bool_ else 8, 0))
-    bounds = (-inf, inf) if x.is_floating_point() else (least, least + 2**bits - 1)
-    return x.new_full(_kept(x, axes), bounds[not largest])
+    least, greatest = range_of(elem_type)
+    return x.new_full(_kept(x, axes), least if largest else greatest)
 
 
-def _mean(x: Tensor, axes: list[int], kind: int) -> Tensor:
+def _mean(x: Tensor, axes: list[int], elem_type: int) -> Tensor:
     return x.mean(axes, True) if x.is_floating_point() else div(x.sum(axes, True), prod(x.shape[at] for at in axes))
 
 
-def _product(x: Tensor, axes: list[int], kind: int) -> Tensor:
+def _product(x: Tensor, axes: list[int], elem_type: int) -> Tensor:
     for at in axes:
         # `prod` goes by way of float64, which lacks bits for the largest integers.
         is_whole = x.shape[at] and not x.is_floating_point()
@@ -44,20 +43,20 @@ def _product(x: Tensor, axes: list[int], kind: int) -> Tensor:
     return x
 
 
-def _log_sum_exp(x: Tensor, axes: list[int], kind: int) -> Tensor:
+def _log_sum_exp(x: Tensor, axes: list[int], elem_type: int) -> Tensor:
     return reductions.logsumexp(_floats(x), axes, True) if x.numel() else _floats(x).sum(axes, True).log()
 
 
 _REDUCTIONS: dict[str, Reduction] = {
-    "ReduceSum": lambda x, axes, kind: x.sum(axes, True),
+    "ReduceSum": lambda x, axes, elem_type: x.sum(axes, True),
     "ReduceMean": _mean,
     "ReduceProd": _product,
-    "ReduceMax": lambda x, axes, kind: _extreme(x, axes, kind, True),
-    "ReduceMin": lambda x, axes, kind: _extreme(x, axes, kind, False),
-    "ReduceL1": lambda x, axes, kind: x.abs().sum(axes, True),
-    "ReduceL2": lambda x, axes, kind: _floats(x).norm(2, axes, True),
-    "ReduceSumSquare": lambda x, axes, kind: (x * x).sum(axes, True),
-    "ReduceLogSum": lambda x, axes, kind: _floats(x).sum(axes, True).log(),
+    "ReduceMax": lambda x, axes, elem_type: _extreme(x, axes, elem_type, True),
+    "ReduceMin": lambda x, axes, elem_type: _extreme(x, axes, elem_type, False),
+    "ReduceL1": lambda x, axes, elem_type: x.abs().sum(axes, True),
+    "ReduceL2": lambda x, axes, elem_type: _floats(x).norm(2, axes, True),
+    "ReduceSumSquare": lambda x, axes, elem_type: (x * x).sum(axes, True),
+    "ReduceLogSum": lambda x, axes, elem_type: _floats(x).sum(axes, True).log(),
     "ReduceLogSumExp": _log_sum_exp,
 }
 
@@ -65,12 +64,12 @@ _REDUCTIONS: dict[str, Reduction] = {
 def _add_reduction(name: str, reduction: Reduction) -> None:
     @operator(name, lists=["axes"])
     def reduce(
-        x: Tensor, axes: list[int] | None = None, *, keepdims: int, kinds: Sequence[int], noop_with_empty_axes: int = 0
+        x: Tensor, axes: list[int] | None = None, *, keepdims: int, input_type: int, noop_with_empty_axes: int = 0
     ) -> Tensor:
         named = axes_of(axes or range(0 if noop_with_empty_axes else x.ndim), x.ndim)
         if not named:
-            return reduction(x.unsqueeze(0), [0], kinds[0]).squeeze(0)
-        return without_axes(name, reduction(x, named, kinds[0]), tuple(named), bool(keepdims))
+            return reduction(x.unsqueeze(0), [0], input_type).squeeze(0)
+        return without_axes(name, reduction(x, named, input_type), tuple(named), bool(keepdims))
 
 
 def _add_search(name: str, search: Callable[[Tensor, int, bool], Tensor]) -> None:

@@ -38,11 +38,11 @@ def constant_of_shape(shape: list[int], *, value: Tensor | None = None) -> Tenso
 
 
 @operator("Range", numbers=["start", "limit", "delta"], ignored=["stash_type"])
-def steps(start: float, limit: float, delta: float, *, kinds: Sequence[int]) -> Tensor:
+def progression(start: float, limit: float, delta: float, *, output_type: int) -> Tensor:
     require(delta, "delta must not be 0.")
     count = -((start - limit) // delta) if isinstance(delta, int) else ceil((limit - start) / delta)
     (length,) = checked_shape([max(int(count), 0)])
-    return (arange(length).to(HELD_IN[kinds[1]]) * delta) + start
+    return (arange(length).to(HELD_IN[output_type]) * delta) + start
 
 
 def _diagonals(x: Tensor, device: object) -> Tensor:
@@ -117,7 +117,7 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
 
 
 @operator("Split", lists=["split"], only_moves=True)
-def divide(
+def split_into(
     x: Tensor, split: list[int] | None = None, *, axis: int, outputs: int, num_outputs: int | None = None
 ) -> Sequence[Tensor]:
     length = x.shape[axis_of(axis, x.ndim)]
@@ -130,7 +130,7 @@ def divide(
 
 
 @operator("Slice", lists=["starts", "ends", "axes", "steps"], only_moves=True)
-def part(
+def slice_of(
     x: Tensor, starts: list[int], ends: list[int], axes: list[int] | None = None, steps: list[int] | None = None
 ) -> Tensor:
     named, steps = axes_of(axes or range(len(starts)), x.ndim), steps or [1] * len(starts)
@@ -159,7 +159,8 @@ def center_crop_pad(x: Tensor, shape: list[int], *, axes: list[int] | None = Non
     require(len(shape) == len(named), "shape needs one size for each axis.")
     growths = [size - x.shape[at] for at, size in zip(named, shape, strict=True)]
     before = [growth // 2 if growth > 0 else -(-growth // 2) for growth in growths]
-    return pad(x, [*before, *map(int.__sub__, growths, before)], None, named, mode="constant")
+    after = [growth - width for growth, width in zip(growths, before, strict=True)]
+    return pad(x, [*before, *after], None, named, mode="constant")
 
 
 @operator("DepthToSpace", only_moves=True)

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 
 from convdrop._backend import HOST
 from convdrop._core import layout
+from convdrop._core.dtypes import float32
 from convdrop._tensor import Tensor
 from convdrop.onnx._graph import Conversion, Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-# No smaller block is worth asking for in advance.
+# Above this, `checked_shape` tries the allocation.
 _LARGE_BYTES = 64 << 20
 
 
@@ -31,7 +32,7 @@ def as_number(x: Tensor) -> Any:
 class Rule:
     """`function` takes a node's inputs by position, and its attributes by name, with their schema's defaults.
 
-    It may also ask for `opset`, for the count of `outputs`, and for `kinds`: the types of the first input and output.
+    It may also ask for `opset`, for the count of `outputs`, and for the first `input_type` and `output_type`.
     """
 
     function: Callable[..., Any]
@@ -81,8 +82,11 @@ def operator(name: str, **traits: Any) -> Callable[[Function], Function]:
 
 
 def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    """For a view or NumPy's array. It is refused, and counted when folded, as an allocation of its size would be."""
-    size = 4 * prod([max(each, 1) for each in shape])
+    """The shape of a view or a NumPy array that a rule is about to make, where a file may ask for any size.
+
+    It is refused, and counts against the limit on folding, as a float32 tensor of that shape would.
+    """
+    size = float32.itemsize * prod([max(each, 1) for each in shape])
     if min(shape, default=0) < 0 or size > layout.MAX_ELEMENTS:
         raise ValueError(f"no tensor can have the shape {tuple(shape)}.")
     if size > _LARGE_BYTES:

@@ -8,6 +8,8 @@ from convdrop._tensor import Tensor
 from convdrop.onnx._operators.table import chosen, require
 
 Sizes = Sequence[int]
+# The values of `auto_pad` that leave the padding to `pads`.
+EXPLICIT_PADS = ("NOTSET", "")
 
 
 class Axis(NamedTuple):
@@ -38,7 +40,7 @@ def per_axis(name: str, values: Sizes, count: int, least: int) -> Sizes:
 def axes_given(x: Tensor, kernel: Sizes, strides: Sizes, dilations: Sizes, pads: Sizes, auto_pad: str) -> list[Axis]:
     rank = x.ndim - 2
     require(1 <= rank <= 3 and len(kernel) == rank, "the input must be (N, C) and the 1 to 3 axes of the kernel.")
-    is_given = chosen("auto_pad", auto_pad, ["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]) in ("NOTSET", "")
+    is_given = chosen("auto_pad", auto_pad, [*EXPLICIT_PADS, "VALID", "SAME_UPPER", "SAME_LOWER"]) in EXPLICIT_PADS
     pads = per_axis("pads", pads if is_given else (), 2 * rank, 0)
     named = (("kernel_shape", kernel), ("strides", strides), ("dilations", dilations))
     columns = [per_axis(name, values, rank, 1) for name, values in named]
