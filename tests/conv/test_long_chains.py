@@ -101,6 +101,15 @@ def test_long_convolutions_match_the_reference(name, device):
         assert_same_bits((layer.forward if is_forward else layer.transposed)(*operands), expected)
 
 
+def test_same_padding_of_an_even_kernel_equals_explicit_zeros_in_a_long_convolution(device):
+    """On the CPU this is a 3x3 depthwise weight gradient, with one zero before each row and two after it."""
+    rng, channels = np.random.default_rng(0), LONGEST // 16 + 1
+    x, w = (rng.standard_normal(shape, np.float32) for shape in ((1, 16 * channels, 3, 3), (16, channels, 4, 4)))
+    padded = np.pad(x, [(0, 0), (0, 0), (1, 2), (1, 2)])
+    expected = reference.conv_forward(Layer.of(1, channels, 1, (6, 6), 4, groups=16), padded, w)
+    assert_same_bits(F.conv2d(on(device, x), on(device, w), padding="same", groups=16), expected)
+
+
 def test_a_row_keeps_its_bits_in_any_batch_of_a_long_product():
     rng = np.random.default_rng(0)
     a, b = (cd.from_numpy(rng.standard_normal(shape, np.float32)) for shape in ((19, 70_001), (70_001, 5)))

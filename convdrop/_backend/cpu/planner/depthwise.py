@@ -29,9 +29,7 @@ class DepthwiseNhwcTiling(NamedTuple):
 
 
 def _pads_right(problem: Problem) -> bool:
-    return problem.width.transposed or (
-        (problem.width.size - 1) * problem.width.stride + problem.width.highest_offset >= problem.width.source_size
-    )
+    return problem.width.transposed or problem.width.padding_after() > 0
 
 
 def _staged_sides(problem: Problem) -> tuple[int, int]:

@@ -17,10 +17,13 @@ from convdrop._backend.cpu.planner.sizes import ceil_div, even_block, whole_line
 def _suits_rings(problem: Problem) -> bool:
     height, width, tuning = problem.height, problem.width, problem.tuning
     dense_rows = width.source_size * problem.itemsize, width.size * problem.itemsize
+    takes_nine_sums = height.taps == width.taps == 3 and problem.in_channels == 1 and width.padding <= 1
     return (
         problem.has_dense_rows()
         and (height.strides.source, height.strides.output) == dense_rows
         and height.dilation == 1
+        # NineSums pads a row with one zero at most. The geometries of _ops/long_chains.py can have more after it.
+        and not (takes_nine_sums and width.padding_after() > 1)
         and problem.vector * problem.row_bytes() * height.taps <= tuning.ring_bytes
         and (width.taps == 3 or width.size <= tuning.ring_large_kernel_width)
         # On groups of several channels the micro-kernel is faster, unless the vectors are wide.

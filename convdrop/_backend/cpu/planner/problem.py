@@ -93,6 +93,10 @@ class Axis:
         reach = tap * self.dilation - self.padding
         return -(reach // self.phases) if self.transposed else reach
 
+    def padding_after(self) -> int:
+        """How many positions past the source's end the last step reads."""
+        return max(0, (self.steps - 1) * self.stride + self.highest_offset + 1 - self.source_size)
+
     def padded_share(self) -> float:
         """How many of the (step, tap) pairs read padding."""
         if self._padded_share is None:
