@@ -9,9 +9,9 @@ import convdrop as cd
 import convdrop.nn.functional as F
 from cases import DTYPES, LAYOUTS, Layer, assert_same_bits, laid_out, pick, random_layer
 from convdrop._backend.cpu import planner
-from convdrop._core import geometry as _geometry
 from convdrop._core import layout
 from devices import on, to_numpy
+from kernel_cases import geometry_of
 
 
 def test_sample_keeps_its_bits_in_any_batch(device, threads, seeds):
@@ -106,8 +106,7 @@ def test_large_weights_do_not_put_a_large_batch_in_one_box(isa, order):
 
 def scratch(layer, primitive, order, threads):
     """The most that any maker's processor takes."""
-    arguments = layer.stride, layer.padding, layer.dilation, layer.groups
-    geometry = _geometry.forward("test", len(layer.size), layer.input_shape, layer.weight_shape, *arguments)
+    geometry = geometry_of(layer)
     strides = [
         layout.dense_strides(s, order(len(s))) for s in (layer.input_shape, layer.weight_shape, layer.output_shape)
     ]

@@ -11,12 +11,12 @@ from convdrop._backend.cpu import conv, finish, requests
 from convdrop._backend.cpu.in_python import Placed
 from convdrop._backend.cpu.planner import Lanes, running_family
 from convdrop._backend.protocol import Value
-from convdrop._core import geometry as _geometry
 from convdrop._native import cache
-from test_conv_reference import (
+from kernel_cases import (
     depthwise_3x3_layer,
     depthwise_nhwc_layer,
     direct_layer,
+    geometry_of,
     short_reduction_layer,
     small_tuning,
 )
@@ -33,10 +33,6 @@ def operand(array):
 
 def as_chain(links):
     return tuple((name, tuple(map(operand, operands))) for name, operands in links)
-
-
-def geometry_of(layer):
-    return _geometry.forward("test", len(layer.size), layer.input_shape, layer.weight_shape, *layer.options.values())
 
 
 def channel_slice(values, rng):

@@ -1,6 +1,5 @@
 """Plain matrix products equal the reference bit for bit, and a batch of them equals its grouped convolution."""
 
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -11,7 +10,6 @@ import convdrop.nn.functional as F
 from cases import (
     DTYPES,
     LAYOUTS,
-    Layer,
     assert_primitives_match_reference,
     assert_same_bits,
     laid_out,
@@ -21,36 +19,7 @@ from cases import (
 from convdrop._backend import HOST, cache
 from convdrop._backend.cpu import requests
 from convdrop._backend.cpu.planner import running_family
-
-SIDES = 1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 25, 33, 49, 64, 70
-
-
-def small_tuning(rng):
-    """Blocks so small that a quick case has many, and several slabs."""
-    return replace(
-        running_family(),
-        forced_gemm=True,
-        cycles_per_worker=1,
-        gemm_block_cycles=0,
-        gemm_cached_bytes=0,
-        gemm_right_bytes=pick(rng, [64, 4 << 10, 200 << 10]),
-        gemm_sums_bytes=pick(rng, [64, 2 << 10, 200 << 10]),
-        gemm_slab=pick(rng, [3, 16, 200, 768]),
-        gemm_packed_left_slab=pick(rng, [5, 256]),
-        gemm_packed_left_step_bytes=0,
-        gemm_streamed_row_bytes=pick(rng, [0, 512]),
-        gemm_strip_tiles=pick(rng, [1, 8]),
-        gemm_shallow_depth=pick(rng, [0, 8]),
-        gemm_scatter_cycles=pick(rng, [-10, 6, 100]),
-    )
-
-
-def pointwise_layer(rng):
-    """A linear layer or a plane. Some have the positions for a merge of up to eight chunks."""
-    positions = pick(rng, [*SIDES, 512, 513, 1024, 1600, 3100, 4096])
-    sides = SIDES if positions < 512 else SIDES[:10]
-    batch, size = pick(rng, [(positions, 1), (1, positions), (pick(rng, [2, 3]), min(positions, 70))])
-    return Layer.of(batch, pick(rng, sides), pick(rng, sides), (size,), 1, groups=pick(rng, [1, 1, 3]))
+from kernel_cases import SIDES, pointwise_layer, small_gemm_tuning
 
 
 def test_no_blocking_changes_a_bit(isa, seeds):
@@ -59,7 +28,7 @@ def test_no_blocking_changes_a_bit(isa, seeds):
         rng = np.random.default_rng([seed, 1100])
         layer, dtype = pointwise_layer(rng), pick(rng, DTYPES)
         cd.set_num_threads(pick(rng, [1, 2, 7]))
-        HOST.tuning = small_tuning(rng)
+        HOST.tuning = small_gemm_tuning(rng)
         operands = special_operands(layer, rng, dtype) if seed % 5 == 0 else layer.operands(rng, dtype)
         layouts = [pick(rng, ["default", "channels_last", pick(rng, LAYOUTS)]) for _ in operands]
         with requests.watching() as seen:
@@ -97,7 +66,7 @@ def test_a_batch_has_the_bits_of_its_grouped_convolution(isa, seeds):
         operands = [
             laid_out((rng.standard_normal(shape) / 8).astype(dtype), pick(rng, LAYOUTS), rng) for shape in shapes
         ]
-        HOST.tuning = pick(rng, [running_family(), small_tuning(rng)])
+        HOST.tuning = pick(rng, [running_family(), small_gemm_tuning(rng)])
         with mock.patch.object(HOST, "batched_product", return_value=False) as declined:
             expected = derivatives(*operands)
         assert declined.called
@@ -119,7 +88,7 @@ def test_a_batch_is_multiplied_where_it_lies():
 @pytest.mark.parametrize("planar", [False, True])
 def test_a_chain_finishes_each_block(isa, planar):
     rng = np.random.default_rng(0)
-    HOST.tuning = replace(small_tuning(rng), gemm_right_bytes=64, gemm_scatter_cycles=100)
+    HOST.tuning = small_gemm_tuning(rng)._replace(gemm_right_bytes=64, gemm_scatter_cycles=100)
     cd.set_num_threads(2)
     x, w = cd.randn(3, 24, 50), cd.randn(2 * 21, 12, 1)
     x = x if planar else x.transpose(1, 2).contiguous().transpose(1, 2)

@@ -5,21 +5,22 @@ import numpy as np
 import convdrop as cd
 import convdrop.nn.functional as F
 import reference
-import test_gemm
 from cases import DTYPES, LAYOUTS, assert_primitives_match_reference, assert_same_bits, laid_out, pick, random_layer
 from convdrop._backend import HOST
 from convdrop._backend.cpu.planner import running_family
 from convdrop._native import runtime
-from operations import OPERATIONS, evaluate
-from test_conv_finish import assert_finishes_match, random_case
-from test_conv_reference import (
+from kernel_cases import (
     LANES,
     SPECIAL,
     depthwise_3x3_layer,
+    pointwise_layer,
     random_operands,
     short_reduction_layer,
+    small_gemm_tuning,
     small_tuning,
 )
+from operations import OPERATIONS, evaluate
+from test_conv_finish import assert_finishes_match, random_case
 
 
 def test_random_geometries_match_the_reference(isa, seeds):
@@ -49,7 +50,7 @@ def test_kernels_for_special_shapes_match_the_reference(isa, seeds):
 def test_matrix_products_match_the_reference(isa, seeds):
     for seed in seeds(60):
         rng = np.random.default_rng([seed, len(isa), 1300])
-        layer, HOST.tuning = test_gemm.pointwise_layer(rng), test_gemm.small_tuning(rng)
+        layer, HOST.tuning = pointwise_layer(rng), small_gemm_tuning(rng)
         operands = layer.operands(rng, pick(rng, DTYPES))
         operands = [laid_out(array, pick(rng, ["default", "channels_last"]), rng) for array in operands]
         assert_primitives_match_reference(layer, *operands, rng, f"seed {seed}")

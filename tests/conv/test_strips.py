@@ -1,7 +1,5 @@
 """A frozen depthwise layer and its neighbours give the bits of eager calls when they run in strips."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -18,7 +16,7 @@ def steps_of(frozen):
 
 
 def cut_finely(strip_bytes):
-    HOST.tuning = replace(HOST.tuning, strip_bytes=strip_bytes, least_strip_values=0, strip_extra_work=np.inf)
+    HOST.tuning = HOST.tuning._replace(strip_bytes=strip_bytes, least_strip_values=0, strip_extra_work=np.inf)
 
 
 def random_block(rng, dtype):

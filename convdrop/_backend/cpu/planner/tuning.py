@@ -5,8 +5,8 @@ two FMA units, and only have to rank the strategies. A *depth* is the length of 
 multiply-adds.
 """
 
-from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import NamedTuple
 
 from convdrop._native import igemm, runtime
 
@@ -22,8 +22,8 @@ class Lanes(IntEnum):
     MASKED = igemm.MASKED_LANES  # points in the source itself, with masks for the padding
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False, kw_only=True)
-class Tuning:
+# A dataclass with this many fields would take five times as long to import.
+class Tuning(NamedTuple):
     """The defaults are the generic family's. Tests shrink the sizes, so that small operands cross every edge."""
 
     family: str = "generic"
@@ -214,8 +214,7 @@ class Tuning:
 
 
 def _with_large_l2(tuning: Tuning) -> Tuning:
-    return replace(
-        tuning,
+    return tuning._replace(
         family=f"{tuning.family}-large-l2",
         weight_block_bytes=288 * KIB,
         window_bytes=320 * KIB,
