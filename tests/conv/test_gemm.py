@@ -7,15 +7,7 @@ import pytest
 
 import convdrop as cd
 import convdrop.nn.functional as F
-from cases import (
-    DTYPES,
-    LAYOUTS,
-    assert_primitives_match_reference,
-    assert_same_bits,
-    laid_out,
-    pick,
-    special_operands,
-)
+from cases import DTYPES, LAYOUTS, assert_primitives_match_reference, assert_same_bits, laid_out, pick, special_operands
 from convdrop._backend import HOST, cache
 from convdrop._backend.cpu import requests
 from convdrop._backend.cpu.planner import running_family

@@ -60,10 +60,8 @@ def _plan(
     may_skip: bool,
     is_packed: bool = False,
 ) -> planner.Plan:
-    strides, machine = (
-        (x.strides, w.strides, y.strides),
-        planner.running_machine(_tuning, threads or runtime.get_num_threads()),
-    )
+    strides = x.strides, w.strides, y.strides
+    machine = planner.running_machine(_tuning, threads or runtime.get_num_threads())
     plan = planner.plan_convolution(which, geometry, strides, x.dtype.itemsize, machine, may_skip, is_packed)
     requests.note(which, geometry, plan)
     return plan

@@ -5,7 +5,7 @@ are dense. The rest go through the operator table, one task's outputs at a time.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from convdrop._backend.cpu.in_python import Placed
 from convdrop._backend.cpu.planner.problem import Axis
@@ -38,7 +38,7 @@ class FinishPlan(NamedTuple):
     order: list[int]  # of those five axes, from the output's innermost
 
 
-def _is_array(operand: object) -> bool:
+def _is_array(operand: object) -> TypeGuard[Operand]:
     return hasattr(operand, "address")
 
 
@@ -46,17 +46,17 @@ def _is_number(operand: object) -> bool:
     return isinstance(operand, (int, float))
 
 
-def arrays_of(chain: Chain) -> list[Any]:
+def arrays_of(chain: Chain) -> list[Operand]:
     return [each for _, operands in chain for each in operands if _is_array(each)]
 
 
-def layout_of(operand: Operand) -> Any:
+def layout_of(operand: Operand) -> Placed:
     return Placed(0, operand.shape, operand.strides, operand.dtype)
 
 
 def layouts_of(chain: Chain) -> Chain:
     """The same chain, holding on to no memory."""
-    return tuple([(name, tuple([layout_of(a) if _is_array(a) else a for a in operands])) for name, operands in chain])  # type: ignore[arg-type]
+    return tuple([(name, tuple([layout_of(a) if _is_array(a) else a for a in operands])) for name, operands in chain])
 
 
 def key_of(layouts: Chain) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""The CPU's scatter, for the float32 targets that so many values reach that they are added in float64."""
+"""The CPU's scatter. A float32 element that more than LONGEST_CHAIN values reach adds them in float64."""
 
 from math import prod
 from typing import Any
@@ -17,18 +17,18 @@ from convdrop._native.indexing import ScatterStep
 from convdrop._native.step import Step
 
 
-def _view(memory: NDArray[Any], shape: Shape, strides: Strides, dtype: DType, offset: int = 0) -> Any:
+def _view(memory: NDArray[Any], shape: Shape, strides: Strides, dtype: DType, offset: int = 0) -> Placed:
     return Placed(memory.ctypes.data + offset * dtype.itemsize, shape, strides, dtype)
 
 
-def _copy(source: Any, dtype: DType) -> NDArray[Any]:
+def _copy(source: Operand, dtype: DType) -> NDArray[Any]:
     out = np.empty(source.shape, dtype)
     dense = _view(out, source.shape, layout.row_major_strides(source.shape), dtype)
     ElementwiseStep(f"to_{dtype}", source.dtype, dense, [source])(dense.address, source.address)
     return out
 
 
-def _varying(target: Operand, offsets: Operand) -> Any:
+def _varying(target: Operand, offsets: Operand) -> Placed:
     """The offsets, without the axes along which a whole slice goes to as many targets."""
     axes = zip(offsets.shape, offsets.strides, target.strides, strict=True)
     shape = tuple([1 if step and not stride else size for size, stride, step in axes])
@@ -59,7 +59,7 @@ def _add_with_long_chains(target: Operand, values: Operand, offsets: Operand) ->
     shape, strides = target.shape, target.strides
     (low, high), places = layout.extent(shape, strides), _copy(_varying(target, offsets), int64)
     low, high = low + int(places.min()), high + int(places.max())
-    reached: Any = Placed(target.address + low * float32.itemsize, (high - low,), (1,), float32)
+    reached = Placed(target.address + low * float32.itemsize, (high - low,), (1,), float32)
     sums, wide = _copy(reached, float64), _copy(values, float64)
     counts, one = np.zeros(high - low, int64), np.ones(1, int64)
     _scatter(target, values, offsets, True)
@@ -70,5 +70,5 @@ def _add_with_long_chains(target: Operand, values: Operand, offsets: Operand) ->
     if chosen.size:
         with runtime.StandardFloatMode(), np.errstate(over="ignore"):
             rounded = sums[chosen].astype(float32)
-        start: Any = Placed(reached.address, chosen.shape, (0,), float32)
+        start = Placed(reached.address, chosen.shape, (0,), float32)
         _scatter(start, _view(rounded, chosen.shape, (1,), float32), _view(chosen, chosen.shape, (1,), int64), False)

@@ -33,7 +33,7 @@ def _pads_right(problem: Problem) -> bool:
 
 
 def _staged_sides(problem: Problem) -> tuple[int, int]:
-    """Those of Depthwise3x3Tiling."""
+    """The `staged_rows` and `staged_columns` of Depthwise3x3Tiling."""
     height, width = problem.height, problem.width
     rows, columns = (ceil_div(axis.size + axis.phases - 1, axis.phases) for axis in (height, width))
     is_staged = (

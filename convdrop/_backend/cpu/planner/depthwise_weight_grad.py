@@ -6,9 +6,11 @@ weight gradient.
 """
 
 from convdrop._backend.cpu.planner.depthwise import flat_channel_strides, has_nhwc_shape
-from convdrop._backend.cpu.planner.igemm_weight_grad import DepthwiseLayout, GroupLanesWeightGrad
-from convdrop._backend.cpu.planner.layouts import Block
-from convdrop._backend.cpu.planner.micro_kernel import NO_SKIPS, Skips
+from convdrop._backend.cpu.planner.igemm.layouts import Block
+from convdrop._backend.cpu.planner.igemm.micro_kernel import NO_SKIPS, Skips
+from convdrop._backend.cpu.planner.igemm.weight_grad import GroupLanesWeightGrad
+from convdrop._backend.cpu.planner.igemm.weight_grad_blocks import channel_pairs
+from convdrop._backend.cpu.planner.igemm.weight_grad_model import DepthwiseLayout
 from convdrop._backend.cpu.planner.plans import PREFERRED
 from convdrop._backend.cpu.planner.problem import ChannelStrides, Problem
 from convdrop._backend.cpu.planner.sizes import ceil_div, even_block, whole_lines
@@ -80,7 +82,7 @@ class DepthwiseWeightGrad(GroupLanesWeightGrad):
             position_bytes = problem.vector_bytes * (1 + problem.height.stride * problem.width.stride)
             box = problem.box_of(max(1, tuning.sums_block_bytes // position_bytes))
             return Block(box, problem.vector, problem.in_channels, 1)
-        vectors = max(1, self.channel_pairs(workers) // problem.in_channels)
+        vectors = max(1, channel_pairs(self, workers) // problem.in_channels)
         most = min(vectors * problem.vector, tuning.nhwc_weight_grad_channels)
         return Block(list(problem.sizes), even_block(problem.groups, most, problem.vector), problem.in_channels, 1)
 
@@ -106,6 +108,5 @@ class DepthwiseWeightGrad(GroupLanesWeightGrad):
         ring_rows = _power_of_two_from(problem.height.taps + source_strip - 1)
         zero_row = whole_lines(problem.row_bytes() * problem.vector)
         depthwise.update({"zero_row": zero_row, "ring_rows": ring_rows, "strips": (source_strip, gradient_strip)})
-        return depthwise, zero_row + (
-            ring_rows * width.source_size + gradient_strip * width.size
-        ) * problem.vector_bytes
+        ring_positions = ring_rows * width.source_size + gradient_strip * width.size
+        return depthwise, zero_row + ring_positions * problem.vector_bytes

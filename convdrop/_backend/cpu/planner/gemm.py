@@ -37,6 +37,8 @@ class GemmShape(TypedDict):
 
 
 class Repeat(TypedDict):
+    """An axis along which the whole product is repeated, and the operands' strides along it."""
+
     count: int
     left: int
     right: int
@@ -44,6 +46,8 @@ class Repeat(TypedDict):
 
 
 class Cut(TypedDict):
+    """`size` rows or columns, in `blocks` that are as even as a `multiple` allows."""
+
     size: int
     blocks: int
     multiple: int
@@ -152,16 +156,13 @@ class Arrangement:
         """`packed_share` of the blocks pack their part of the right factor. The others find it packed."""
         problem, tuning, right = self.problem, self.tuning, self.right
         tiles = ceil_div(round(rows), self.height)
-        panels = columns / self.panel
-        step = tiles * panels * self.step_cycles(rows / tiles, self.width)
+        panels, whole = columns / self.panel, self.step_cycles(rows / tiles, self.width)
+        step = tiles * panels * whole
         if rest := right.size % self.panel:
             last = self.step_cycles(rows / tiles, ceil_div(rest, problem.vector))
-            step += (
-                tiles * (last - rest / self.panel * self.step_cycles(rows / tiles, self.width)) * columns / right.size
-            )
-        reads = rows * (
-            tuning.gemm_left_pack_cycles if self.left.step != problem.itemsize else tuning.gemm_left_read_cycles
-        )
+            step += tiles * (last - rest / self.panel * whole) * columns / right.size
+        has_dense_steps = self.left.step == problem.itemsize
+        reads = rows * (tuning.gemm_left_read_cycles if has_dense_steps else tuning.gemm_left_pack_cycles)
         if self.access == gemm.PACK_RIGHT:
             each = tuning.gemm_transpose_cycles if right.step == problem.itemsize else tuning.scalar_gather_cycles
             reads += packed_share * columns * (tuning.gemm_copy_cycles if self.has_dense_columns else each)
@@ -192,9 +193,8 @@ class Arrangement:
             tallest = tuning.gemm_sums_bytes // (wide * problem.itemsize) if self.slots() else tiles * self.height
             least = ceil_div(tiles, max(1, tallest // self.height))
             wanted = [ceil_div(workers << power, self.units * column_blocks) for power in range(4)]
-            for row_blocks in sorted(
-                {min(tiles, max(least, count)) for count in (1, *wanted, round_up(least, workers))}
-            ):
+            row_counts = {min(tiles, max(least, count)) for count in (1, *wanted, round_up(least, workers))}
+            for row_blocks in sorted(row_counts):
                 tasks = self.units * row_blocks * column_blocks
                 share = 1 if self.slots() else min(1, (self.units * column_blocks + workers - 1) / tasks)
                 mean = self.block_cycles(rows / row_blocks, columns / column_blocks, share)

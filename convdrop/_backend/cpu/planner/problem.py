@@ -46,7 +46,7 @@ class ActivationStrides(NamedTuple):
 
 
 class WeightStrides(NamedTuple):
-    """Likewise."""
+    """In the order of those six axes too: three of taps, and three of channels."""
 
     plane: int
     row: int
@@ -98,7 +98,7 @@ class Axis:
         return max(0, (self.steps - 1) * self.stride + self.highest_offset + 1 - self.source_size)
 
     def padded_share(self) -> float:
-        """How many of the (step, tap) pairs read padding."""
+        """The share of the (step, tap) pairs that read padding."""
         if self._padded_share is None:
             inside = 0
             for offset in map(self.offset, range(self.taps)):
@@ -108,7 +108,7 @@ class Axis:
         return self._padded_share
 
     def idle_share(self) -> float:
-        """How many of the taps read padding at every step, as in a kernel of over twice the plane's size."""
+        """The share of the taps that read padding at every step, as in a kernel of over twice the plane's size."""
         if not self.pads or self.reach < self.source_size:
             return 0
         last = (self.steps - 1) * self.stride

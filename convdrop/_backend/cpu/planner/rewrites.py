@@ -1,7 +1,7 @@
 """Strategies that have no kernel of their own: they hand the micro-kernel an equal problem that suits it better."""
 
-from convdrop._backend.cpu.planner import igemm, igemm_weight_grad
 from convdrop._backend.cpu.planner.gemm import Gemm
+from convdrop._backend.cpu.planner.igemm import forward, weight_grad
 from convdrop._backend.cpu.planner.plans import PREFERRED, KernelCall, Strategy, cheapest
 from convdrop._backend.cpu.planner.problem import Axis, AxisStrides, ChannelStrides, Problem
 
@@ -36,7 +36,7 @@ class SwappedActivations(Strategy):
             weight_in_channel=old.weight_out_channel,
         )
         swapped = problem.rewritten(axes, problem.groups, problem.out_channels, problem.in_channels, strides)
-        (call,) = cheapest(igemm_weight_grad.STRATEGIES, swapped).plan()
+        (call,) = cheapest(weight_grad.STRATEGIES, swapped).plan()
         return (call._replace(swaps_operands=True),)
 
 
@@ -82,15 +82,13 @@ class PhasesAsChannels(Strategy):
         problem, width = self.problem, self.problem.width
         along = width.strides
         step_strides = AxisStrides(along.source, along.output * width.phases, along.weight * width.phases)
-        taps, first_column = (
-            len(range(first_phase, width.taps, width.phases)),
-            first_step * width.phases + first_phase - width.padding,
-        )
+        taps = len(range(first_phase, width.taps, width.phases))
+        first_column = first_step * width.phases + first_phase - width.padding
         axis = Axis(steps, width.source_size, taps, 1, 1, first_step, True, step_strides)
         strides = problem.channel_strides._replace(
             output_group=0, output_channel=along.output, weight_group=0, weight_out_channel=along.weight
         )
         part = problem.rewritten([*problem.axes[:-1], axis], 1, problem.in_channels, phases, strides)
-        (call,) = cheapest((Gemm, *igemm.STRATEGIES), part).plan()
+        (call,) = cheapest((Gemm, *forward.STRATEGIES), part).plan()
         out, weight = first_column * along.output, first_phase * along.weight
         return call._replace(out_offset=out, weight_offset=weight, broadcasts_bias=True, packing=None)

@@ -1,12 +1,12 @@
-"""The lists of strategies, and the planner's one entry."""
+"""The lists of strategies, and the planner's entries."""
 
-from convdrop._backend.cpu.planner import igemm, igemm_weight_grad
 from convdrop._backend.cpu.planner.depthwise import Depthwise3x3, DepthwiseNhwc
 from convdrop._backend.cpu.planner.depthwise_weight_grad import DepthwiseWeightGrad
 from convdrop._backend.cpu.planner.direct import Direct
 from convdrop._backend.cpu.planner.gemm import Gemm, GemmWeightGrad
+from convdrop._backend.cpu.planner.igemm import forward, weight_grad
+from convdrop._backend.cpu.planner.igemm.packed import PackedChannelLanes
 from convdrop._backend.cpu.planner.machine import Machine
-from convdrop._backend.cpu.planner.packed import PackedChannelLanes
 from convdrop._backend.cpu.planner.plans import Plan, Strategy, cheapest
 from convdrop._backend.cpu.planner.problem import describe, describe_products
 from convdrop._backend.cpu.planner.rewrites import PhasesAsChannels, SwappedActivations
@@ -22,17 +22,17 @@ FORWARD: tuple[type[Strategy], ...] = (
     Direct,
     PhasesAsChannels,
     PackedChannelLanes,
-    *igemm.STRATEGIES,
+    *forward.STRATEGIES,
 )
 WEIGHT_GRAD: tuple[type[Strategy], ...] = (
     GemmWeightGrad,
     SwappedActivations,
     DepthwiseWeightGrad,
-    *igemm_weight_grad.STRATEGIES,
+    *weight_grad.STRATEGIES,
 )
 # In a batch of products, the groups need not follow on from their channels, as those of the depthwise kernels must.
-PRODUCTS: tuple[type[Strategy], ...] = (Gemm, *igemm.STRATEGIES)
-CHUNKED_PRODUCTS: tuple[type[Strategy], ...] = (GemmWeightGrad, SwappedActivations, *igemm_weight_grad.STRATEGIES)
+PRODUCTS: tuple[type[Strategy], ...] = (Gemm, *forward.STRATEGIES)
+CHUNKED_PRODUCTS: tuple[type[Strategy], ...] = (GemmWeightGrad, SwappedActivations, *weight_grad.STRATEGIES)
 
 
 def plan_convolution(

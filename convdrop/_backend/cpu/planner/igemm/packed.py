@@ -4,8 +4,8 @@ Such weights come from L3 or memory, so each block is prefetched during the one 
 that is cut into *slabs*, each of which a whole box passes through before the next.
 """
 
-from convdrop._backend.cpu.planner.igemm import ChannelLanes
-from convdrop._backend.cpu.planner.layouts import Block
+from convdrop._backend.cpu.planner.igemm.forward import ChannelLanes
+from convdrop._backend.cpu.planner.igemm.layouts import Block
 from convdrop._backend.cpu.planner.problem import Problem
 from convdrop._backend.cpu.planner.sizes import ceil_div, even_block, largest, round_up
 from convdrop._backend.cpu.planner.tuning import Lanes

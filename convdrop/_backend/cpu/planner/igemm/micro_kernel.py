@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import ClassVar, NamedTuple
 
-from convdrop._backend.cpu.planner.layouts import Block, RegisterTile
+from convdrop._backend.cpu.planner.igemm.layouts import Block, RegisterTile
 from convdrop._backend.cpu.planner.plans import Strategy
 from convdrop._backend.cpu.planner.problem import POSITION_AXES, Problem
 from convdrop._backend.cpu.planner.sizes import ceil_div
@@ -100,9 +100,8 @@ class MicroKernelStrategy(Strategy):
         for width in range(1, min(columns, widest or columns, len(self.problem.machine.tile_heights)) + 1):
             tiles = ceil_div(points, self.tile_height(width, points))
             panel_cycles.append(tiles * self.tile_cycles(points / tiles, width))
-            cycles = (columns // width * panel_cycles[width] + panel_cycles[columns % width]) * self.width_penalty(
-                width
-            )
+            panels, rest = divmod(columns, width)
+            cycles = (panels * panel_cycles[width] + panel_cycles[rest]) * self.width_penalty(width)
             if cycles < best_cycles:
                 best_width, best_cycles = width, cycles
         return best_width, best_cycles
