@@ -41,13 +41,26 @@ def _fills_its_slot(view: View) -> bool:
     return view.size * view.dtype.itemsize >= view.slot.size and not layout.may_overlap(view.shape, view.strides)
 
 
-class Trace:
-    """`refuse` is told why the graph would be wrong for other inputs. If it returns, the graph must not be used."""
+class Observer:
+    """All that the library may ask of what `Tracing` makes active. This one ignores what it is told."""
 
     # Whether a pass will choose the graph's layouts. A primitive that suits only the present ones would pin them.
     chooses_layouts = False
     # Whether its program draws random numbers afresh on each run.
     keeps_draws = False
+
+    def allocated(self, owner: object, address: int, size: int) -> None:
+        """The memory is uninitialised, and lasts as long as `owner`."""
+
+    def note_escape(self, operand: Operand, how: str) -> None:
+        """Code that the observer cannot see may now read the operand, or write to it."""
+
+    def record(self, primitive: Primitive[...], arguments: Sequence[Any]) -> None:
+        """Comes before the primitive runs, unless it only writes to new memory."""
+
+
+class Trace(Observer):
+    """`refuse` is told why the graph would be wrong for other inputs. If it returns, the graph must not be used."""
 
     def __init__(self, constants: Constants, refuse: Callable[[str], None], backend: Backend = HOST) -> None:
         self.graph, self.refuse, self._constants = Graph(backend=backend), refuse, constants
@@ -62,7 +75,6 @@ class Trace:
         return not self._insert(region)
 
     def allocated(self, owner: object, address: int, size: int) -> None:
-        """The memory is uninitialised, and lasts as long as `owner`."""
         self._insert(_Region(ref(owner), address, size, False))
 
     def _insert(self, region: _Region) -> bool:
@@ -97,7 +109,6 @@ class Trace:
         return region is not None and region.is_variable
 
     def note_escape(self, operand: Operand, how: str) -> None:
-        """Code that the trace cannot see may now read the operand, or write to it."""
         region = self._region_of(operand)
         if region is not None:
             region.fills = None
@@ -105,7 +116,6 @@ class Trace:
                 self.refuse(f"{how} reads values that depend on the input")
 
     def record(self, primitive: Primitive[...], arguments: Sequence[Any]) -> None:
-        """Comes before the primitive runs, unless it only writes to new memory."""
         if primitive.random:
             self.refuse(f"{primitive.name} draws random numbers")
         reads, writes = reads_and_writes(primitive, arguments)

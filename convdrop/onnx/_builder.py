@@ -8,6 +8,7 @@ import numpy as np
 from onnx import AttributeProto, NodeProto, TensorProto, helper
 
 from convdrop._backend import Tracing
+from convdrop._program.trace import Observer
 from convdrop._tensor import Tensor
 from convdrop.onnx._binding import Operation, operation_of
 from convdrop.onnx._errors import InvalidArgument, invalid, past_limit
@@ -27,8 +28,8 @@ _PLAIN_CONSTANTS = {
 }
 
 
-class _Budget:
-    """A trace that only counts allocations, before their memory is touched."""
+class _Budget(Observer):
+    """Counts allocations, before their memory is touched."""
 
     def __init__(self) -> None:
         self.limit, self.spent = MOST_FOLDED_BYTES, 0
@@ -37,12 +38,6 @@ class _Budget:
         self.spent += size
         if self.spent > self.limit:
             raise past_limit(f"folding the model's constants makes more than {self.limit:,} bytes")
-
-    def record(self, primitive: object, arguments: object) -> None:
-        pass
-
-    def note_escape(self, operand: object, how: str) -> None:
-        pass
 
 
 class Builder:

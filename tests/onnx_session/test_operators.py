@@ -149,6 +149,15 @@ def result_of(name, *inputs, **attributes):
     return session(proto).run(None, feed)[0]
 
 
+@pytest.mark.parametrize(
+    ("name", "attributes"), [("InstanceNormalization", {}), ("GroupNormalization", {"num_groups": 2})]
+)
+def test_a_normalisation_of_constants_is_folded_with_the_same_bits(name, attributes):
+    weights = {"x": noise(2, 4, 5, 5), "scale": noise(4, seed=1), "bias": noise(4, seed=2)}
+    folded = session(model([node(name, list(weights), ["y"], **attributes)], None, weights))
+    assert_same_bits(folded.run(None, {})[0], result_of(name, *weights.values(), **attributes))
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_a_cast_to_16_bits_rounds_every_tie_and_its_neighbours_to_nearest_even(dtype):
     with np.errstate(all="ignore"):
