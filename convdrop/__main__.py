@@ -5,8 +5,9 @@ import importlib.util
 import itertools
 import platform
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,10 @@ from convdrop._backend.cuda import devices as cuda_devices
 from convdrop._demo import idx
 
 __all__: list[str] = []
+
+# A command gets its own parser, through which it reports bad arguments, and the options.
+_Command = Callable[[argparse.ArgumentParser, argparse.Namespace], None]
+_DEVICE_HELP = "cpu, cuda or a name such as cuda:1 (default: %(default)s)"
 
 
 def _device_names() -> list[str]:
@@ -29,7 +34,7 @@ def _device(command: str, name: str) -> str:
         sys.exit(f"convdrop {command}: {error}")
 
 
-def _info() -> None:
+def _info(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     print(f"convdrop:        {cd.__version__} (numerics version {cd.NUMERICS_VERSION})")
     print(f"Python:          {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"NumPy:           {np.__version__}")
@@ -46,7 +51,7 @@ def _info() -> None:
         print(f"cuda:            not available: {cuda_devices.why_unavailable()}")
 
 
-def _verify(devices: list[str]) -> None:
+def _verify(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     from convdrop._verify import differences
 
     def passes(device: str, label: str) -> bool:
@@ -55,6 +60,7 @@ def _verify(devices: list[str]) -> None:
         print(f"{label + ':':28} {verdict}", flush=True)
         return not wrong
 
+    devices = [_device("verify", name) for name in ([options.device] if options.device else _device_names())]
     print(f"convdrop {cd.__version__}, numerics version {cd.NUMERICS_VERSION}, on {platform.machine()}")
     results, counts = [], sorted({1, max(cd.get_num_threads(), 2)})
     for device in devices:
@@ -71,11 +77,14 @@ def _verify(devices: list[str]) -> None:
         )
 
 
-def _demo(folder: Path, steps: int, seed: int, device: str) -> None:
+def _demo(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     from convdrop._demo.train import train
 
+    if not (1 <= options.steps <= sys.maxsize and 0 <= options.seed < 2**64):
+        parser.error(f"--steps {options.steps} must be at least 1, and --seed {options.seed} from 0 to 2**64 - 1")
+    device = _device("demo", options.device)
     try:
-        folder = idx.find_folder(folder)
+        folder = idx.find_folder(options.data)
         training, held_out = idx.read_split(folder, "train"), idx.read_split(folder, "t10k")
     except idx.DataError as error:
         sys.exit(f"convdrop demo: {error}")
@@ -86,15 +95,16 @@ def _demo(folder: Path, steps: int, seed: int, device: str) -> None:
     else:
         print(f"Running on {device}, {cd.cuda.get_device_name(device)}. The last line is the same on the CPU.")
     sys.stdout.flush()
-    network = train(training, steps, seed, device)
+    network = train(training, options.steps, options.seed, device)
     print(f"accuracy={network.accuracy(held_out):.4f} sha256={network.sha256()}")
 
 
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     program = options.program if options.module is None else [*options.module, *options.program]
-    target, *arguments = (program[1:] if program[:1] == ["--"] else program) or parser.error(
-        "name a script or -m MODULE"
-    )
+    program = program[1:] if program[:1] == ["--"] else program
+    if not program:
+        parser.error("name a script or -m MODULE")
+    target, *arguments = program
     if options.strict and options.no_routing:
         parser.error("--strict needs routing. Drop one of --strict and --no-routing")
     if options.module is None and not Path(target).exists():
@@ -112,12 +122,12 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     run(target, options.module is not None, arguments, not options.no_routing, options.strict, options.record)
 
 
-def _diff(first: str, second: str) -> None:
+def _diff(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     from convdrop._diff import compare
     from convdrop._records import RecordError
 
     try:
-        is_same, text = compare(first, second)
+        is_same, text = compare(*options.records)
     except (OSError, RecordError) as error:
         print(f"convdrop diff: {error}", file=sys.stderr)
         sys.exit(2)
@@ -144,59 +154,51 @@ def _onnx(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
         sys.exit(f"convdrop onnx: {error}")
 
 
-def _main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m convdrop", description=cd.__doc__, allow_abbrev=False)
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("info", help="print the versions, instruction set, threads and devices")
-    demo = commands.add_parser(
-        "demo", help="train a small network, and print its accuracy and hash", allow_abbrev=False
-    )
+def _add_demo_arguments(demo: argparse.ArgumentParser) -> None:
     data_help = "a folder with the four IDX files in or below it, gzipped or not (default: a slice of Fashion-MNIST)"
     demo.add_argument("--data", type=Path, default=idx.SHIPPED, metavar="DIR", help=data_help)
     demo.add_argument("--steps", type=int, default=400, help="batches to train on (default: %(default)s)")
     demo.add_argument("--seed", type=int, default=0, help="for the weights, batches and masks (default: %(default)s)")
-    demo.add_argument("--device", default="cpu", help="cpu, cuda or a name such as cuda:1 (default: %(default)s)")
-    verify = commands.add_parser("verify", help="check that this machine gives the pinned bits", allow_abbrev=False)
-    verify.add_argument("--device", help="check only this one (default: all that are available)")
-    run = commands.add_parser(
-        "run",
-        help="run a PyTorch program on convdrop, and list what stayed in PyTorch",
-        usage="%(prog)s [-h] [--strict] [--no-routing] [--record FILE] (SCRIPT | -m MODULE) [ARGUMENT ...]",
-        allow_abbrev=False,
-    )
+    demo.add_argument("--device", default="cpu", help=_DEVICE_HELP)
+
+
+def _add_run_arguments(run: argparse.ArgumentParser) -> None:
+    run.usage = "%(prog)s [-h] [--strict] [--no-routing] [--record FILE] (SCRIPT | -m MODULE) [ARGUMENT ...]"
     run.add_argument("--strict", action="store_true", help="stop at the first operation that may change bits")
     run.add_argument("--no-routing", action="store_true", help="leave every operation to PyTorch, to record that")
     run.add_argument("--record", metavar="FILE", help="write a digest of each operation, for `diff`")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
     run.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a script to run, and its arguments")
-    diff = commands.add_parser(
-        "diff", help="name the first operation at which two recorded runs part", allow_abbrev=False
-    )
-    diff.add_argument("records", nargs=2, metavar="FILE", help="as `run --record` wrote it")
-    onnx = commands.add_parser(
-        "onnx", help="list an ONNX model's inputs and outputs, or run it and print a hash", allow_abbrev=False
-    )
+
+
+def _add_onnx_arguments(onnx: argparse.ArgumentParser) -> None:
+    add_pairs = partial(onnx.add_argument, type=_assignment, action="append", default=[])
     onnx.add_argument("model", metavar="MODEL.onnx")
     onnx.add_argument("--seed", type=int, help="run it, with this seed for its random operators and other inputs")
-    pairs: dict[str, Any] = {"type": _assignment, "action": "append", "default": []}
-    onnx.add_argument("--input", metavar="NAME=FILE.npy", help="run it, with this array as an input", **pairs)
-    onnx.add_argument("--size", metavar="AXIS=N", help="a dynamic axis of the seeded inputs (default: 1)", **pairs)
-    onnx.add_argument("--device", default="cpu", help="cpu, cuda or a name such as cuda:1 (default: %(default)s)")
+    add_pairs("--input", metavar="NAME=FILE.npy", help="run it, with this array as an input")
+    add_pairs("--size", metavar="AXIS=N", help="a dynamic axis of the seeded inputs (default: 1)")
+    onnx.add_argument("--device", default="cpu", help=_DEVICE_HELP)
+
+
+def _main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m convdrop", description=cd.__doc__, allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, action: _Command, summary: str) -> argparse.ArgumentParser:
+        own = commands.add_parser(name, help=summary, allow_abbrev=False)
+        own.set_defaults(action=partial(action, own))
+        return own
+
+    command("info", _info, "print the versions, instruction set, threads and devices")
+    _add_demo_arguments(command("demo", _demo, "train a small network, and print its accuracy and hash"))
+    verify = command("verify", _verify, "check that this machine gives the pinned bits")
+    verify.add_argument("--device", help="check only this one (default: all that are available)")
+    _add_run_arguments(command("run", _run, "run a PyTorch program on convdrop, and list what stayed in PyTorch"))
+    diff = command("diff", _diff, "name the first operation at which two recorded runs part")
+    diff.add_argument("records", nargs=2, metavar="FILE", help="as `run --record` wrote it")
+    _add_onnx_arguments(command("onnx", _onnx, "list an ONNX model's inputs and outputs, or run it and print a hash"))
     options = parser.parse_args(arguments)
-    if options.command == "run":
-        _run(run, options)
-    elif options.command == "onnx":
-        _onnx(onnx, options)
-    elif options.command == "diff":
-        _diff(*options.records)
-    elif options.command == "info":
-        _info()
-    elif options.command == "verify":
-        _verify([_device("verify", name) for name in ([options.device] if options.device else _device_names())])
-    elif not (1 <= options.steps <= sys.maxsize and 0 <= options.seed < 2**64):
-        demo.error(f"--steps {options.steps} must be at least 1, and --seed {options.seed} from 0 to 2**64 - 1")
-    else:
-        _demo(options.data, options.steps, options.seed, _device("demo", options.device))
+    options.action(options)
 
 
 if __name__ == "__main__":
