@@ -74,6 +74,11 @@ class Array:
     def permuted(self, order: Shape) -> Array:
         return self.view(tuple([self.shape[axis] for axis in order]), tuple([self.strides[axis] for axis in order]))
 
+    def squeezed(self, axes: Shape) -> Array:
+        """Without `axes`, which have size 1."""
+        others = [axis for axis in range(len(self.shape)) if axis not in axes]
+        return self.view(tuple([self.shape[axis] for axis in others]), tuple([self.strides[axis] for axis in others]))
+
     def narrowed(self, axis: int, chosen: range) -> Array:
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = len(chosen), strides[axis] * chosen.step
@@ -92,7 +97,9 @@ class Array:
         """Writes an operator's values here, with broadcasting. `dtype` is its T, if that is not this array's."""
         if 0 not in self.shape:
             dtype = self.dtype if dtype is None else dtype
-            self.storage.backend.elementwise(name, dtype, self, _flags(operands) if dtype is bool_ else operands)
+            self.storage.backend.elementwise(
+                name, dtype, self, _canonical_bools(operands) if dtype is bool_ else operands
+            )
         return self
 
     def canonical(self) -> Array:
@@ -127,7 +134,8 @@ class Array:
         return self.copy() if not same and self.overlaps(out) else self
 
 
-def _flags(operands: tuple[Array | float, ...]) -> tuple[Array | float, ...]:
+def _canonical_bools(operands: tuple[Array | float, ...]) -> tuple[Array | float, ...]:
+    """`Array.canonical` of each. Mostly none is exposed, and then nothing is built."""
     for operand in operands:
         if type(operand) is Array and operand.storage.exposed:
             return tuple([each.canonical() if type(each) is Array else each for each in operands])
@@ -153,7 +161,7 @@ def elementwise(name: str, *operands: Array | float, result: DType | None = None
     dtype, backend = last.dtype, last.storage.backend
     out = Array.empty(backend, dtype if result is None else result, shape, strides)
     if 0 not in shape:
-        backend.elementwise(name, dtype, out, _flags(operands) if dtype is bool_ else operands)
+        backend.elementwise(name, dtype, out, _canonical_bools(operands) if dtype is bool_ else operands)
     return out
 
 
@@ -161,7 +169,7 @@ def elementwise(name: str, *operands: Array | float, result: DType | None = None
 def _sum_layout(term: str, axes: Shape, layouts: tuple[tuple[Shape, Strides], ...]) -> tuple[Shape, Shape, Strides]:
     """The shape of the terms, then the result's shape and strides."""
     shape, strides = _result_layout(term, layouts)
-    kept = tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
+    kept = _layout.reduced_shape(shape, axes)
     return shape, kept, _layout.strides_like(kept, shape, strides)
 
 

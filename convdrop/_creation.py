@@ -1,6 +1,5 @@
 """The functions that make tensors. Floats are float32 unless `dtype` says otherwise."""
 
-from collections.abc import Sequence
 from math import ceil, isfinite
 from typing import Any
 
@@ -11,17 +10,24 @@ from convdrop import _cuda_interface, _dlpack, _host, _random, _sharing
 from convdrop._array import Array, elementwise
 from convdrop._backend import StandardFloatMode, backend_for
 from convdrop._backend.protocol import Backend, Device
-from convdrop._core import dtypes
-from convdrop._core.arguments import check_elements, count, flag, integer, integers, number, star_integers
+from convdrop._core import dtypes, foreign
+from convdrop._core.arguments import (
+    check_elements,
+    count,
+    flag,
+    integer,
+    integers,
+    number,
+    representable,
+    star_integers,
+)
 from convdrop._core.dtypes import DType, float32, float64, int64
 from convdrop._core.layout import Shape, strides_like
 from convdrop._functions.operands import as_tensor as checked_tensor
+from convdrop._functions.shapes import Size
 from convdrop._ops import sorting
-from convdrop._ops.inplace import check_element
 from convdrop._random import Generator
 from convdrop._tensor import Tensor, filled
-
-Size = int | Sequence[int]
 
 
 def device(type: str, index: int | None = None) -> Device:
@@ -29,7 +35,9 @@ def device(type: str, index: int | None = None) -> Device:
     return backend_for("device", type if index is None else f"{type}:{index}").device
 
 
-def _kind(call: str, dtype: Any, device: Any, requires_grad: bool, default: DType = float32) -> tuple[Backend, DType]:
+def _backend_and_dtype(
+    call: str, dtype: Any, device: Any, requires_grad: bool, default: DType = float32
+) -> tuple[Backend, DType]:
     chosen = default if dtype is None else dtypes.checked(call, dtype)
     if flag(call, "requires_grad", requires_grad):
         dtypes.check_float(call, "a tensor that requires a gradient", chosen)
@@ -47,17 +55,16 @@ def _on_host(data: Any) -> Any:
     return [_on_host(item) for item in data] if nested else data
 
 
-def _resolved(data: Any) -> Any:
+def _with_sign_resolved(data: Any) -> Any:
     # PyTorch negates lazily, and neither protocol would carry the sign.
     return data.resolve_neg() if hasattr(data, "resolve_neg") else data
 
 
 def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
     """A copy of `data`. Python floats become float32 and ints int64. Arrays keep their dtype."""
-    if isinstance(data, np.ma.MaskedArray):
-        raise TypeError("tensor: the data is a masked array, and its mask would be ignored. Pass .filled(0).")
+    foreign.refuse_masked("tensor", "the data", data)
     if not isinstance(data, Tensor) and hasattr(data, "__cuda_array_interface__"):
-        data = Tensor._of(_cuda_interface.share("tensor", _resolved(data)))
+        data = Tensor._of(_cuda_interface.share("tensor", _with_sign_resolved(data)))
     values = np.asarray(_on_host(data))
     if values.dtype.kind not in "fiub":
         raise TypeError(f"tensor: the data has dtype {values.dtype}. Pass real numbers of at most 64 bits.")
@@ -67,7 +74,7 @@ def tensor(data: Any, *, dtype: Any = None, device: Any = None, requires_grad: b
             f"tensor: the data is {own}, which tensors cannot hold. Pass dtype=convdrop.{dtypes.nearest(own)}."
         )
     device = data.device if device is None and isinstance(data, Tensor) else device
-    backend, chosen = _kind("tensor", own if dtype is None else dtype, device, requires_grad)
+    backend, chosen = _backend_and_dtype("tensor", own if dtype is None else dtype, device, requires_grad)
     # NumPy leaves a float that is out of an integer's range to the processor.
     staged = float64 if values.dtype.kind == "f" != chosen.kind else chosen
     array = _host.upload("tensor", values, staged, backend)
@@ -81,7 +88,7 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     elif not isinstance(data, Tensor):
         if not hasattr(data, "__cuda_array_interface__"):
             return tensor(data, dtype=dtype, device=device)
-        data = Tensor._of(_cuda_interface.share("as_tensor", _resolved(data)))
+        data = Tensor._of(_cuda_interface.share("as_tensor", _with_sign_resolved(data)))
     result: Tensor = data.to(device=device, dtype=dtype)
     return result
 
@@ -101,7 +108,7 @@ def from_dlpack(ext_tensor: Any, *, device: Any = None, copy: bool | None = None
     call = "from_dlpack"
     if not hasattr(ext_tensor, "__dlpack__"):
         raise TypeError(f"{call}: a {type(ext_tensor).__name__} has no __dlpack__. Pass the array, not a capsule.")
-    copy, source = None if copy is None else flag(call, "copy", copy), _resolved(ext_tensor)
+    copy, source = None if copy is None else flag(call, "copy", copy), _with_sign_resolved(ext_tensor)
     if isinstance(source, Tensor):
         if source.requires_grad:
             raise RuntimeError(f"{call}: the tensor requires a gradient, which would be lost. Call .detach() first.")
@@ -119,7 +126,7 @@ def from_dlpack(ext_tensor: Any, *, device: Any = None, copy: bool | None = None
 
 
 def _filled(call: str, shape: Shape, value: float, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
-    return _leaf(filled(call, *_kind(call, dtype, device, requires_grad), shape, value), requires_grad)
+    return _leaf(filled(call, *_backend_and_dtype(call, dtype, device, requires_grad), shape, value), requires_grad)
 
 
 def zeros(
@@ -148,14 +155,8 @@ def full(
 ) -> Tensor:
     """A tensor of one value, which also decides the default dtype."""
     value = number("full", "fill_value", fill_value)
-    return _filled(
-        "full",
-        star_integers("full", "size", (size,)),
-        value,
-        dtypes.of_number(value) if dtype is None else dtype,
-        device,
-        requires_grad,
-    )
+    dtype = dtypes.of_number(value) if dtype is None else dtype
+    return _filled("full", star_integers("full", "size", (size,)), value, dtype, device, requires_grad)
 
 
 def eye(n: int, m: int | None = None, *, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Tensor:
@@ -179,7 +180,7 @@ def arange(
         number("arange", "each argument", each) for each in ((0, start, step) if end is None else (start, end, step))
     )
     whole = not any(type(each) is float for each in (first, last, step))
-    backend, chosen = _kind("arange", dtype, device, requires_grad, int64 if whole else float32)
+    backend, chosen = _backend_and_dtype("arange", dtype, device, requires_grad, int64 if whole else float32)
     with StandardFloatMode():
         if not (step and isfinite(steps := (last - first) / step) and steps >= 0):
             raise ValueError(f"arange: steps of {step} do not lead from {first} to {last}. Check the step's sign.")
@@ -188,11 +189,13 @@ def arange(
     return _leaf(elementwise("add_scaled", first, positions, step).copy(chosen), requires_grad)
 
 
-def _drawn(call: str, shape: Shape, generator: object, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
-    backend, chosen = _kind(call, dtype, device, requires_grad)
+def _drawn(
+    call: str, shape: Shape, generator: object, dtype: Any, device: Any, requires_grad: bool, normal: bool = False
+) -> Tensor:
+    backend, chosen = _backend_and_dtype(call, dtype, device, requires_grad)
     dtypes.check_float(call, "the result", chosen)
     check_elements(call, shape)
-    array = _random.drawn(_random.resolve(call, generator), backend, chosen, shape, call.startswith("randn"))
+    array = _random.drawn(_random.resolve(call, generator), backend, chosen, shape, normal)
     return _leaf(array, requires_grad)
 
 
@@ -217,12 +220,13 @@ def randn(
     requires_grad: bool = False,
 ) -> Tensor:
     """Normal numbers with mean 0 and variance 1."""
-    return _drawn("randn", star_integers("randn", "size", sizes, size), generator, dtype, device, requires_grad)
+    shape = star_integers("randn", "size", sizes, size)
+    return _drawn("randn", shape, generator, dtype, device, requires_grad, normal=True)
 
 
 def randperm(n: int, *, generator: Generator | None = None, dtype: Any = None, device: Any = None) -> Tensor:
     """The integers below `n` in a random order."""
-    _, chosen = _kind("randperm", dtype, device, False, int64)
+    _, chosen = _backend_and_dtype("randperm", dtype, device, False, int64)
     keys = _drawn("randperm", (count("randperm", "n", n),), generator, float64, device, False)
     return Tensor._of(sorting.argsort(keys._array, 0, descending=False)).to(chosen)
 
@@ -240,23 +244,22 @@ def randint(
     if size is None or high is None:
         low, high, size = 0, low, high if size is None else size
     low, high = integer("randint", "low", low), integer("randint", "high", high)
-    _, chosen = _kind("randint", dtype, device, False, int64)
+    _, chosen = _backend_and_dtype("randint", dtype, device, False, int64)
     if not 0 < high - low <= 2**32 or isinstance(size, int):
         raise ValueError(
             f"randint: low={low}, high={high}, size={size}. Pass a range of 1 to 2**32 values, and a tuple."
         )
     for bound in (low, high - 1):
-        check_element("randint", number("randint", "each bound", bound), chosen)
-    scaled: Tensor = _drawn("randint", star_integers("randint", "size", (size,)), generator, float64, device, False) * (
-        high - low
-    )
+        representable("randint", number("randint", "each bound", bound), chosen)
+    shape = star_integers("randint", "size", (size,))
+    scaled: Tensor = _drawn("randint", shape, generator, float64, device, False) * (high - low)
     return scaled.long().add(low).to(chosen)
 
 
 def _like(call: str, input: Tensor, dtype: Any, device: Any, requires_grad: bool) -> Array:
     """With its axes in the input's order."""
     x = checked_tensor(call, "input", input)
-    backend, chosen = _kind(call, dtype, x.device if device is None else device, requires_grad, x.dtype)
+    backend, chosen = _backend_and_dtype(call, dtype, x.device if device is None else device, requires_grad, x.dtype)
     return Array.empty(backend, chosen, x.shape, strides_like(x.shape, x.shape, x.stride()))
 
 
@@ -280,14 +283,15 @@ def full_like(
 ) -> Tensor:
     """Like `zeros_like`, with `fill_value`."""
     out = _like("full_like", input, dtype, device, requires_grad)
-    return _leaf(
-        out.fill(check_element("full_like", number("full_like", "fill_value", fill_value), out.dtype)), requires_grad
-    )
+    element = representable("full_like", number("full_like", "fill_value", fill_value), out.dtype)
+    return _leaf(out.fill(element), requires_grad)
 
 
-def _drawn_like(call: str, input: Tensor, generator: object, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
+def _drawn_like(
+    call: str, input: Tensor, generator: object, dtype: Any, device: Any, requires_grad: bool, normal: bool = False
+) -> Tensor:
     out = _like(call, input, dtype, device, requires_grad)
-    drawn = _drawn(call, out.shape, generator, out.dtype, out.storage.backend.device, False)._array
+    drawn = _drawn(call, out.shape, generator, out.dtype, out.storage.backend.device, False, normal)._array
     return _leaf(drawn if drawn.strides == out.strides else out.fill(drawn), requires_grad)
 
 
@@ -312,4 +316,4 @@ def randn_like(
     requires_grad: bool = False,
 ) -> Tensor:
     """Like `zeros_like`, with the numbers of `randn`."""
-    return _drawn_like("randn_like", input, generator, dtype, device, requires_grad)
+    return _drawn_like("randn_like", input, generator, dtype, device, requires_grad, normal=True)

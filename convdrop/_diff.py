@@ -27,7 +27,7 @@ def compare(first_path: str, second_path: str) -> Verdict:
                     f"{longer.name} goes on with\n{_place(longer.record(ours or theirs))}",
                 )
             a, b = first.record(ours), second.record(theirs)
-            if a[:3] != b[:3]:
+            if (a.operation, a.operands, a.results) != (b.operation, b.operands, b.results):
                 return Verdict(False, "\n".join(_difference(first, second, a, b)))
     cut = "".join([f" {each.name} was cut off after them." for each in (first, second) if not each.is_whole])
     return Verdict(True, f"The runs agree in all {first.count:,} operations.{cut}")

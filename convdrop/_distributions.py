@@ -2,28 +2,32 @@
 
 from collections.abc import Callable
 from math import isfinite, pi
-from typing import Any
 
 import numpy as np
 
 from convdrop import _creation
 from convdrop._backend import StandardFloatMode
 from convdrop._core.arguments import real
-from convdrop._core.dtypes import float64
+from convdrop._core.dtypes import DType, float64
 from convdrop._functions.arithmetic import where
 from convdrop._functions.transcendental import lgamma, tan
 from convdrop._random import Generator
 from convdrop._tensor import Tensor
 
+# The least float above 0, as the bound of a parameter that must be positive.
+_POSITIVE = 5e-324
+# Poisson rates from this one on are drawn by rejection. Below it, a count of _RARE_COUNT is rarer than any fraction.
+_LARGE_RATE, _RARE_COUNT = 10, 50
+_SELU_LOWEST = -1.7580993408473766
 
-def _like(draw: Any, like: Tensor, generator: Generator, dtype: Any = float64) -> Tensor:
-    drawn: Tensor = draw(like.shape, generator=generator, dtype=dtype, device=like.device)
-    return drawn
+
+def _drawn(draw: Callable[..., Tensor], like: Tensor, generator: Generator, dtype: DType = float64) -> Tensor:
+    return draw(like.shape, generator=generator, dtype=dtype, device=like.device)
 
 
 def _fractions(like: Tensor, generator: Generator) -> Tensor:
     """Strictly between 0 and 1: the middles of 2^52 equal steps."""
-    return ((_like(_creation.rand, like, generator) * 2.0**52).floor() + 0.5) * 2.0**-52
+    return ((_drawn(_creation.rand, like, generator) * 2.0**52).floor() + 0.5) * 2.0**-52
 
 
 def stretched(unit: Tensor, low: float, high: float) -> Tensor:
@@ -37,27 +41,27 @@ def stretched(unit: Tensor, low: float, high: float) -> Tensor:
 
 
 def normal(like: Tensor, generator: Generator, mean: float = 0, std: float = 1) -> Tensor:
-    drawn = _like(_creation.randn, like, generator, like.dtype)
+    drawn = _drawn(_creation.randn, like, generator, like.dtype)
     mean, std = real("normal_", "mean", mean), real("normal_", "std", std, 0)
     return drawn if (mean, std) == (0, 1) else Tensor._of(drawn._array.assign("add_scaled", mean, drawn._array, std))
 
 
 def log_normal(like: Tensor, generator: Generator, mean: float = 1, std: float = 2) -> Tensor:
-    mean, std = real("log_normal_", "mean", mean), real("log_normal_", "std", std, 5e-324)
-    return (_like(_creation.randn, like, generator) * std + mean).exp()
+    mean, std = real("log_normal_", "mean", mean), real("log_normal_", "std", std, _POSITIVE)
+    return (_drawn(_creation.randn, like, generator) * std + mean).exp()
 
 
 def exponential(like: Tensor, generator: Generator, lambd: float = 1) -> Tensor:
-    return _fractions(like, generator).log() / -real("exponential_", "lambd", lambd, 5e-324)
+    return _fractions(like, generator).log() / -real("exponential_", "lambd", lambd, _POSITIVE)
 
 
 def geometric(like: Tensor, generator: Generator, p: float) -> Tensor:
-    failure = _creation.tensor(-real("geometric_", "p", p, 5e-324, 1 - 2**-53), dtype=float64, device=like.device)
+    failure = _creation.tensor(-real("geometric_", "p", p, _POSITIVE, 1 - 2**-53), dtype=float64, device=like.device)
     return (_fractions(like, generator).log() / failure.log1p()).ceil()
 
 
 def cauchy(like: Tensor, generator: Generator, median: float = 0, sigma: float = 1) -> Tensor:
-    median, sigma = real("cauchy_", "median", median), real("cauchy_", "sigma", sigma, 5e-324)
+    median, sigma = real("cauchy_", "median", median), real("cauchy_", "sigma", sigma, _POSITIVE)
     return tan((_fractions(like, generator) - 0.5) * pi) * sigma + median
 
 
@@ -81,7 +85,7 @@ def _gamma(call: str, concentration: Tensor, generator: Generator) -> Tensor:
     """Marsaglia and Tsang's method (2000). Below 1, a draw for one more is scaled down."""
 
     def propose(excess: Tensor) -> tuple[Tensor, Tensor]:
-        x = _like(_creation.randn, excess, generator)
+        x = _drawn(_creation.randn, excess, generator)
         cube = (x / (excess * 9).sqrt() + 1) ** 3
         bound = x * x / 2 + excess * (1 - cube + cube.log())
         return excess * cube, (cube > 0) & (_fractions(excess, generator).log() < bound)
@@ -105,7 +109,7 @@ def dirichlet(concentration: Tensor, generator: Generator) -> Tensor:
 
 
 def poisson(rate: Tensor, generator: Generator) -> Tensor:
-    """Below 10 by inverting the distribution, and from there by Hörmann's transformed rejection (1993)."""
+    """Small rates invert the distribution. Large ones take Hörmann's transformed rejection (1993), and its numbers."""
 
     def propose(mean: Tensor) -> tuple[Tensor, Tensor]:
         u, v = _fractions(mean, generator) - 0.5, _fractions(mean, generator)
@@ -117,20 +121,20 @@ def poisson(rate: Tensor, generator: Generator) -> Tensor:
         return count, is_below | ((margin >= 0.07) & (v <= 0.9277 - 3.6224 / (b - 2)))
 
     means = _checked("poisson", rate)
-    small, left = where(means < 10, means, 0), _fractions(means, generator)
+    small, left = where(means < _LARGE_RATE, means, 0), _fractions(means, generator)
     counts, chance = means.new_zeros(means.shape), (-small).exp()
-    # A count beyond these is rarer than any fraction.
-    for count in range(1, 50):
+    for count in range(1, _RARE_COUNT):
         left = left - chance
         if not (left > 0).any():
             break
         counts, chance = counts + (left > 0), chance * small / count
-    counts[means >= 10] = _accepted(means[means >= 10], propose)
+    is_large = means >= _LARGE_RATE
+    counts[is_large] = _accepted(means[is_large], propose)
     return counts.to(rate.dtype)
 
 
 def bernoulli(like: Tensor, generator: Generator, p: float = 0.5) -> Tensor:
-    return _like(_creation.rand, like, generator) < real("bernoulli_", "p", p, 0, 1)
+    return _drawn(_creation.rand, like, generator) < real("bernoulli_", "p", p, 0, 1)
 
 
 def categories(weights: Tensor, generator: Generator, count: int) -> Tensor:
@@ -148,7 +152,6 @@ def alpha_dropout(input: Tensor, generator: Generator, p: float, by_channel: boo
     """Dropped elements take SELU's lowest value, and an affine map then restores the mean and the variance."""
     if real("alpha_dropout", "p", p, 0, 1) == 1:
         return input * 0
-    lowest = -1.7580993408473766
-    scale: float = _creation.tensor((lowest * lowest * p + 1) * (1 - p), dtype=float64).rsqrt().item()
-    shape = input[(..., *[slice(1)] * (input.ndim - 2))] if by_channel else input
-    return where(bernoulli(shape, generator, 1 - p), input, lowest) * scale - scale * lowest * p
+    scale: float = _creation.tensor((_SELU_LOWEST * _SELU_LOWEST * p + 1) * (1 - p), dtype=float64).rsqrt().item()
+    like = input[(..., *[slice(1)] * (input.ndim - 2))] if by_channel else input
+    return where(bernoulli(like, generator, 1 - p), input, _SELU_LOWEST) * scale - scale * _SELU_LOWEST * p

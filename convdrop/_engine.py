@@ -109,7 +109,11 @@ def _seeds(call: str, outputs: Sequence[V], cotangents: Sequence[V | None]) -> l
 def _propagate(
     seeds: list[tuple[Edge, V]], nodes: list[Node], inputs: Sequence[V], retain_graph: bool
 ) -> list[V | None]:
-    """The gradient that reaches each input. Only what leads to one is computed."""
+    """The gradient that reaches each input. Only what leads to one is computed.
+
+    A gradient that is known to be zero travels as `ZERO`, and runs no rule. An input that gets only such has a gradient
+    of zeros, where one that gets none has None.
+    """
     targets = [(id(each), each._index) if each._history is None else _place(Edge.to(each, "")) for each in inputs]
     kept = set(targets)
     wanted: dict[int, list[bool]] = {}
@@ -223,10 +227,8 @@ def _deliver(call: str, receivers: Sequence[V], found: Sequence[V | None], creat
     held = {id(receiver._grad._array.storage.root.owner) for receiver in receivers if receiver._grad is not None}
     found = [clone(each) if each is not None and id(each._array.storage.root.owner) in held else each for each in found]
     pairs = [(receiver, gradient) for receiver, gradient in zip(receivers, found, strict=True) if gradient is not None]
-    first, later = (
-        [pair for pair in pairs if pair[0]._grad is None],
-        [pair for pair in pairs if pair[0]._grad is not None],
-    )
+    first = [pair for pair in pairs if pair[0]._grad is None]
+    later = [pair for pair in pairs if pair[0]._grad is not None]
     # Copies, since one gradient may have been passed on to several operands.
     copies = [(receiver._array.empty_like(), gradient._array) for receiver, gradient in first]
     copy_rows(copies)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from convdrop._array import Array, Storage
 from convdrop._backend import HOST, StandardFloatMode, active_trace, address_of
 from convdrop._backend.protocol import Backend
-from convdrop._core import dtypes, layout
+from convdrop._core import dtypes, foreign, layout
 from convdrop._core.arguments import check_rank
 from convdrop._core.dtypes import DType
 from convdrop._core.layout import Shape
@@ -40,8 +40,8 @@ def share(call: str, name: str, values: NDArray[Any]) -> Array:
             f"{call}: {name} has dtype {values.dtype}{'' if values.dtype.isnative else ' (byte-swapped)'}, "
             f"which tensors cannot hold. Convert it with .astype(np.{dtypes.nearest(values.dtype)})."
         )
-    if type(values) is not np.ndarray and isinstance(values, np.ma.MaskedArray):
-        raise TypeError(f"{call}: {name} is a masked array, and its mask would be ignored. Pass .filled(0).")
+    if type(values) is not np.ndarray:
+        foreign.refuse_masked(call, name, values)
     check_rank(call, values.ndim)
     size, flags = dtype.itemsize, values.flags
     if not flags.aligned and any(stride % size for stride in values.strides):

@@ -16,7 +16,7 @@ from convdrop._array import Array, Storage
 from convdrop._backend import HOST, backend_for
 from convdrop._backend.protocol import Backend, Device
 from convdrop._core import dtypes, layout
-from convdrop._core.arguments import axis, check_elements, flag, is_number, number, star_integers
+from convdrop._core.arguments import axis, check_elements, flag, is_number, number, representable, star_integers
 from convdrop._core.dtypes import DType, bool_, float32, float64, int64, uint8
 from convdrop._core.layout import Shape
 from convdrop._functions import arithmetic, extremes, indexing, inplace, logic, products, reductions, shapes, unary
@@ -26,7 +26,6 @@ from convdrop._graph.variable import Variable
 from convdrop._ops import views
 from convdrop._ops.arithmetic import bitwise_and, bitwise_or, bitwise_xor
 from convdrop._ops.checks import check_same_kind
-from convdrop._ops.inplace import check_element
 
 # The class has methods called `float` and `bool`.
 Number = builtins.float
@@ -51,7 +50,7 @@ def _axis_order(call: str, memory_format: object, shape: Shape) -> Shape | None:
 
 def filled(call: str, backend: Backend, dtype: DType, shape: Shape, value: Number) -> Array:
     check_elements(call, shape)
-    element = check_element(call, number(call, "fill_value", value), dtype)
+    element = representable(call, number(call, "fill_value", value), dtype)
     return Array.empty(backend, dtype, shape).fill(element)
 
 
@@ -70,9 +69,8 @@ def destination(call: str, arguments: tuple[Any, ...], device: Any, dtype: Any) 
             dtype = argument
         else:
             raise TypeError(f"{call}: {arguments} names two devices or dtypes. Pass a device, a dtype, or one of each.")
-    return device if device is None else backend_for(call, device).device, dtype if dtype is None else dtypes.checked(
-        call, dtype
-    )
+    name = None if device is None else backend_for(call, device).device
+    return name, None if dtype is None else dtypes.checked(call, dtype)
 
 
 class Tensor(Variable, unary.UnaryMethods):
@@ -243,11 +241,8 @@ class Tensor(Variable, unary.UnaryMethods):
         if not isinstance(value, Tensor):
             raise TypeError(f"data: a {type(value).__name__} cannot be a tensor's data. Assign a Tensor.")
         own, new = self._array, value._array
-        if new.storage.owner is own.storage.owner and (new.address, new.shape, new.strides) == (
-            own.address,
-            own.shape,
-            own.strides,
-        ):
+        is_same_view = (new.address, new.shape, new.strides) == (own.address, own.shape, own.strides)
+        if is_same_view and new.storage.owner is own.storage.owner:
             return
         if self._history is not None:
             raise RuntimeError(
@@ -418,13 +413,8 @@ class Tensor(Variable, unary.UnaryMethods):
 
     # Shape
 
-    reshape, view, flatten, squeeze, unsqueeze = (
-        shapes.reshape,
-        shapes.view,
-        shapes.flatten,
-        shapes.squeeze,
-        shapes.unsqueeze,
-    )
+    reshape, view, flatten = shapes.reshape, shapes.view, shapes.flatten
+    squeeze, unsqueeze = shapes.squeeze, shapes.unsqueeze
     permute, transpose, t, flip = shapes.permute, shapes.transpose, shapes.t, shapes.flip
     expand, repeat, chunk, split = shapes.expand, shapes.repeat, shapes.chunk, shapes.split
     numel, clone = shapes.numel, shapes.clone

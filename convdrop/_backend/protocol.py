@@ -111,7 +111,8 @@ ConvPass = Literal["forward", "input_grad", "weight_grad"]
 class Backend(Protocol):
     """No operand is empty. `out` overlaps no other operand, except that it may be an elementwise input itself.
 
-    A method with a body may be left out. It then declines, and its caller composes the same bits from the others.
+    A method that returns a bool may decline, by returning False. Its caller then composes the same bits from the
+    others. One that returns False here may be left out altogether.
     """
 
     device: Device
@@ -156,13 +157,13 @@ class Backend(Protocol):
     def softmax_with_parts(
         self, out: Operand, x: Operand, axis: int, logarithm: bool, parts: Sequence[Operand]
     ) -> bool:
-        """It also writes what a gradient needs: the exponentials, with the strides of `out`, and their sums."""
+        """`softmax`, and what a gradient needs: the exponentials, with the strides of `out`, and their sums."""
         return False
 
     def layer_norm(
         self, out: Operand, x: Operand, weight: Operand | float, bias: Operand | float, first_axis: int, eps: float
     ) -> bool:
-        """Likewise those of _ops/normalize.py over the axes from `first_axis` on. `weight` and `bias` broadcast."""
+        """The operators of _ops/normalize.py over the axes from `first_axis` on. `weight` and `bias` broadcast."""
 
     def batch_norm(
         self,
@@ -188,12 +189,12 @@ class Backend(Protocol):
         weight: Operand | None,
         eps: float,
     ) -> bool:
-        """Likewise the gradients of input, weight and bias, from the `moments` that were measured."""
+        """The gradients of input, weight and bias, from the `moments` that `batch_norm` measured."""
 
     def normalize_backward(
         self, gradients: Sequence[Operand | None], cotangent: Operand, x: Operand, mean: Operand, scale: Operand
     ) -> bool:
-        """Likewise the gradients of `x`, `scale` and `shift` in the operator "normalize". All but `x` are (C,)."""
+        """The gradients of `x`, `scale` and `shift` in the operator "normalize". All but `x` are (C,)."""
         return False
 
     def group_norm(
@@ -228,7 +229,7 @@ class Backend(Protocol):
         """
 
     def resample(self, out: Operand, x: Operand, axis: int, stencils: Stencils) -> bool:
-        """On floats. If it takes one call, it takes all."""
+        """The stencils' sums along `axis`, on floats. It must decline all calls or none: a gradient cannot compose."""
         return False
 
     def ctc_paths(self, paths: Sequence[Operand], scores: Operand, states: NDArray[Any], lengths: NDArray[Any]) -> bool:

@@ -12,7 +12,7 @@ _OTHER_FORMATS = {
     b"{": "JSON, such as the index of a sharded model. Load each .safetensors shard, and merge the dicts",
 }
 
-AGAIN = "Use an earlier checkpoint, or copy it again."
+IF_DAMAGED = "Use an earlier checkpoint, or copy it again."
 
 
 class CheckpointError(RuntimeError):
@@ -24,7 +24,7 @@ def check_start(context: str, start: bytes) -> None:
     if start[4:8] == bytes(4) and start[8:].lstrip().startswith(b"{"):
         return
     if len(start) < 9:
-        raise CheckpointError(f"{context} is truncated: it has only {len(start)} bytes. {AGAIN}")
+        raise CheckpointError(f"{context} is truncated: it has only {len(start)} bytes. {IF_DAMAGED}")
     kind = next((kind for magic, kind in _OTHER_FORMATS.items() if start.lstrip().startswith(magic)), None)
     cause = f", but {kind}" if kind else ". Pass one that convdrop.save or safetensors wrote"
     raise CheckpointError(f"{context} is not a safetensors file{cause}.")

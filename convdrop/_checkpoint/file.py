@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convdrop._checkpoint import atomic
-from convdrop._checkpoint.errors import AGAIN, CheckpointError, check_start
+from convdrop._checkpoint.errors import IF_DAMAGED, CheckpointError, check_start
 from convdrop._core import foreign
 from convdrop._version import FORMAT_VERSION, NUMERICS_VERSION
 
@@ -132,7 +132,7 @@ def _deserialize(context: str, path: Path) -> tuple[dict[str, str], Arrays]:
     try:
         entries = dict(deserialize(content))  # type: ignore[no-untyped-call]
     except SafetensorError as error:
-        raise CheckpointError(f"{context} is truncated or damaged ({error}). {AGAIN}") from error
+        raise CheckpointError(f"{context} is truncated or damaged ({error}). {IF_DAMAGED}") from error
     arrays = {}
     for name, entry in sorted(entries.items()):
         if entry["dtype"] not in _DTYPE_NAMES:
@@ -155,7 +155,7 @@ def read(call: str, f: Any) -> tuple[Any, Arrays]:
             "Upgrade it."
         )
     if own.get("crc32") != _checksum(own.get("structure", ""), arrays):
-        raise CheckpointError(f"{call}: {f} is damaged: its checksum differs. {AGAIN}")
+        raise CheckpointError(f"{call}: {f} is damaged: its checksum differs. {IF_DAMAGED}")
     versions = {own.get("numerics_version"), str(NUMERICS_VERSION)}
     if len(versions) > 1 and not versions <= _ALIKE_NUMERICS:
         warnings.warn(

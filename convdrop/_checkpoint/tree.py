@@ -65,8 +65,7 @@ def flatten(call: str, obj: Any) -> tuple[dict[str, Any], Arrays]:
 def _values(call: str, name: str, value: Any) -> NDArray[Any]:
     if isinstance(value, Tensor):
         return _host.to_numpy(value._array)
-    if isinstance(value, np.ma.MaskedArray):
-        raise TypeError(f"{call}: {name} is a masked array, and its mask would be ignored. Pass .filled(0).")
+    foreign.refuse_masked(call, name, value)
     values = np.asarray(value) if isinstance(value, np.ndarray) else foreign.to_numpy(call, name, value)
     if values.dtype.name not in DTYPE_CODES:
         raise TypeError(

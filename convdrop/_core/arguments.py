@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from convdrop._core.dtypes import DType
 from convdrop._core.layout import MAX_ELEMENTS, MAX_RANK, Shape
 from convdrop._native.runtime import StandardFloatMode
 
@@ -86,6 +87,16 @@ def real(call: str, name: str, value: Any, least: float = -inf, most: float = in
         bounds = f"from {least} to {most}" if most < inf else f"of at least {least}"
         raise ValueError(f"{call}: {name}={value} is out of range. Pass a number {bounds}.")
     return result
+
+
+def representable(call: str, value: float, dtype: DType) -> float:
+    """A number as an element of `dtype`. One that an integer type cannot hold is refused."""
+    if dtype.kind in "fb":
+        return value if dtype.kind == "f" else bool(value)
+    limits = np.iinfo(dtype)
+    if not limits.min <= value <= limits.max:
+        raise OverflowError(f"{call}: {value} does not fit in {dtype}. Pass a value from {limits.min} to {limits.max}.")
+    return int(value)
 
 
 def count(call: str, name: str, value: Any, least: int = 0) -> int:

@@ -28,6 +28,11 @@ def is_tensor(value: object) -> bool:
     return hasattr(type(value), "__dlpack__")
 
 
+def refuse_masked(call: str, name: str, value: object) -> None:
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{call}: {name} is a masked array, and its mask would be ignored. Pass .filled(0).")
+
+
 def to_numpy(call: str, name: str, tensor: Any) -> NDArray[Any]:
     """The values of a PyTorch tensor of any layout and device, or of a DLPack one, in their own dtype."""
     torch = sys.modules.get("torch")

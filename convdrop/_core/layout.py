@@ -74,6 +74,12 @@ def coordinates(shape: Shape, strides: Strides, offset: int) -> list[int]:
     return found
 
 
+@lru_cache(maxsize=4096)
+def reduced_shape(shape: Shape, axes: Shape) -> Shape:
+    """That of a reduction over `axes` with `keepdim`."""
+    return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
+
+
 def broadcast_shapes(call: str, a: Shape, b: Shape) -> Shape:
     if a == b:
         return a

@@ -61,10 +61,8 @@ def sliding(
 ) -> Windows:
     kernel = per_axis(call, "kernel_size", kernel, len(size), 1)
     stride = per_axis(call, "stride", stride or kernel, len(size), 1)
-    padding, dilation = (
-        per_axis(call, "padding", padding, len(size), 0),
-        per_axis(call, "dilation", dilation, len(size), 1),
-    )
+    padding = per_axis(call, "padding", padding, len(size), 0)
+    dilation = per_axis(call, "dilation", dilation, len(size), 1)
     counts, reads, covers = [], [], []
     for length, taps, step, side, gap in zip(size, kernel, stride, padding, dilation, strict=True):
         if 2 * side > taps:

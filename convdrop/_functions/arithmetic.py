@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import builtins
 from math import inf
 from typing import TYPE_CHECKING, Any
 
 from convdrop._core import layout
-from convdrop._core.arguments import choice, number
+from convdrop._core.arguments import choice, number, representable
 from convdrop._core.dtypes import DType, bool_, int64, uint8
 from convdrop._functions.operands import as_operand, as_tensor, common_dtype, is_tensor, promoted
 from convdrop._graph.variable import Variable
 from convdrop._ops import arithmetic as ops
 from convdrop._ops.checks import check_same_device
-from convdrop._ops.inplace import check_element
 from convdrop._ops.operator import Operator
 from convdrop._ops.selection import count_true
 from convdrop._ops.views import cast
@@ -25,8 +23,9 @@ if TYPE_CHECKING:
 OperatorCall = tuple[Operator, list[Any]]
 
 
-def _run(step: OperatorCall) -> Tensor:
-    result: Tensor = step[0](*step[1])
+def _run(operation: OperatorCall) -> Tensor:
+    operator, operands = operation
+    result: Tensor = operator(*operands)
     return result
 
 
@@ -35,7 +34,7 @@ def refuse_bools(call: str, dtype: DType) -> None:
         raise TypeError(f"{call}: it is not defined on bool. Use ~, &, | or ^, or convert with .long().")
 
 
-def sum_step(call: str, input: Any, other: Any, alpha: Any, subtract: bool) -> OperatorCall:
+def add_or_subtract(call: str, input: Any, other: Any, alpha: Any, subtract: bool) -> OperatorCall:
     dtype, operands = promoted(call, input, other)
     alpha = alpha if type(alpha) is int and alpha == 1 else number(call, "alpha", alpha)
     if alpha == 1 and dtype is bool_ and not subtract:
@@ -50,12 +49,12 @@ def sum_step(call: str, input: Any, other: Any, alpha: Any, subtract: bool) -> O
 
 def add(input: Tensor | float, other: Tensor | float, *, alpha: float = 1) -> Tensor:
     """`input + other * alpha`."""
-    return _run(sum_step("add", input, other, alpha, subtract=False))
+    return _run(add_or_subtract("add", input, other, alpha, subtract=False))
 
 
 def sub(input: Tensor | float, other: Tensor | float, *, alpha: float = 1) -> Tensor:
     """`input - other * alpha`."""
-    return _run(sum_step("sub", input, other, alpha, subtract=True))
+    return _run(add_or_subtract("sub", input, other, alpha, subtract=True))
 
 
 def mul(input: Tensor | float, other: Tensor | float) -> Tensor:
@@ -100,12 +99,12 @@ def pow(input: Tensor | float, exponent: Tensor | float) -> Tensor:
         raise TypeError(f"pow: {dtype} only takes a number from 0 up as its exponent. Convert it with .float().")
     if isinstance(power, Variable):
         return _run((ops.power, [base, power]))
-    if builtins.abs(power) < 2**63 and power == int(power):
+    if abs(power) < 2**63 and power == int(power):
         result: Tensor = ops.whole_power(base, int(power))
         return result
-    return _run(
-        ({0.5: ops.sqrt, -0.5: ops.rsqrt}[power], [base]) if power in (0.5, -0.5) else (ops.power, [base, power])
-    )
+    if power in (0.5, -0.5):
+        return _run((ops.sqrt if power > 0 else ops.rsqrt, [base]))
+    return _run((ops.power, [base, power]))
 
 
 def maximum(input: Tensor, other: Tensor) -> Tensor:
@@ -125,7 +124,7 @@ def clamp(input: Tensor, min: Tensor | float | None = None, max: Tensor | float 
     dtype, (x, *given) = promoted("clamp", input, *[bound for bound in (min, max) if bound is not None])
     refuse_bools("clamp", dtype)
     low, high = {uint8: (0, 255), int64: (-(2**63), 2**63 - 1)}.get(dtype, (-inf, inf))
-    if not builtins.all(isinstance(bound, Variable) or not (bound < low or bound > high) for bound in given):
+    if not all(isinstance(bound, Variable) or not (bound < low or bound > high) for bound in given):
         raise OverflowError(f"clamp: min={min} or max={max} does not fit in {dtype}. Convert with .long().")
     return _run((ops.clamp, [x, low if min is None else given[0], high if max is None else given[-1]]))
 
@@ -146,7 +145,7 @@ def where(condition: Tensor, input: Tensor | float, other: Tensor | float) -> Te
     if condition.dtype is not bool_:
         raise TypeError(f"where: condition has dtype {condition.dtype}, not bool. Compare it, as in `condition != 0`.")
     pair = [as_operand("where", input), as_operand("where", other)]
-    if not builtins.any(isinstance(each, Variable) for each in pair):
+    if not any(isinstance(each, Variable) for each in pair):
         pair[1] = ops.constant(pair[1], condition, common_dtype(pair))
     _, pair = promoted("where", *pair)
     for each in pair:
@@ -159,7 +158,7 @@ def where(condition: Tensor, input: Tensor | float, other: Tensor | float) -> Te
 def masked_fill(input: Tensor, mask: Tensor, value: Tensor | float) -> Tensor:
     """`value` where `mask` holds, and `input` elsewhere."""
     x, filler = as_tensor("masked_fill", "input", input), as_operand("masked_fill", value)
-    return where(mask, cast(filler, x.dtype) if is_tensor(filler) else check_element("masked_fill", filler, x.dtype), x)
+    return where(mask, cast(filler, x.dtype) if is_tensor(filler) else representable("masked_fill", filler, x.dtype), x)
 
 
 def lerp(input: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from math import prod
+from string import ascii_letters
 from typing import TYPE_CHECKING
 
 from convdrop._core.arguments import axis
@@ -30,6 +31,7 @@ def _labels(equation: str, term: str, rank: int | None, spare: int = 0) -> list[
 
 
 def _diagonals(x: Tensor, labels: list[Label]) -> tuple[Tensor, list[Label]]:
+    """Takes the diagonal of the axes that share a label, as in "ii"."""
     for label in [label for label, count in Counter(labels).items() if count > 1]:
         same = [at for at, each in enumerate(labels) if each == label]
         others = [at for at in range(x.ndim) if at not in same]
@@ -46,9 +48,35 @@ def _summed(x: Tensor, labels: list[Label], kept: Sequence[Label]) -> tuple[Tens
 
 
 def _arranged(x: Tensor, labels: list[Label], groups: Sequence[list[Label]], sizes: dict[Label, int]) -> Tensor:
+    """`x` with one axis for each group of labels."""
     order = [label for group in groups for label in group]
     spread = x.permute([labels.index(label) for label in order]).expand([sizes[label] for label in order])
     return spread.reshape([prod([sizes[label] for label in group]) for group in groups])
+
+
+def _sizes(equation: str, operands: Sequence[Tensor], given: Sequence[list[Label]]) -> dict[Label, int]:
+    """Of each label, after axes of size 1 are broadcast."""
+    sizes: dict[Label, int] = {}
+    for x, labels in zip(operands, given, strict=True):
+        for label, size in zip(labels, x.shape, strict=True):
+            known = sizes.get(label, 1)
+            if size != 1 and known not in (1, size):
+                raise ValueError(f"einsum: in {equation!r}, {label!r} has sizes {known} and {size}. Make them equal.")
+            sizes[label] = known if size == 1 else size
+    return sizes
+
+
+def _product(
+    x: Tensor, ours: list[Label], y: Tensor, theirs: list[Label], kept: Sequence[Label], sizes: dict[Label, int]
+) -> tuple[Tensor, list[Label]]:
+    """One batch of matrix products, which sums the labels that both have and that are not `kept`."""
+    batch = [label for label in ours if label in theirs and label in kept]
+    depth = [label for label in ours if label in theirs and label not in kept]
+    rows = [label for label in ours if label not in theirs]
+    columns = [label for label in theirs if label not in ours]
+    left, right = _arranged(x, ours, [batch, rows, depth], sizes), _arranged(y, theirs, [batch, depth, columns], sizes)
+    labels = [*batch, *rows, *columns]
+    return (left @ right if depth else left * right).reshape([sizes[label] for label in labels]), labels
 
 
 def einsum(equation: str, *operands: Tensor) -> Tensor:
@@ -59,18 +87,10 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
             f"einsum: {equation!r} has {len(terms)} terms for {len(operands)} operands. Pass one for each."
         )
     given = [_labels(equation, term, x.ndim) for term, x in zip(terms, operands, strict=True)]
-    sizes: dict[Label, int] = {}
-    for x, labels in zip(operands, given, strict=True):
-        for label, size in zip(labels, x.shape, strict=True):
-            if size != 1 and sizes.get(label, 1) not in (1, size):
-                raise ValueError(
-                    f"einsum: in {equation!r}, {label!r} has sizes {sizes[label]} and {size}. Make them equal."
-                )
-            sizes[label] = sizes.get(label, 1) if size == 1 else size
+    sizes = _sizes(equation, operands, given)
     if not arrow:
-        output = "..." + "".join(
-            sorted([letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1])
-        )
+        once = [letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1]
+        output = "..." + "".join(sorted(once))
     result = _labels(equation, output, None, sum([isinstance(label, int) for label in sizes]))
     if len(set(result)) < len(result) or not set(result) <= set(sizes):
         raise ValueError(f"einsum: the result of {equation!r} must have letters of the operands, each once.")
@@ -80,23 +100,13 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
         later = [*result, *[label for each in given[at + 1 :] for label in each]]
         y, theirs = _summed(*_diagonals(operands[at], given[at]), [*later, *labels])
         x, labels = _summed(x, labels, [*later, *theirs])
-        batch, depth = (
-            [each for each in labels if each in theirs and (each in later) == kept] for kept in (True, False)
-        )
-        rows, columns = [each for each in labels if each not in theirs], [each for each in theirs if each not in labels]
-        left, right = (
-            _arranged(x, labels, [batch, rows, depth], sizes),
-            _arranged(y, theirs, [batch, depth, columns], sizes),
-        )
-        labels = [*batch, *rows, *columns]
-        x = (left @ right if depth else left * right).reshape([sizes[label] for label in labels])
+        x, labels = _product(x, labels, y, theirs, later, sizes)
     x, labels = _summed(x, labels, result)
     return x.permute([labels.index(label) for label in result])
 
 
 def tensordot(input: Tensor, other: Tensor, dims_self: Sequence[int], dims_other: Sequence[int]) -> Tensor:
-    letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
-    left, right = letters[: input.ndim], list(letters[input.ndim : input.ndim + other.ndim])
+    left, right = ascii_letters[: input.ndim], list(ascii_letters[input.ndim : input.ndim + other.ndim])
     if len(dims_self) != len(dims_other):
         raise ValueError(f"tensordot: the axes {dims_self} and {dims_other} must be equally many.")
     for ours, theirs in zip(dims_self, dims_other, strict=True):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from convdrop._array import Array
 from convdrop._core.arguments import Dims, axes, axis, count, flag
-from convdrop._core.layout import Shape
+from convdrop._core.layout import Shape, reduced_shape
 from convdrop._functions.arithmetic import maximum, minimum
 from convdrop._functions.operands import as_tensor, is_tensor
 from convdrop._functions.shapes import without_axes
@@ -51,7 +51,7 @@ def _find(call: str, finder: Finder, input: Tensor, dim: int | None) -> tuple[Te
 
 def _shaped(call: str, result: Tensor, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     reduced = axes(call, dim, input.ndim)
-    kept = tuple(1 if at in reduced else size for at, size in enumerate(input.shape))
+    kept = reduced_shape(input.shape, reduced)
     return without_axes(call, reshape(result, kept), reduced, keepdim)
 
 
@@ -73,8 +73,8 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 def _best(finder: Finder, array: Array, reduced: Shape) -> Array:
     if not reduced:
         return array.copy()
-    backend, kept = array.storage.backend, tuple([1 if at in reduced else size for at, size in enumerate(array.shape)])
-    out = Array.empty(backend, array.dtype, kept)
+    backend = array.storage.backend
+    out = Array.empty(backend, array.dtype, reduced_shape(array.shape, reduced))
     if out.size and backend.extreme(finder is sorting.argmax, out, array):
         return out
     for along in reversed(reduced):

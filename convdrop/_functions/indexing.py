@@ -112,6 +112,7 @@ def _resolve(x: Tensor, items: list[Any]) -> tuple[Tensor, Selection | None]:
 
 
 def resolved(x: Tensor, key: Any) -> tuple[Tensor, Selection | None]:
+    """`_resolve` of a key as the user wrote it."""
     return _resolve(x, _items(x, key))
 
 

@@ -10,7 +10,7 @@ from convdrop import _random
 from convdrop._backend import StandardFloatMode
 from convdrop._core import dtypes
 from convdrop._core.arguments import real
-from convdrop._functions.arithmetic import OperatorCall, addcdiv, addcmul, lerp, refuse_bools, sum_step
+from convdrop._functions.arithmetic import OperatorCall, add_or_subtract, addcdiv, addcmul, lerp, refuse_bools
 from convdrop._functions.operands import as_operand, is_tensor, promoted
 from convdrop._graph.mode import state
 from convdrop._graph.variable import Variable
@@ -72,7 +72,7 @@ def _in_one_pass(name: str, target: Tensor, *operands: object) -> bool:
             if not is_alike or (state.recording and each._requires_grad):
                 return False
             arrays.append(array.apart_from(out))
-        elif type(each) is float or (type(each) is int and abs(each) < 2**24):
+        elif type(each) is float or (type(each) is int and abs(each) < 2**24):  # float32 holds these exactly
             arrays.append(each)
         else:
             return False
@@ -101,9 +101,10 @@ def addcdiv_(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 
     return _overwrite("addcdiv_", input, addcdiv, input, tensor1, tensor2, value=value)
 
 
-def _update(call: str, target: Tensor, step: OperatorCall) -> Tensor:
-    operator, others = step[0], step[1][1:]
-    first: Tensor = step[1][0]
+def _update(call: str, target: Tensor, operation: OperatorCall) -> Tensor:
+    operator, operands = operation
+    first: Tensor = operands[0]
+    others = operands[1:]
     if first is target:
         return update(call, operator, target, *others)
     _check_result(call, target, first.dtype)
@@ -112,12 +113,12 @@ def _update(call: str, target: Tensor, step: OperatorCall) -> Tensor:
 
 def add_(input: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
     """Adds `other * alpha` in place."""
-    return _update("add_", input, sum_step("add_", input, other, alpha, subtract=False))
+    return _update("add_", input, add_or_subtract("add_", input, other, alpha, subtract=False))
 
 
 def sub_(input: Tensor, other: Tensor | float, *, alpha: float = 1) -> Tensor:
     """Subtracts `other * alpha` in place."""
-    return _update("sub_", input, sum_step("sub_", input, other, alpha, subtract=True))
+    return _update("sub_", input, add_or_subtract("sub_", input, other, alpha, subtract=True))
 
 
 def mul_(input: Tensor, other: Tensor | float) -> Tensor:

@@ -81,10 +81,8 @@ def std(
 
 def norm(input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The vector `p`-norm. "fro" is 2. Its gradient at a zero vector is 0."""
-    x, order = (
-        as_floats("norm", "input", input),
-        2 if p is None or (isinstance(p, str) and p == "fro") else real("norm", "p", p),
-    )
+    x = as_floats("norm", "input", input)
+    order = 2 if p is None or (isinstance(p, str) and p == "fro") else real("norm", "p", p)
     summed = axes("norm", dim, x.ndim)
     if isinf(order):
         result = (amax if order == inf else amin)(x.abs(), summed, True)
@@ -139,10 +137,8 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
 def _softmax_with_graph(x: Tensor, along: int, logarithm: bool) -> Tensor | None:
     """The nodes that `_softmax` composes, from one pass."""
     array = x._array
-    out, parts = (
-        array.empty_like(),
-        [array.empty_like(), array.empty_like((*array.shape[:along], 1, *array.shape[along + 1 :]))],
-    )
+    out = array.empty_like()
+    parts = [array.empty_like(), array.empty_like((*array.shape[:along], 1, *array.shape[along + 1 :]))]
     if not array.storage.backend.softmax_with_parts(out, array, along, logarithm, parts):
         return None
     # No rule reads the shifted values or the logarithms, so other arrays of their shapes stand in.

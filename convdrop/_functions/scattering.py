@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from convdrop._array import Array
 from convdrop._core.arguments import axis, choice
 from convdrop._core.dtypes import int64
 from convdrop._functions import indexing
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from convdrop._tensor import Tensor
 
 
-def _added(x: Tensor, chosen: Selection, values: Tensor) -> Tensor:
+def _with_added(x: Tensor, chosen: Selection, values: Tensor) -> Tensor:
     out, shape = selection.scatter_into(x._array.copy(), chosen, values._array, add=True), values.shape
     return record(
         "scatter_add",
@@ -30,25 +31,25 @@ def _added(x: Tensor, chosen: Selection, values: Tensor) -> Tensor:
     )
 
 
-def _placed(x: Tensor, chosen: Selection, values: Tensor) -> Tensor:
+def _with_placed(x: Tensor, chosen: Selection, values: Tensor) -> Tensor:
     """The last of the values for one place stays. As in PyTorch, each of them gets that place's gradient."""
     out, shape = selection.scatter_into(x._array.copy(), chosen, values._array, add=False), values.shape
     return record(
         "scatter",
         out,
-        ("input", x, lambda c: _placed(c, chosen, constant(0, c))),
+        ("input", x, lambda c: _with_placed(c, chosen, constant(0, c))),
         ("src", values, lambda c: sum_to(selection.gather(c, chosen), shape)),
     )
 
 
-def _rows(x: Tensor) -> Tensor:
+def _at_least_1d(x: Tensor) -> Tensor:
     return x if x.shape else x.reshape(1)
 
 
-def _checked(call: str, index: Tensor, size: int, from_end: bool = False) -> Any:
+def _checked_indices(call: str, index: Tensor, size: int) -> Array:
     if index.dtype is not int64:
         raise TypeError(f"{call}: index has dtype {index.dtype}. Convert it with .long().")
-    return selection.checked_indices(call, "index", index._array, size, from_end)
+    return selection.checked_indices(call, "index", index._array, size, from_end=False)
 
 
 def _check_dtypes(call: str, x: Tensor, values: Tensor) -> None:
@@ -61,13 +62,13 @@ def _slices(call: str, x: Tensor, dim: int, index: Tensor) -> Selection:
     along = axis(call, dim, x.ndim)
     if index.ndim > 1:
         raise ValueError(f"{call}: index has shape {index.shape}. Pass a vector.")
-    indices = _checked(call, index, x.shape[along]).reshaped((index.numel(), *[1] * (x.ndim - along - 1)))
+    indices = _checked_indices(call, index, x.shape[along]).reshaped((index.numel(), *[1] * (x.ndim - along - 1)))
     shape = (*x.shape[:along], index.numel(), *x.shape[along + 1 :])
     return Selection(x.shape, shape, tuple([indices if at == along else at for at in range(x.ndim)]))
 
 
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    result = selection.gather(_rows(input), _slices("index_select", _rows(input), dim, index))
+    result = selection.gather(_at_least_1d(input), _slices("index_select", _at_least_1d(input), dim, index))
     return result if input.shape else result.reshape(())
 
 
@@ -89,41 +90,44 @@ def embedding(weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad
 
 
 def _slices_for(call: str, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Selection:
-    chosen = _slices(call, _rows(x), dim, index)
+    chosen = _slices(call, _at_least_1d(x), dim, index)
     _check_dtypes(call, x, source)
-    if _rows(source).shape != chosen.shape:
+    if _at_least_1d(source).shape != chosen.shape:
         raise ValueError(f"{call}: source has shape {source.shape}, but {index.numel()} slices need {chosen.shape}.")
     return chosen
 
 
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
     chosen = _slices_for("index_add", input, dim, index, source)
-    return _added(_rows(input), chosen, _rows(source if alpha == 1 else source * alpha)).reshape(input.shape)
+    return _with_added(_at_least_1d(input), chosen, _at_least_1d(source if alpha == 1 else source * alpha)).reshape(
+        input.shape
+    )
 
 
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     chosen = _slices_for("index_copy", input, dim, index, source)
-    return _placed(_rows(input), chosen, _rows(source)).reshape(input.shape)
+    return _with_placed(_at_least_1d(input), chosen, _at_least_1d(source)).reshape(input.shape)
 
 
 def index_put(input: Tensor, values: Tensor, accumulate: bool, *indices: Tensor | None) -> Tensor:
     """None stands for a whole axis."""
     _check_dtypes("index_put", input, values)
-    view, chosen = indexing.resolved(input, tuple([slice(None) if each is None else each for each in indices]))
+    key = tuple([slice(None) if each is None else each for each in indices])
+    view, chosen = indexing.resolved(input, key)
     if chosen is None or view.shape != input.shape:
-        places = uploaded(range(input.numel()), input, int64).reshape(input.shape)
-        flat = places[tuple([slice(None) if each is None else each for each in indices])]
-        return index_put(input.flatten(), values.expand(flat.shape).flatten(), accumulate, flat.flatten()).reshape(
-            input.shape
-        )
+        # An index without axes has made a view, and the result must be the whole. So it goes by flat positions.
+        places = uploaded(range(input.numel()), input, int64).reshape(input.shape)[key]
+        flat = index_put(input.flatten(), values.expand(places.shape).flatten(), accumulate, places.flatten())
+        return flat.reshape(input.shape)
     while values.ndim > len(chosen.shape) and values.shape[0] == 1:
         values = values[0]
-    return (_added if accumulate else _placed)(input, chosen, values.expand(chosen.shape))
+    return (_with_added if accumulate else _with_placed)(input, chosen, values.expand(chosen.shape))
 
 
 def _elements(call: str, x: Tensor, dim: int, index: Tensor, src: Tensor | float) -> tuple[Selection, Tensor]:
-    rows, places, along = _rows(x), _rows(index), axis(call, dim, x.ndim)
-    values = _rows(src) if is_tensor(src) else constant(src, x).expand(places.shape)  # type: ignore[arg-type]
+    """The single elements that a scatter writes, and the part of `src` that goes there."""
+    rows, places, along = _at_least_1d(x), _at_least_1d(index), axis(call, dim, x.ndim)
+    values = _at_least_1d(src) if is_tensor(src) else constant(src, x).expand(places.shape)  # type: ignore[arg-type]
     _check_dtypes(call, x, values)
     if not index.numel():
         places, values = places.reshape([0] * rows.ndim), values.flatten()[:0].reshape([0] * rows.ndim)
@@ -133,14 +137,14 @@ def _elements(call: str, x: Tensor, dim: int, index: Tensor, src: Tensor | float
             f"{call}: index {index.shape} must have the axes of input {x.shape} and src {values.shape}, and be no "
             f"larger than either, except than input on axis {along}."
         )
-    chosen = selection.along_axis(rows.shape, along, _checked(call, places, rows.shape[along]))
+    chosen = selection.along_axis(rows.shape, along, _checked_indices(call, places, rows.shape[along]))
     return chosen, values[tuple(map(slice, places.shape))]
 
 
 def scatter(input: Tensor, dim: int, index: Tensor, src: Tensor | float, *, reduce: str | None = None) -> Tensor:
     """`reduce` is None or "add"."""
     chosen, values = _elements("scatter", input, dim, index, src)
-    return (_added if reduce else _placed)(_rows(input), chosen, values).reshape(input.shape)
+    return (_with_added if reduce else _with_placed)(_at_least_1d(input), chosen, values).reshape(input.shape)
 
 
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
@@ -151,14 +155,14 @@ def scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
     choice("scatter_reduce", "reduce", reduce, ["sum", "mean", "amax", "amin"])
-    x, (chosen, values) = _rows(input), _elements("scatter_reduce", input, dim, index, src)
+    x, (chosen, values) = _at_least_1d(input), _elements("scatter_reduce", input, dim, index, src)
     if reduce in ("amax", "amin"):
         sign = 1 if reduce == "amax" else -1
-        start = x * sign if include_self else _placed(x * sign, chosen, constant(-inf, x))
+        start = x * sign if include_self else _with_placed(x * sign, chosen, constant(-inf, x))
         return (_largest(start, chosen, values * sign, axis("scatter_reduce", dim, x.ndim)) * sign).reshape(input.shape)
-    sums = _added(x if include_self else _placed(x, chosen, constant(0, x)), chosen, values)
+    sums = _with_added(x if include_self else _with_placed(x, chosen, constant(0, x)), chosen, values)
     if reduce == "mean":
-        sums = sums / _added(x.new_full(x.shape, float(include_self)), chosen, constant(1, x)).clamp(min=1)
+        sums = sums / _with_added(x.new_full(x.shape, float(include_self)), chosen, constant(1, x)).clamp(min=1)
     return sums.reshape(input.shape)
 
 
@@ -166,9 +170,9 @@ def _largest(x: Tensor, chosen: Selection, values: Tensor, along: int) -> Tensor
     """The values are placed in ascending order, so the largest stays. Equal ones share the gradient."""
     ascending, order = (each.flip(along) for each in values.detach().topk(values.shape[along], along))
     places = x._of(chosen.places[along]).gather(along, order)  # type: ignore[arg-type]
-    best = _placed(x.detach(), selection.along_axis(x.shape, along, places._array), ascending).maximum(x.detach())
+    best = _with_placed(x.detach(), selection.along_axis(x.shape, along, places._array), ascending).maximum(x.detach())
     own, others = x == best, values == selection.gather(best, chosen)
-    shares = _added(own.to(x.dtype), chosen, others.to(x.dtype))
+    shares = _with_added(own.to(x.dtype), chosen, others.to(x.dtype))
     return record(
         "scatter_reduce",
         best._array,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from convdrop._array import elementwise
 from convdrop._core.dtypes import float64
 from convdrop._functions.arithmetic import where
-from convdrop._functions.operands import promoted
+from convdrop._functions.operands import is_tensor, promoted
 from convdrop._ops import activation, trigonometry
 from convdrop._ops.arithmetic import LN2, TWO_BY_ROOT_PI, constant
 from convdrop._ops.operator import Operator
@@ -18,14 +18,18 @@ from convdrop._ops.operator import Operator
 if TYPE_CHECKING:
     from convdrop._tensor import Tensor
 
-LN10 = 2.302585092994046
+LN10, LOG10_OF_E = 2.302585092994046, 0.4342944819032518
+LN_PI, HALF_LN_TWO_PI_LESS_HALF = 1.1447298858494002, 0.4189385332046728
+# From here on, x^2 + 1 and x^2 - 1 round to x^2 in float64.
+_HUGE = 2**30
+_WINITZKI_A = 0.147
 Function = Callable[..., "Tensor"]
 
 
 def _floats(call: str, *operands: Any) -> list[Tensor]:
     dtype, values = promoted(call, *operands, floats=True)
-    like = next(each for each in values if hasattr(each, "_array"))
-    return [each if hasattr(each, "_array") else constant(each, like, dtype) for each in values]
+    like = next(filter(is_tensor, values))
+    return [each if is_tensor(each) else constant(each, like, dtype) for each in values]
 
 
 def _in_float64(**rules: Callable[..., Any]) -> Callable[[Function], Function]:
@@ -85,14 +89,14 @@ def atan(x: Tensor) -> Tensor:
     return atan2(x, constant(1, x))
 
 
-def _rise(size: Tensor) -> Tensor:
-    """`1 - exp(-size)`."""
+def _one_minus_exp_neg(size: Tensor) -> Tensor:
+    """`1 - exp(-size)`, without its cancellation near 0."""
     return -activation.elu(-size, 1)
 
 
 @_in_float64(a=lambda c, result: c * (result + 1))
 def expm1(x: Tensor) -> Tensor:
-    return _with_sign(_rise(x.abs()) * x.clamp(min=0).exp(), x)
+    return _with_sign(_one_minus_exp_neg(x.abs()) * x.clamp(min=0).exp(), x)
 
 
 def _half_exp(size: Tensor) -> Tensor:
@@ -103,7 +107,7 @@ def _half_exp(size: Tensor) -> Tensor:
 
 @_in_float64(a=lambda c, a: c * cosh(a))
 def sinh(x: Tensor) -> Tensor:
-    return _with_sign(_rise(x.abs() * 2) * _half_exp(x.abs()), x)
+    return _with_sign(_one_minus_exp_neg(x.abs() * 2) * _half_exp(x.abs()), x)
 
 
 @_in_float64(a=lambda c, a: c * sinh(a))
@@ -116,13 +120,13 @@ def cosh(x: Tensor) -> Tensor:
 def asinh(x: Tensor) -> Tensor:
     size = x.abs()
     near = (size + size * size / (1 + (1 + size * size).sqrt())).log1p()
-    return _with_sign(where(size < 2**30, near, size.log() + LN2), x)
+    return _with_sign(where(size < _HUGE, near, size.log() + LN2), x)
 
 
 @_in_float64(a=lambda c, a: c * ((a - 1) * (a + 1)).rsqrt())
 def acosh(x: Tensor) -> Tensor:
     excess = where(x < 1, nan, x - 1)
-    return where(x < 2**30, (excess + (excess * (x + 1)).sqrt()).log1p(), x.log() + LN2)
+    return where(x < _HUGE, (excess + (excess * (x + 1)).sqrt()).log1p(), x.log() + LN2)
 
 
 @_in_float64(a=lambda c, a: c / ((1 - a) * (1 + a)))
@@ -132,7 +136,7 @@ def atanh(x: Tensor) -> Tensor:
 
 @_in_float64(a=lambda c, a: c / (a * LN10))
 def log10(x: Tensor) -> Tensor:
-    value = x.log() * 0.4342944819032518
+    value = x.log() * LOG10_OF_E
     # Programs count digits with it, so a power of ten must give a whole number.
     return where(10 ** value.round() == x, value.round(), value)
 
@@ -141,11 +145,11 @@ def exp2(input: Tensor) -> Tensor:
     return 2 ** _floats("exp2", input)[0]
 
 
-def _share(c: Tensor, side: Tensor, length: Tensor) -> Tensor:
+def _hypot_gradient(c: Tensor, side: Tensor, length: Tensor) -> Tensor:
     return c * (side / where(length == 0, 1, length))
 
 
-@_in_float64(a=lambda c, a, result: _share(c, a, result), b=lambda c, b, result: _share(c, b, result))
+@_in_float64(a=lambda c, a, result: _hypot_gradient(c, a, result), b=lambda c, b, result: _hypot_gradient(c, b, result))
 def hypot(x: Tensor, y: Tensor) -> Tensor:
     return x._of(elementwise("hypot", x._array, y._array))
 
@@ -181,8 +185,8 @@ def erfinv(x: Tensor) -> Tensor:
     """Halley's method, from Winitzki's approximation."""
     size = x.abs()
     logarithm = where(size < 0.5, (-size * size).log1p(), ((1 - size) * (1 + size)).log())
-    middle = logarithm * 0.5 + 2 / (pi * 0.147)
-    root = ((middle * middle - logarithm / 0.147).sqrt() - middle).clamp(min=0).sqrt()
+    middle = logarithm * 0.5 + 2 / (pi * _WINITZKI_A)
+    root = ((middle * middle - logarithm / _WINITZKI_A).sqrt() - middle).clamp(min=0).sqrt()
     for _ in range(3):
         excess = where(size < 0.5, root.erf() - size, (1 - size) - root.erfc())
         step = excess * (root * root).exp() / TWO_BY_ROOT_PI
@@ -190,6 +194,7 @@ def erfinv(x: Tensor) -> Tensor:
     return _with_sign(where(size == 1, inf, root), x)
 
 
+# Stirling's series converges well enough from `_SHIFT` on. Its coefficients are listed from the highest power.
 _SHIFT = 10
 _STIRLING = [1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12]
 
@@ -202,7 +207,7 @@ def _log_gamma_from_one_half(x: Tensor) -> Tensor:
     large, series = where(is_small, x + _SHIFT, x), constant(0, x)
     for coefficient in _STIRLING:
         series = series / (large * large) + coefficient
-    stirling = (large - 0.5) * (large.log() - 1) + (series / large + 0.4189385332046728)
+    stirling = (large - 0.5) * (large.log() - 1) + (series / large + HALF_LN_TWO_PI_LESS_HALF)
     return stirling - where(is_small, product.log(), 0)
 
 
@@ -213,6 +218,6 @@ def lgamma(input: Tensor) -> Tensor:
     is_left = x < 0.5
     value = _log_gamma_from_one_half(where(is_left, 1 - x, x))
     sine = sin(where(is_left, x - x.round(), 0.5) * pi).abs()
-    value = where(is_left, 1.1447298858494002 - sine.log() - value, value)
+    value = where(is_left, LN_PI - sine.log() - value, value)
     roots = (x == 1) | (x == 2)
     return where(x.abs() == inf, inf, value - where(roots, value.detach(), 0)).to(given.dtype)

@@ -88,23 +88,29 @@ gelu: Operator = Operator(
 _gelu_slope: Operator = Operator("gelu_slope", a=_gelu_curvature)
 
 
+# The gate of the approximation is sigmoid(a * (_GATE_CUBIC * a^2 + _GATE_LINEAR)), since tanh(u) = 2 sigmoid(2u) - 1.
+_GATE_CUBIC, _GATE_LINEAR = 0.07135481627260025, 1.5957691216057308
+# Past this square the gate is 0 or 1 anyway, and an overflow would make its slope NaN.
+_LARGEST_GATE_SQUARE = 1e4
+
+
 def _gelu_tanh_gradient(c: V, a: V) -> V:
     if not state.recording:
         return evaluated("gelu_tanh_backward", c, a)
-    # Past the bound the gate is 0 or 1 anyway, and an overflow would make its slope NaN.
-    cubic, linear = mul(minimum(mul_into_gate(a, a), 1e4), 0.07135481627260025), 1.5957691216057308
-    gate = sigmoid(mul_into_gate(a, add(cubic, linear)))
-    return mul(c, add(gate, mul(_saturated_sigmoid_backward(a, gate), add(mul(cubic, 3), linear))))
+    cubic = mul(minimum(mul_into_gate(a, a), _LARGEST_GATE_SQUARE), _GATE_CUBIC)
+    gate = sigmoid(mul_into_gate(a, add(cubic, _GATE_LINEAR)))
+    return mul(c, add(gate, mul(_saturated_sigmoid_backward(a, gate), add(mul(cubic, 3), _GATE_LINEAR))))
 
 
 gelu_tanh: Operator = Operator("gelu_tanh", a=_gelu_tanh_gradient)
 
 
+# The columns of `_in_one_update`: the gradient, the cotangent, the saved operand, and two temporaries.
 _OUT, _C, _A, _FIRST, _SECOND = map(Column, range(5))
 
 
 def _in_one_update(statements: tuple[Statement, ...], c: V, a: V) -> V | None:
-    """For a rule that records nothing. `_OUT` is the gradient. A trace is better served by the operators."""
+    """A rule in one pass, or None. A recorded rule needs separate operators, and a trace fuses those by itself."""
     if state.recording or active_trace() is not None or not a._array.size:
         return None
     out = c._array.empty_like() if 0 not in c._array.strides else a._array.empty_like()
@@ -157,12 +163,13 @@ def _silu_gradient(c: V, a: V) -> V:
     return add(mul(c, gate), _sigmoid_backward(mul_saturated(c, a), gate))
 
 
+_MISH_SOFTPLUS = 1.0, 20.0  # its beta and threshold
 _MISH_GRADIENT: tuple[Statement, ...] = (
-    ("softplus", _FIRST, (_A, 1.0, 20.0)),
+    ("softplus", _FIRST, (_A, *_MISH_SOFTPLUS)),
     ("tanh", _FIRST, (_FIRST,)),
     ("mul_saturated", _SECOND, (_C, _A)),
     ("tanh_backward", _SECOND, (_SECOND, _FIRST)),
-    ("softplus_backward", _SECOND, (_SECOND, _A, 1.0, 20.0)),
+    ("softplus_backward", _SECOND, (_SECOND, _A, *_MISH_SOFTPLUS)),
     ("mul", _FIRST, (_C, _FIRST)),
     ("add", _OUT, (_FIRST, _SECOND)),
 )
@@ -171,8 +178,8 @@ _MISH_GRADIENT: tuple[Statement, ...] = (
 def _mish_gradient(c: V, a: V) -> V:
     if (gradient := _in_one_update(_MISH_GRADIENT, c, a)) is not None:
         return gradient
-    gate = tanh(softplus(a, 1.0, 20.0))
-    return add(mul(c, gate), _softplus_gradient(_tanh_backward(mul_saturated(c, a), gate), a, 1.0, 20.0))
+    gate = tanh(softplus(a, *_MISH_SOFTPLUS))
+    return add(mul(c, gate), _softplus_gradient(_tanh_backward(mul_saturated(c, a), gate), a, *_MISH_SOFTPLUS))
 
 
 hardsigmoid: Operator = Operator("hardsigmoid", a=_hardsigmoid_gradient)
@@ -181,15 +188,17 @@ silu: Operator = Operator("silu", a=_silu_gradient)
 
 
 def mish(x: V) -> V:
-    gate = evaluated("tanh", evaluated("softplus", x, 1.0, 20.0))._array
+    gate = evaluated("tanh", evaluated("softplus", x, *_MISH_SOFTPLUS))._array
     return record("mish", gate.assign("gated", x._array, gate), ("input", x, _mish_gradient, x))
 
 
 # These are made of the operators above, whose rules give their derivatives.
 
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
 
 def selu(x: V) -> V:
-    return mul(elu(x, 1.6732632423543772), 1.0507009873554805)
+    return mul(elu(x, _SELU_ALPHA), _SELU_SCALE)
 
 
 def logsigmoid(x: V) -> V:

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from convdrop._core import layout
-from convdrop._core.dtypes import DType
+from convdrop._core.arguments import representable
 from convdrop._graph.locks import GRAPH_LOCK
 from convdrop._graph.mode import state
 from convdrop._graph.record import record, view_node, zero_gradient
@@ -92,18 +90,8 @@ def _lost_history(cotangent: V, wanted: Sequence[bool]) -> list[V]:
     )
 
 
-def check_element(call: str, value: float, dtype: DType) -> float:
-    """A number as an element of `dtype`. One that an integer type cannot hold is refused."""
-    if dtype.kind in "fb":
-        return value if dtype.kind == "f" else bool(value)
-    limits = np.iinfo(dtype)
-    if not limits.min <= value <= limits.max:
-        raise OverflowError(f"{call}: {value} does not fit in {dtype}. Pass a value from {limits.min} to {limits.max}.")
-    return int(value)
-
-
 def as_element(call: str, value: float, target: V) -> V:
-    return constant(check_element(call, value, target._array.dtype), target)
+    return constant(representable(call, value, target._array.dtype), target)
 
 
 def copy_into(call: str, target: V, source: V) -> V:

@@ -88,8 +88,7 @@ def mean(x: V, axes: Shape, keep: bool = True) -> V:
     if not count:
         out.fill(nan)
     if not keep:
-        others = [axis for axis in range(len(source)) if axis not in axes]
-        out = out.view(tuple([source[axis] for axis in others]), tuple([out.strides[axis] for axis in others]))
+        out = out.squeezed(axes)
     return record("mean", out, ("input", x, lambda c: expand(reshape(div(c, count), kept), source)))
 
 
@@ -124,7 +123,7 @@ def variance(x: V, axes: Shape, freedom: float) -> V:
 
 
 def mean_square(x: V) -> V:
-    """Of all the elements."""
+    """The mean of the squares of all the elements."""
     shape = x._array.shape
     squares, rescale = _measure("rescale_squares", x, None, tuple(range(len(shape))), 0)
     total = _squares.record(squares.view((), ()), (x, 2), shape)
@@ -144,7 +143,7 @@ def deviation(x: V, axes: Shape, freedom: float) -> V:
 
 
 def euclidean_norm(x: V, axes: Shape) -> tuple[V, V]:
-    """With its `rescale`."""
+    """The 2-norm, and the `rescale` of its rows."""
     squares, rescale = _measure("rescale_squares", x, None, axes, 0)
     return _length(_products.record(squares, (x, x, rescale), x._array.shape), rescale), rescale
 

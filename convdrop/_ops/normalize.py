@@ -1,4 +1,8 @@
-"""Normalisation by the moments of _ops/moments.py. In every rule, `c` is the cotangent."""
+"""Normalisation, by given moments or by those that moments.py measures. In every rule, `c` is the cotangent.
+
+Each function first offers the whole job to the backend. The operators that follow a refusal define the bits.
+`del` frees a refused call's results before those operators allocate theirs.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,7 +11,7 @@ from typing import NamedTuple
 
 from convdrop._array import Array, elementwise
 from convdrop._backend import active_trace
-from convdrop._core.layout import Shape, is_dense
+from convdrop._core.layout import Shape, is_dense, reduced_shape
 from convdrop._graph.mode import Recording, state
 from convdrop._graph.record import record_jointly
 from convdrop._graph.variable import V
@@ -17,7 +21,7 @@ from convdrop._ops.operator import Operator, evaluated
 from convdrop._ops.views import broadcast_axes, reshape, sum_axes, sum_to
 
 # With a smaller plane or input, a copy of the moments for each channel would cost more than it saves.
-_LEAST_SPREAD_PLANE, _LEAST_SPREAD_INPUT = 8, 1 << 13
+_LEAST_REPEATED_PLANE, _LEAST_REPEATED_INPUT = 8, 1 << 13
 
 # (x - mean) * scale + shift
 _normalize: Operator = Operator(
@@ -40,7 +44,7 @@ _normalize_backward: Operator = Operator(
 )
 
 
-def _weighted(inverse: V, weight: V | None, affine: Shape) -> V:
+def _times_weight(inverse: V, weight: V | None, affine: Shape) -> V:
     return inverse if weight is None else mul(inverse, reshape(weight, affine))
 
 
@@ -52,11 +56,7 @@ def _array(x: V | None) -> Array | None:
     return None if x is None else x._array
 
 
-def _apply(x: V, mean: V, scale: V, bias: V | None, affine: Shape) -> V:
-    return _normalize(x, mean, scale, 0 if bias is None else reshape(bias, affine))
-
-
-def _spread(x: V, shape: Shape) -> V:
+def _repeated(x: V, shape: Shape) -> V:
     """`x` repeated in memory. It is a product with 1, since a frozen model would read a copy's source in its place."""
     array = x._array
     if array.shape == shape:
@@ -81,11 +81,11 @@ def normalize_channels(x: V, mean: V, variance: V, weight: V | None, bias: V | N
             return x._of(out)
     shape = channel_shape(x)
     center, inverse = reshape(mean, shape), rsqrt(add(reshape(variance, shape), eps))
-    scale, shift = _weighted(inverse, weight, shape), _shaped(bias, shape)
+    scale, shift = _times_weight(inverse, weight, shape), _shaped(bias, shape)
     if not (array.size and _is_recorded(scale)) or _is_recorded(center):
         return _normalize(x, center, scale, 0 if shift is None else shift)
     out = array.empty_like()
-    if not (_are_layouts_final() and array.storage.backend.batch_norm(out, array, given, affine, eps, False)):
+    if not (_may_run_at_once() and array.storage.backend.batch_norm(out, array, given, affine, eps, False)):
         out.assign("normalize", array, center._array, scale._array, 0 if shift is None else shift._array)
     saved = x, center, scale if x._requires_grad else None
     return record_jointly("normalize", out, {"x": x, "scale": scale, "shift": shift}, _channel_gradients, *saved)
@@ -94,11 +94,11 @@ def normalize_channels(x: V, mean: V, variance: V, weight: V | None, bias: V | N
 def _channel_gradients(c: V, wanted: Sequence[bool], x: V, mean: V, scale: V | None) -> list[V | None]:
     """The rules of `_normalize`, which a backend may take in one pass."""
     array, shape = x._array, mean._array.shape
-    if wanted[1] and not state.recording and _are_layouts_final():
+    if wanted[1] and not state.recording and _may_run_at_once():
         found, channels = _empty_gradients(wanted, array, shape[1:2]), mean._array.reshaped(shape[1:2])
         factors = channels if scale is None else scale._array.reshaped(shape[1:2])
         if array.storage.backend.normalize_backward(found, c._array, array, channels, factors):
-            return _shaped_like(x, found, array.shape, shape, shape)
+            return _as_variables(x, found, array.shape, shape, shape)
         del found
     by_input, by_scale = mul(c, scale) if wanted[0] and scale is not None else None, None
     if wanted[1] and not state.recording and (axes := broadcast_axes(shape, array.shape)):
@@ -114,13 +114,13 @@ def _empty_gradients(wanted: Sequence[bool], x: Array, shape: Shape) -> list[Arr
     return [x.empty_like() if wanted[0] else None, *others]
 
 
-def _shaped_like(x: V, found: Sequence[Array | None], *shapes: Shape) -> list[V | None]:
+def _as_variables(x: V, found: Sequence[Array | None], *shapes: Shape) -> list[V | None]:
     """Variables of the gradients that a backend has written."""
     return [None if each is None else x._of(each.reshaped(shape)) for each, shape in zip(found, shapes, strict=True)]
 
 
-def _are_layouts_final() -> bool:
-    """A whole model's passes choose them afterwards, which only separate operators allow."""
+def _may_run_at_once() -> bool:
+    """Not in the trace of a whole model: its passes choose the layouts later, and need separate operators for that."""
     trace = active_trace()
     return trace is None or not trace.chooses_layouts
 
@@ -130,7 +130,7 @@ class _Standardization(NamedTuple):
     affine: Shape  # of the weight and bias, when they broadcast against the input
     by_channel: bool  # whether it is batch norm, which a backend may do at once
     eps: float
-    given: Shape  # the shape in which the weight and bias were passed
+    parameter_shape: Shape  # in which the weight and bias were passed, or () without them
 
     @property
     def is_grouped(self) -> bool:
@@ -141,13 +141,14 @@ class _Standardization(NamedTuple):
         return None if vector is None else vector._array.reshaped(self.affine[1:3])
 
     def forward(self, x: V, weight: V | None, bias: V | None) -> tuple[Array, list[Array]]:
+        """The result, and the mean, the sum of squares and `rescale` as vectors."""
         array, backend = x._array, x._array.storage.backend
-        if self.by_channel and _are_layouts_final():
+        if self.by_channel and _may_run_at_once():
             out, measured = array.empty_like(), [Array.empty(backend, array.dtype, array.shape[1:2]) for _ in range(3)]
             if backend.batch_norm(out, array, measured, (_array(weight), _array(bias)), self.eps, True):
                 return out, measured
             del out
-        elif self.is_grouped and array.size and _are_layouts_final():
+        elif self.is_grouped and array.size and _may_run_at_once():
             out, measured = array.empty_like(), [Array.empty(backend, array.dtype, array.shape[:2]) for _ in range(3)]
             if backend.group_norm(out, array, measured, (self._by_group(weight), self._by_group(bias)), self.eps):
                 return out, [each.reshaped((each.size,)) for each in measured]
@@ -165,52 +166,51 @@ class _Standardization(NamedTuple):
             shift = 0 if bias is None else reshape(bias, affine)._array
             factors = inverse._array, reshape(weight, affine)._array, rescale._array
             return elementwise("normalize_weighted", array, mean._array, *factors, shift)
-        scale = mul(_weighted(inverse, weight, affine), rescale)
-        return _apply(x, self._for_each_channel(x, mean), self._for_each_channel(x, scale), bias, affine)._array
+        scale = mul(_times_weight(inverse, weight, affine), rescale)
+        mean, scale = self._per_channel(x, mean), self._per_channel(x, scale)
+        return _normalize(x, mean, scale, 0 if bias is None else reshape(bias, affine))._array
 
-    def _for_each_channel(self, x: V, moment: V) -> V:
-        """With these, a channels-last loop runs over all the channels rather than one group's."""
+    def _per_channel(self, x: V, moment: V) -> V:
+        """A group's moment, repeated for each channel. A channels-last loop then spans all channels, not one group."""
         shape = x._array.shape
-        is_worth = self.is_grouped and shape[3] >= _LEAST_SPREAD_PLANE and x._array.size >= _LEAST_SPREAD_INPUT
-        return _spread(moment, (*shape[:3], 1)) if is_worth and not state.recording else moment
+        is_worth = self.is_grouped and shape[3] >= _LEAST_REPEATED_PLANE and x._array.size >= _LEAST_REPEATED_INPUT
+        return _repeated(moment, (*shape[:3], 1)) if is_worth and not state.recording else moment
 
     def backward(self, c: V, wanted: Sequence[bool], x: V, weight: V | None, *measured: Array) -> list[V | None]:
         array, backend = x._array, x._array.storage.backend
         if state.recording or not measured:
             # Higher derivatives go through the moments, so they are measured again with their history.
             return self._gradients(c, wanted, x, weight, *moments(x, self.axes, self.eps))
-        if self.by_channel and _are_layouts_final():
-            found = _empty_gradients(wanted, array, self.given)
+        if self.by_channel and _may_run_at_once():
+            found = _empty_gradients(wanted, array, self.parameter_shape)
             if backend.batch_norm_backward(found, c._array, array, measured, _array(weight), self.eps):
                 return [None if each is None else x._of(each) for each in found]
             del found
-        elif self.is_grouped and array.size and _are_layouts_final():
-            found, rows = (
-                _empty_gradients(wanted, array, array.shape[:3]),
-                [each.reshaped(array.shape[:2]) for each in measured],
-            )
-            if backend.group_norm_backward(
-                found, c._array, array, rows, self._by_group(weight), self.given != (), self.eps
-            ):
-                by_input, *by_sample = _shaped_like(x, found, array.shape, array.shape[:3], array.shape[:3])
+        elif self.is_grouped and array.size and _may_run_at_once():
+            found = _empty_gradients(wanted, array, array.shape[:3])
+            rows = [each.reshaped(array.shape[:2]) for each in measured]
+            is_affine = self.parameter_shape != ()
+            if backend.group_norm_backward(found, c._array, array, rows, self._by_group(weight), is_affine, self.eps):
+                by_input, *by_sample = _as_variables(x, found, array.shape, array.shape[:3], array.shape[:3])
                 summed = [None if each is None else sum_to(each, self.affine[:3]) for each in by_sample]
-                return [by_input, *[_shaped(each, self.given) for each in summed]]
+                return [by_input, *[_shaped(each, self.parameter_shape) for each in summed]]
             del found
-        kept = tuple([1 if axis in self.axes else size for axis, size in enumerate(array.shape)])
+        kept = reduced_shape(array.shape, self.axes)
         return self._gradients(c, wanted, x, weight, *[x._of(each.reshaped(kept)) for each in measured])
 
-    def _gradients(self, c: V, wanted: Sequence[bool], x: V, weight: V | None, *measured: V) -> list[V | None]:
+    def _gradients(
+        self, c: V, wanted: Sequence[bool], x: V, weight: V | None, mean: V, squares: V, rescale: V
+    ) -> list[V | None]:
         """One rule covers the paths through the moments too, in three passes over `x`."""
-        (mean, squares, rescale), count, affine = measured, count_of(x, self.axes), self.affine
+        count, affine = count_of(x, self.axes), self.affine
         # `inverse`, `scale` and `centered` are those of the rescaled input.
         inverse = inverse_deviation(squares, count, self.eps, rescale)
-        scale = _weighted(inverse, weight, affine)
+        scale = _times_weight(inverse, weight, affine)
+        # Along these the weight is constant, so they can be summed before it is applied.
         uniform = tuple([axis for axis in self.axes if affine[axis] == 1])
-        spread = partial(self._for_each_channel, x)
-        plain, centered = (
-            sum_axes(c, uniform, True),
-            centered_product.summed(uniform, c, x, spread(mean), spread(rescale)),
-        )
+        spread = partial(self._per_channel, x)
+        plain = sum_axes(c, uniform, True)
+        centered = centered_product.summed(uniform, c, x, spread(mean), spread(rescale))
         by_input = None
         if wanted[0]:
             shift, slope = (div(sum_to(mul(total, scale), mean._array.shape), -count) for total in (plain, centered))
@@ -221,7 +221,7 @@ class _Standardization(NamedTuple):
             by_input = _normalize_backward.record(values._array, (c, scale, x, *others))
         by_weight = sum_to(mul(centered, inverse), affine) if wanted[1] else None
         by_bias = sum_to(plain, affine) if wanted[2] else None
-        return [by_input, _shaped(by_weight, self.given), _shaped(by_bias, self.given)]
+        return [by_input, _shaped(by_weight, self.parameter_shape), _shaped(by_bias, self.parameter_shape)]
 
 
 def standardize(
@@ -233,7 +233,7 @@ def standardize(
     """
     given, shape = weight if bias is None else bias, x._array.shape
     if given is None:
-        affine = tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
+        affine = reduced_shape(shape, axes)
     by_channel = len(shape) > 2 and 0 not in shape and axes == (0, *range(2, len(shape))) and affine == channel_shape(x)
     plan = _Standardization(axes, affine, by_channel, eps, () if given is None else given._array.shape)
     out, measured = plan.forward(x, weight, bias)
@@ -246,10 +246,8 @@ def normalize_last_axes(x: V, axes: Shape, weight: V | None, bias: V | None, eps
     array, affine = x._array, (1,) * axes[0] + x._array.shape[axes[0] :]
     is_recorded = _is_recorded(x, weight, bias)
     if array.size and (weight is not None or not is_recorded):
-        out, operands = (
-            Array.empty(array.storage.backend, array.dtype, array.shape),
-            {"input": x, "weight": weight, "bias": bias},
-        )
+        out = Array.empty(array.storage.backend, array.dtype, array.shape)
+        operands = {"input": x, "weight": weight, "bias": bias}
         factors = 1 if weight is None else weight._array, 0 if bias is None else bias._array
         if array.storage.backend.layer_norm(out, array, *factors, axes[0], eps):
             plan = _Standardization(axes, affine, False, eps, affine[axes[0] :])
@@ -261,13 +259,12 @@ def normalize_last_axes(x: V, axes: Shape, weight: V | None, bias: V | None, eps
 def _layer_gradients(plan: _Standardization, c: V, wanted: Sequence[bool], x: V, weight: V) -> list[V | None]:
     """No moments were saved: a row that is in the cache anyway is soon measured again."""
     if not state.recording:
-        shape, length = x._array.shape, prod(plan.given)
+        shape, length = x._array.shape, prod(plan.parameter_shape)
         cotangent, rows = (_as_rows(each._array, length) for each in (c, x))
         found = _empty_gradients(wanted, rows, (length,))
-        if rows.storage.backend.layer_norm_backward(
-            found, cotangent, rows, weight._array.reshaped((length,)), plan.eps
-        ):
-            return _shaped_like(x, found, shape, plan.given, plan.given)
+        factors = weight._array.reshaped((length,))
+        if rows.storage.backend.layer_norm_backward(found, cotangent, rows, factors, plan.eps):
+            return _as_variables(x, found, shape, plan.parameter_shape, plan.parameter_shape)
         del found, cotangent, rows
     return plan.backward(c, wanted, x, weight)
 

@@ -89,12 +89,8 @@ def expand(x: V, shape: Shape) -> V:
 
 def sum_axes(x: V, axes: Shape, keep: bool) -> V:
     """`axes` ascend."""
-    out, source = summed("copy", axes, x._array), x._array.shape
-    kept = out.shape
-    if not keep:
-        others = [axis for axis in range(len(source)) if axis not in axes]
-        out = out.view(tuple(source[axis] for axis in others), tuple(out.strides[axis] for axis in others))
-    return record_sum(out, x, kept)
+    out = summed("copy", axes, x._array)
+    return record_sum(out if keep else out.squeezed(axes), x, out.shape)
 
 
 def record_sum(out: Array, x: V, kept: Shape) -> V:

@@ -84,10 +84,8 @@ class Module:
         return [*super().__dir__(), *(name for registry in _REGISTRIES for name in vars(self).get(registry, ()))]
 
     def _register(self, call: str, registry: str, name: str, value: object) -> None:
-        start, kind = (
-            f"{call}: {type(self).__name__}.{name}",
-            {"_parameters": Parameter, "_buffers": Tensor}.get(registry, Module),
-        )
+        start = f"{call}: {type(self).__name__}.{name}"
+        kind = {"_parameters": Parameter, "_buffers": Tensor}.get(registry, Module)
         if registry not in vars(self):
             raise AttributeError(f"{start} is set before Module.__init__ has run. Call super().__init__() first.")
         if value is not None and not isinstance(value, kind):

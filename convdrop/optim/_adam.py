@@ -13,7 +13,8 @@ from convdrop._creation import zeros_like
 from convdrop._ops.updates import update_rows
 from convdrop.optim._optimizer import Group, Optimizer, Parameters
 
-_VALUES, _GRADIENT, _MEAN, _SQUARE, _LARGEST_SQUARE, _SLOPE = map(Column, range(6))
+# `_ADJUSTED` is a temporary: the gradient after its sign and the weight decay.
+_VALUES, _GRADIENT, _MEAN, _SQUARE, _LARGEST_SQUARE, _ADJUSTED = map(Column, range(6))
 
 
 @lru_cache(maxsize=16)
@@ -26,16 +27,16 @@ def _power(base: float, exponent: int) -> float:
 
 
 def _statements(group: Group, step: int) -> tuple[Statement, ...]:
-    statements, slope, square = list[Statement](), _GRADIENT, _SQUARE
+    statements, gradient, square = list[Statement](), _GRADIENT, _SQUARE
     (first, second), decay, decoupled = group["betas"], group["weight_decay"], group["decoupled_weight_decay"]
     if group["maximize"]:
-        statements.append(("neg", _SLOPE, (slope,)))
-        slope = _SLOPE
+        statements.append(("neg", _ADJUSTED, (gradient,)))
+        gradient = _ADJUSTED
     if decay and not decoupled:
-        statements.append(("add_scaled", _SLOPE, (slope, _VALUES, decay)))
-        slope = _SLOPE
-    statements.append(("blend", _MEAN, (_MEAN, first, slope, 1 - first)))
-    statements.append(("blend_square", _SQUARE, (_SQUARE, second, slope, 1 - second)))
+        statements.append(("add_scaled", _ADJUSTED, (gradient, _VALUES, decay)))
+        gradient = _ADJUSTED
+    statements.append(("blend", _MEAN, (_MEAN, first, gradient, 1 - first)))
+    statements.append(("blend_square", _SQUARE, (_SQUARE, second, gradient, 1 - second)))
     if group["amsgrad"]:
         square = _LARGEST_SQUARE
         statements.append(("maximum", square, (square, _SQUARE)))

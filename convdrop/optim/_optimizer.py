@@ -104,20 +104,15 @@ class Optimizer:
         check_writable(call, parameter)
         own = parameter._array
         for name, value in self.state.get(parameter, {}).items():
-            if isinstance(value, Tensor):
-                other = value._array
-                if (
-                    other.dtype is own.dtype
-                    and other.storage.backend is own.storage.backend
-                    and other.shape == own.shape
-                ):
-                    continue
+            if not isinstance(value, Tensor):
+                continue
+            other = value._array
+            if other.dtype is not own.dtype or other.storage.backend is not own.storage.backend:
                 check_same_kind(call, "a parameter", parameter, f"its {name}", value)
-                if value._array.shape != parameter._array.shape:
-                    raise ValueError(
-                        f"{call}: a parameter is {parameter.shape}, but its {name} is {value.shape}. "
-                        "Make a new optimiser."
-                    )
+            if other.shape != own.shape:
+                raise ValueError(
+                    f"{call}: a parameter is {own.shape}, but its {name} is {other.shape}. Make a new optimiser."
+                )
 
     def state_dict(self) -> dict[str, Any]:
         """The options and state, with parameters numbered in order. The tensors share the optimiser's memory."""

@@ -9,24 +9,25 @@ from convdrop._core.arguments import flag, real
 from convdrop._ops.updates import update_rows
 from convdrop.optim._optimizer import Group, Optimizer, Parameters
 
-_VALUES, _GRADIENT, _VELOCITY, _SLOPE = map(Column, range(4))
+# `_ADJUSTED` is a temporary: the gradient after its sign, the weight decay and Nesterov's term.
+_VALUES, _GRADIENT, _VELOCITY, _ADJUSTED = map(Column, range(4))
 
 
 def _statements(group: Group, is_first: bool) -> tuple[Statement, ...]:
-    statements, slope, momentum = list[Statement](), _GRADIENT, group["momentum"]
+    statements, gradient, momentum = list[Statement](), _GRADIENT, group["momentum"]
     if group["maximize"]:
-        statements.append(("neg", _SLOPE, (slope,)))
-        slope = _SLOPE
+        statements.append(("neg", _ADJUSTED, (gradient,)))
+        gradient = _ADJUSTED
     if group["weight_decay"]:
-        statements.append(("add_scaled", _SLOPE, (slope, _VALUES, group["weight_decay"])))
-        slope = _SLOPE
+        statements.append(("add_scaled", _ADJUSTED, (gradient, _VALUES, group["weight_decay"])))
+        gradient = _ADJUSTED
     if momentum:
-        blended = _VELOCITY, momentum, slope, 1 - group["dampening"]
-        statements.append(("copy", _VELOCITY, (slope,)) if is_first else ("blend", _VELOCITY, blended))
+        blended = _VELOCITY, momentum, gradient, 1 - group["dampening"]
+        statements.append(("copy", _VELOCITY, (gradient,)) if is_first else ("blend", _VELOCITY, blended))
         if group["nesterov"]:
-            statements.append(("add_scaled", _SLOPE, (slope, _VELOCITY, momentum)))
-        slope = _SLOPE if group["nesterov"] else _VELOCITY
-    return *statements, ("add_scaled", _VALUES, (_VALUES, slope, -group["lr"]))
+            statements.append(("add_scaled", _ADJUSTED, (gradient, _VELOCITY, momentum)))
+        gradient = _ADJUSTED if group["nesterov"] else _VELOCITY
+    return *statements, ("add_scaled", _VALUES, (_VALUES, gradient, -group["lr"]))
 
 
 class SGD(Optimizer):

@@ -119,10 +119,8 @@ class CosineAnnealingLR(LRScheduler):
     """Falls along half a cosine to `eta_min` in `T_max` steps. As in PyTorch, each rate follows from the one before."""
 
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:
-        self.T_max, self.eta_min = (
-            count("CosineAnnealingLR", "T_max", T_max, 1),
-            real("CosineAnnealingLR", "eta_min", eta_min, 0),
-        )
+        self.T_max = count("CosineAnnealingLR", "T_max", T_max, 1)
+        self.eta_min = real("CosineAnnealingLR", "eta_min", eta_min, 0)
         super().__init__(optimizer, last_epoch)
 
     def _check_loaded(self, call: str) -> None:

@@ -28,8 +28,10 @@ from convdrop.nn._functional.tensor_like import Same, TensorLike, as_partner, re
 _CALL = "scaled_dot_product_attention"
 # The most scores in a block, and the most that a gradient saves rather than computes again.
 _MOST_SCORES, _MOST_SAVED_SCORES = 1 << 22, 1 << 25
-# Both limits, where whole heads can be taken one after another. So many scores stay in the cache.
+# Replaces both limits where whole heads can be taken one after another, since this many scores stay in the cache.
 _MOST_SCORES_BY_HEADS = 1 << 19
+# A block's graph holds several arrays as large as its scores, so a block that is differentiated is this much smaller.
+_ARRAYS_IN_A_GRAPH = 4
 
 
 def _check_operands(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
@@ -47,16 +49,16 @@ def _check_operands(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | No
     layout.broadcast_shapes(_CALL, scores[:-2], value.shape[:-2])
 
 
-class _Rule(NamedTuple):
+class _Scoring(NamedTuple):
     is_causal: bool
     scale: float
 
 
-def _scores(query: Tensor, key: Tensor, mask: Tensor | None, rule: _Rule, offset: int) -> Tensor:
+def _scores(query: Tensor, key: Tensor, mask: Tensor | None, scoring: _Scoring, offset: int) -> Tensor:
     """`offset` is the index of the first query, less that of the first key."""
     # The product with the values reads the scores in the layout in which this one writes them.
-    scores = multiplied("matmul", query, key.transpose(-2, -1), row_major=False, saves_copies=False) * rule.scale
-    if rule.is_causal:
+    scores = multiplied("matmul", query, key.transpose(-2, -1), row_major=False, saves_copies=False) * scoring.scale
+    if scoring.is_causal:
         backend = scores._array.storage.backend
         rows, columns = (scores._of(upload(_CALL, range(size), int64, backend)) for size in scores.shape[-2:])
         scores = where(columns <= rows.unsqueeze(1) + offset, scores, -inf)
@@ -78,23 +80,25 @@ def _all_masked(scores: Tensor, mask: Tensor | None) -> Tensor | None:
     return None if mask is None or not scores.numel() else scores.detach().amax(-1, True) == -inf
 
 
-def _weights(query: Tensor, key: Tensor, mask: Tensor | None, rule: _Rule, first_row: int = 0) -> Tensor:
-    scores = _scores(query, key, mask, rule, first_row)
+def _weights(query: Tensor, key: Tensor, mask: Tensor | None, scoring: _Scoring, first_row: int = 0) -> Tensor:
+    scores = _scores(query, key, mask, scoring, first_row)
     all_masked = _all_masked(scores, mask)
-    # The inner one keeps NaN out of the gradients.
+    # Zeroing the scores as well keeps NaN out of the gradients.
     return _zeroed(all_masked, (_zeroed(all_masked, scores) if scores.requires_grad else scores).softmax(-1))
 
 
-def _blocks(x: Tensor, other: Tensor, share: int = 1) -> list[slice]:
-    """Of the rows of `x`, so that each makes few scores with all those of `other`."""
+def _blocks(x: Tensor, other: Tensor, arrays: int = 1) -> list[slice]:
+    """Cuts the rows of `x` so that `arrays` copies of a block's scores with all rows of `other` fit the limit."""
     batch = prod(layout.broadcast_shapes(_CALL, x.shape[:-2], other.shape[:-2]))
-    rows = max(_MOST_SCORES // (share * batch * other.shape[-2]), 1)
+    rows = max(_MOST_SCORES // (arrays * batch * other.shape[-2]), 1)
     return [slice(first, first + rows) for first in range(0, x.shape[-2], rows)]
 
 
-def _part(mask: Tensor | None, axis: int, part: slice) -> Tensor | None:
-    is_whole = mask is None or mask.ndim < -axis or mask.shape[axis] == 1
-    return mask if is_whole or mask is None else narrow(mask, mask.ndim + axis, part)
+def _narrowed(x: Tensor | None, axis: int, part: slice) -> Tensor | None:
+    """`axis` counts from the end. An operand that is broadcast along it stays whole."""
+    if x is None or x.ndim < -axis or x.shape[axis] == 1:
+        return x
+    return narrow(x, x.ndim + axis, part)
 
 
 def _has_own_heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
@@ -112,29 +116,29 @@ def _by_heads(function: Callable[..., Sequence[Any]], q: Tensor, k: Tensor, v: T
         return function(q, k, v, *others)
     step, parts = max(_MOST_SCORES_BY_HEADS * q.shape[axis] // count, 1), []
     for first in range(0, q.shape[axis], step):
-        operands: list[Any] = [_part(each, axis, slice(first, first + step)) for each in (q, k, v, *others)]
+        operands: list[Any] = [_narrowed(each, axis, slice(first, first + step)) for each in (q, k, v, *others)]
         parts.append(_by_heads(function, *operands))
     return [None if each[0] is None else cat(each, axis) for each in zip(*parts, strict=True)]
 
 
-def _by_blocks(rule: _Rule, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Tensor]:
-    parts = [_weights(q[..., rows, :], k, _part(mask, -2, rows), rule, rows.start) @ v for rows in _blocks(q, k)]
+def _by_blocks(scoring: _Scoring, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Tensor]:
+    parts = [_weights(q[..., rows, :], k, _narrowed(mask, -2, rows), scoring, rows.start) @ v for rows in _blocks(q, k)]
     return parts if len(parts) == 1 else [cat(parts, -2)]
 
 
 def _recomputed_gradients(
-    rule: _Rule, cotangent: Tensor, wanted: Sequence[bool], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+    scoring: _Scoring, cotangent: Tensor, wanted: Sequence[bool], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
 ) -> Sequence[Tensor | None]:
-    """They have the bits of the whole graph's, since no sum is cut."""
+    """Computes the scores again. The gradients have the bits that one saved graph would give."""
     if state.recording:
-        return _through_graph(rule, wanted, [each.view(each.shape) for each in (q, k, v)], mask, cotangent, True)
+        return _through_graph(scoring, wanted, [each.view(each.shape) for each in (q, k, v)], mask, cotangent, True)
     return _by_heads(
-        partial(_gradients_of_heads, rule, wanted), q.detach(), k.detach(), v.detach(), mask, cotangent.detach()
+        partial(_gradients_of_heads, scoring, wanted), q.detach(), k.detach(), v.detach(), mask, cotangent.detach()
     )
 
 
 def _through_graph(
-    rule: _Rule,
+    scoring: _Scoring,
     wanted: Sequence[bool],
     operands: list[Tensor],
     mask: Tensor | None,
@@ -142,26 +146,29 @@ def _through_graph(
     is_recorded: bool,
 ) -> list[Tensor | None]:
     with enable_grad():
-        result = _weighted(_weights(operands[0], operands[1], mask, rule), operands[2])
+        result = _weighted(_weights(operands[0], operands[1], mask, scoring), operands[2])
     chosen = [each for each, needed in zip(operands, wanted, strict=True) if needed]
     found = iter(gradients(_CALL, [result], [cotangent], chosen, None, is_recorded))
     return [next(found) if needed else None for needed in wanted]
 
 
 def _gradients_of_heads(
-    rule: _Rule, wanted: Sequence[bool], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cotangent: Tensor
+    scoring: _Scoring, wanted: Sequence[bool], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cotangent: Tensor
 ) -> list[Tensor | None]:
-    """With too many scores for one graph, queries go by blocks, and then keys do."""
+    """With too many scores for one graph, it makes two passes, so that no gradient's sum is cut.
+
+    Blocks of queries give their own gradient, and each softmax's shift, total and the total's gradient. With those,
+    blocks of keys give the gradients of the keys and the values.
+    """
     if len(_blocks(q, k)) == 1:
         leaves = [each.detach().requires_grad_(needed) for each, needed in zip((q, k, v), wanted, strict=True)]
-        return _through_graph(rule, wanted, leaves, mask, cotangent, False)
+        return _through_graph(scoring, wanted, leaves, mask, cotangent, False)
     by_rows, by_keys = list[Sequence[Any]](), list[Sequence[Any]]()
     with enable_grad():
-        # A block's graph holds several arrays as large as its scores.
-        for rows in _blocks(q, k, 4):
-            queries, hidden = q[..., rows, :].detach().requires_grad_(), _part(mask, -2, rows)
-            scores = _scores(queries, k, hidden, rule, rows.start)
-            all_masked = _all_masked(scores, hidden)
+        for rows in _blocks(q, k, _ARRAYS_IN_A_GRAPH):
+            queries, row_mask = q[..., rows, :].detach().requires_grad_(), _narrowed(mask, -2, rows)
+            scores = _scores(queries, k, row_mask, scoring, rows.start)
+            all_masked = _all_masked(scores, row_mask)
             scores = _zeroed(all_masked, scores)
             shift = scores.detach().amax(-1, True)
             powers = (scores - shift).exp()
@@ -172,9 +179,9 @@ def _gradients_of_heads(
         *parts, flags = zip(*by_rows, strict=True)
         of_q, of_total, shift, total = (cat(each, -2) for each in parts)
         all_masked = None if mask is None else cat(flags, -2)
-        for columns in _blocks(k, q, 4) if wanted[1] or wanted[2] else ():
+        for columns in _blocks(k, q, _ARRAYS_IN_A_GRAPH) if wanted[1] or wanted[2] else ():
             keys, values = (each[..., columns, :].detach().requires_grad_() for each in (k, v))
-            scores = _scores(q, keys, _part(mask, -1, columns), rule, -columns.start)
+            scores = _scores(q, keys, _narrowed(mask, -1, columns), scoring, -columns.start)
             powers = (_zeroed(all_masked, scores) - shift).exp()
             results = [_zeroed(all_masked, powers / total) @ values, powers.sum(-1, True)]
             by_keys.append(gradients(_CALL, results, [cotangent.detach(), of_total], [keys, values], None, False))
@@ -204,20 +211,21 @@ def scaled_dot_product_attention(
     p, is_causal = probability(_CALL, dropout_p), flag(_CALL, "is_causal", is_causal)
     with StandardFloatMode():
         scale = 1 / sqrt(max(q.shape[-1], 1)) if scale is None else number(_CALL, "scale", scale)
-    rule, batch = _Rule(is_causal, scale), prod(layout.broadcast_shapes(_CALL, q.shape[:-2], k.shape[:-2]))
+    scoring, batch = _Scoring(is_causal, scale), prod(layout.broadcast_shapes(_CALL, q.shape[:-2], k.shape[:-2]))
     count = batch * q.shape[-2] * k.shape[-2]
-    needs = [state.recording and each is not None and each.requires_grad for each in (q, k, v, mask)]
-    most = _MOST_SAVED_SCORES if any(needs) else _MOST_SCORES
-    if count > (min(most, _MOST_SCORES_BY_HEADS) if _has_own_heads(q, k, v, mask) else most) and not (p or needs[3]):
-        if any(needs) and count <= most and batch > 1:
+    learns_mask = state.recording and mask is not None and mask.requires_grad
+    is_recorded = state.recording and (q.requires_grad or k.requires_grad or v.requires_grad)
+    most = _MOST_SAVED_SCORES if is_recorded else _MOST_SCORES
+    if count > (min(most, _MOST_SCORES_BY_HEADS) if _has_own_heads(q, k, v, mask) else most) and not (p or learns_mask):
+        if is_recorded and count <= most and batch > 1:
             # In the bridge, second derivatives are grouped by whether an operand is saved as it is or as a copy.
             q, k, v = q.clone(), k.clone(), v.clone()
         with no_grad():
-            (values,) = _by_heads(partial(_by_blocks, rule), on_host(q), on_host(k), on_host(v), on_host(mask))
+            (values,) = _by_heads(partial(_by_blocks, scoring), on_host(q), on_host(k), on_host(v), on_host(mask))
         operands: dict[str, Tensor | None] = {"query": q, "key": k, "value": v}
-        result = record_jointly(_CALL, values._array, operands, partial(_recomputed_gradients, rule), q, k, v, mask)
+        result = record_jointly(_CALL, values._array, operands, partial(_recomputed_gradients, scoring), q, k, v, mask)
         return returned(result, query, key, value, attn_mask)
-    weights = _weights(q, k, mask, rule)
+    weights = _weights(q, k, mask, scoring)
     if p:
         weights = drop(_CALL, 0, weights, p, True, False, generator, sample_offset)
     return returned(_weighted(weights, v), query, key, value, attn_mask)

@@ -15,8 +15,8 @@ from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.tensor_like import Same, TensorLike, returned
 
-# The most that `cdist` holds at a time.
-_DIFFERENCES = 1 << 20
+# What `cdist` holds at a time.
+_MOST_DIFFERENCES = 1 << 20
 
 
 @cached
@@ -40,7 +40,7 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2, compute_mode: int | None = None)
     if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1]:
         raise ValueError(f"cdist: {x1.shape} and {x2.shape} do not fit. Pass (..., P, M) and (..., R, M).")
     p, batch = real("cdist", "p", p, 0), layout.broadcast_shapes("cdist", x1.shape[:-2], x2.shape[:-2])
-    rows = max(_DIFFERENCES // max(prod((*batch, *x2.shape[-2:])), 1), 1)
+    rows = max(_MOST_DIFFERENCES // max(prod((*batch, *x2.shape[-2:])), 1), 1)
     return cat([vector_norm(part.unsqueeze(-2) - x2.unsqueeze(-3), p, -1) for part in x1.split(rows, -2)], -2)
 
 

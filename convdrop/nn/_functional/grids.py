@@ -34,6 +34,7 @@ def _taps(grid: Tensor, size: int, mode: int, padding: int, align_corners: bool)
     places = (grid + 1) * ((size - 1) / 2) if align_corners else (grid + 1) * (size / 2) - 0.5
     places = places if mode == CUBIC else _padded(places, size, padding, align_corners)
     if mode == NEAREST:
+        # The weight is 1. It is computed from the places so that the grid gets a gradient, of 0, and not None.
         return [(places.detach().round(), places.round().sign() * 0 + 1)]
     first = places.detach().floor()
     fraction = places - first

@@ -5,10 +5,13 @@ With nearest neighbours, an element's gradient is the sum over its copies.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from math import prod
+from operator import add
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convdrop._core.arguments import check_elements, integers, per_axis
 from convdrop._core.dtypes import int64
@@ -22,6 +25,9 @@ from convdrop._ops.views import contiguous
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.tensor_like import Same, TensorLike, returned
 
+# Keys's parameter, as PyTorch sets it. With antialiasing it follows Pillow.
+_CUBIC_A, _ANTIALIASED_CUBIC_A = -0.75, -0.5
+
 
 def cubic(distance: Any, a: float, is_near: bool) -> Any:
     """Keys's kernel, at a distance of up to 1 or else from 1 to 2."""
@@ -32,7 +38,7 @@ def cubic(distance: Any, a: float, is_near: bool) -> Any:
 
 def cubic_weights(fraction: Any) -> list[Any]:
     distances = fraction + 1, fraction, 1 - fraction, 2 - fraction
-    return [cubic(distance, -0.75, at in (1, 2)) for at, distance in enumerate(distances)]
+    return [cubic(distance, _CUBIC_A, at in (1, 2)) for at, distance in enumerate(distances)]
 
 
 def _plain_taps(before: int, after: int, step: float, align_corners: bool, is_cubic: bool) -> Taps:
@@ -51,7 +57,10 @@ def _antialiased_taps(before: int, after: int, step: float, align_corners: bool,
     first, end = np.trunc(centres - reach + 0.5).clip(min=0), np.trunc(centres + reach + 0.5).clip(max=before)
     indices = first + np.arange(max(int((end - first).max()), 1))[:, None]
     distance = abs((indices - centres + 0.5) / width)
-    near, far = (cubic(distance, -0.5, True), cubic(distance, -0.5, False)) if is_cubic else (1 - distance, 0)
+    if is_cubic:
+        near, far = cubic(distance, _ANTIALIASED_CUBIC_A, True), cubic(distance, _ANTIALIASED_CUBIC_A, False)
+    else:
+        near, far = 1 - distance, 0
     weights = np.where((indices < end) & (distance < 2), np.where(distance < 1, near, far), 0)
     total = sum(weights)
     return np.minimum(indices, np.maximum(end - 1, 0)).clip(max=before - 1), weights / np.where(total, total, 1)
@@ -59,14 +68,14 @@ def _antialiased_taps(before: int, after: int, step: float, align_corners: bool,
 
 def resampled(x: Tensor, along: int, taps: Taps) -> Tensor:
     """The taps' products are added in order."""
-    total: Any = resampled_at_once(x, along, taps)
-    if total is not None:
-        return total  # type: ignore[no-any-return]
-    for indices, weights in zip(*taps, strict=True):
+    if (result := resampled_at_once(x, along, taps)) is not None:
+        return result
+
+    def term(indices: NDArray[Any], weights: NDArray[Any]) -> Tensor:
         spread = uploaded(weights, x).reshape(len(weights), *[1] * (x.ndim - along - 1))
-        term = index_select(x, along, uploaded(indices, x, int64)) * spread
-        total = term if total is None else total + term
-    return total  # type: ignore[no-any-return]
+        return index_select(x, along, uploaded(indices, x, int64)) * spread
+
+    return reduce(add, map(term, *taps))
 
 
 @in_standard_mode
@@ -84,13 +93,10 @@ def interpolate(
         before = x.shape[along]
         if before == after and (not is_cubic or antialias or factor in (None, 1)):
             continue
-        step = (
-            (before - 1) / max(after - 1, 1) * (after > 1)
-            if align_corners
-            else 1 / factor
-            if factor
-            else before / after
-        )
+        if align_corners:
+            step = (before - 1) / (after - 1) if after > 1 else 0.0
+        else:
+            step = 1 / factor if factor else before / after
         x = resampled(x, along, taps_of(before, after, step, align_corners, is_cubic))
     return x.clone() if x is input else x
 

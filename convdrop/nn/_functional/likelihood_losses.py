@@ -8,19 +8,21 @@ from convdrop._graph.record import record
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.aten_reduction import MEAN, reduced
 
+# PyTorch's bounds, which keep `binary_cross_entropy` and its gradient finite at probabilities of 0 and 1.
+_LEAST_LOGARITHM, _LEAST_DIVISOR = -100, 1e-12
+
 
 def binary_cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN) -> Tensor:
-    """As in PyTorch, a logarithm is at least -100, and the divisor of the gradient at least 1e-12."""
     if not ((input >= 0) & (input <= 1) & (target >= 0) & (target <= 1)).all():
         raise ValueError(
             "binary_cross_entropy: input or target lies outside 0 to 1. Use binary_cross_entropy_with_logits."
         )
     x, y = input.detach(), target.detach()
-    values = (y - 1) * (-x).log1p().clamp(min=-100) - y * x.log().clamp(min=-100)
+    values = (y - 1) * (-x).log1p().clamp(min=_LEAST_LOGARITHM) - y * x.log().clamp(min=_LEAST_LOGARITHM)
     losses = record(
         "binary_cross_entropy",
         values._array,
-        ("input", input, lambda c, x, y: c * (x - y) / ((1 - x) * x).clamp(min=1e-12), input, target),
+        ("input", input, lambda c, x, y: c * (x - y) / ((1 - x) * x).clamp(min=_LEAST_DIVISOR), input, target),
         ("target", target, lambda c, x: c * ((-x).log1p() - x.log()), input),
     )
     return reduced(losses if weight is None else losses * weight, reduction)

@@ -66,7 +66,7 @@ def l1_loss(input: Same, target: TensorLike, *, reduction: str = "mean") -> Same
 
 
 def _huber(x: Tensor, y: Tensor, delta: float) -> Tensor:
-    # A gradient that is negated or summed goes through both branches apart.
+    # A gradient that is negated or summed does so in each branch before they are added. One operator would add first.
     if not (
         y.requires_grad or (x.requires_grad and x.shape != layout.broadcast_shapes("huber_loss", x.shape, y.shape))
     ):

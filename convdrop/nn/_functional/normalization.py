@@ -22,7 +22,8 @@ from convdrop._program.calls import cached
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.tensor_like import Same, TensorLike, as_partner, returned
 
-_MEAN, _SQUARES, _RESCALE, _RUNNING_MEAN, _RUNNING_VARIANCE = map(Column, range(5))
+# The columns of the update of the running moments. The running variance comes last, with or without a running mean.
+_MEAN, _SQUARES, _RESCALE, _RUNNING_MEAN = map(Column, range(4))
 
 
 def _input(call: str, input: object) -> Tensor:
@@ -54,7 +55,7 @@ def _update_running(
         statements.append(("blend_unscaled", _RUNNING_MEAN, (_RUNNING_MEAN, keep, _MEAN, momentum, 1)))
         row.append(mean._array.overwritten())
     if variance is not None:
-        running = _RUNNING_MEAN if mean is None else _RUNNING_VARIANCE
+        running = Column(len(row))
         statements.append(("blend_unscaled", running, (running, keep, _SQUARES, momentum / (samples - 1), _RESCALE)))
         row.append(variance._array.overwritten())
     if statements:

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from convdrop._core.arguments import check_elements, choice, integers, number
+from convdrop._core.arguments import check_elements, choice, integers, number, representable
 from convdrop._functions.operands import as_tensor
 from convdrop._functions.shapes import repeat
-from convdrop._ops.inplace import check_element
 from convdrop._ops.regions import concatenate, narrow, surround
 from convdrop._ops.views import clone, expand
 from convdrop._program.calls import cached
@@ -44,7 +43,7 @@ def pad(input: Same, pad: Sequence[int], mode: str = "constant", value: float | 
     value = 0 if value is None else number("pad", "value", value)
     if value and mode != "constant":
         raise ValueError(f"pad: value={value} has no meaning with mode={mode!r}. Leave it out.")
-    filler = check_element("pad", value, x.dtype)
+    filler = representable("pad", value, x.dtype)
     widths = [(0, 0)] * (x.ndim - len(given) // 2) + list(zip(given[-2::-2], given[::-2], strict=True))
     grown = [(max(before, 0), max(after, 0)) for before, after in widths]
     check_elements("pad", tuple(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)))

@@ -23,8 +23,7 @@ class Layers(NamedTuple):
     has_biases: bool
     depth: int
     directions: int
-    # Between layers.
-    dropout: float
+    dropout: float  # between layers
     generator: Generator | None
 
 
@@ -32,22 +31,23 @@ def _one_direction(
     layers: Layers, rows: Tensor, batch_sizes: Sequence[int], first: State, weights: Sequence[Tensor], backwards: bool
 ) -> tuple[Tensor, State]:
     w_ih, w_hh, *rest = weights
-    b_ih, b_hh, projection, *_ = (*rest, None) if layers.has_biases else (None, None, *rest, None)
+    b_ih, b_hh = rest[:2] if layers.has_biases else (None, None)
+    projection = rest[-1] if len(rest) % 2 else None
     return sweep(layers.kind, linear(rows, w_ih, b_ih), batch_sizes, first, (w_hh, b_hh, projection), backwards)
 
 
 def packed(layers: Layers, batch_sizes: Sequence[int], rows: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
     """`tensors` are the first states, and then the weights. It gives the output and the last states."""
-    parts = 1 + (layers.kind == "lstm")
-    first, weights, lasts = tensors[:parts], tensors[parts:], []
-    each = len(weights) // (layers.depth * layers.directions)
+    state_count = 1 + (layers.kind == "lstm")
+    first, weights, lasts = tensors[:state_count], tensors[state_count:], []
+    weights_per_sweep = len(weights) // (layers.depth * layers.directions)
     for layer in range(layers.depth):
         if layer and layers.dropout:
             rows = dropout(rows, layers.dropout, generator=layers.generator)
         outputs = []
         for direction in range(layers.directions):
             at = layer * layers.directions + direction
-            own = weights[at * each : (at + 1) * each]
+            own = weights[at * weights_per_sweep : (at + 1) * weights_per_sweep]
             output, last = _one_direction(layers, rows, batch_sizes, [h[at] for h in first], own, bool(direction))
             outputs.append(output)
             lasts.append(last)

@@ -9,16 +9,14 @@ from typing import NamedTuple
 from convdrop._functions.shapes import cat, stack
 from convdrop._tensor import Tensor
 
-# The hidden state, and an LSTM's memory.
+# The hidden state, and an LSTM's cell state.
 State = Sequence[Tensor]
 
 
-class Pulled(NamedTuple):
-    """The gradients of the two products, and what reaches the last part of the earlier state beside them."""
-
-    from_input: Tensor
-    from_hidden: Tensor
-    direct: Tensor | None
+class StepGradients(NamedTuple):
+    from_input: Tensor  # of the input's product with its weight
+    from_hidden: Tensor  # of the hidden state's
+    direct: Tensor | None  # of an LSTM's earlier cell state, or what a GRU's earlier state gets through its update gate
 
 
 class Cell(NamedTuple):
@@ -26,31 +24,38 @@ class Cell(NamedTuple):
     step: Callable[[Tensor, Tensor, State], State]
     slopes: Callable[[Tensor, Tensor, State], Tensor]
     # From the slopes, and the gradient of the next state.
-    pull: Callable[[Tensor, State], Pulled]
+    backward: Callable[[Tensor, State], StepGradients]
 
 
 def _lstm_gates(from_input: Tensor, from_hidden: Tensor, state: State) -> tuple[Tensor, ...]:
-    enters, stays, candidate, leaves = (from_input + from_hidden).chunk(4, -1)
-    enters, stays, candidate = enters.sigmoid(), stays.sigmoid(), candidate.tanh()
-    return enters, stays, candidate, leaves.sigmoid(), stays * state[1] + enters * candidate
+    input_gate, forget_gate, candidate, output_gate = (from_input + from_hidden).chunk(4, -1)
+    input_gate, forget_gate, candidate = input_gate.sigmoid(), forget_gate.sigmoid(), candidate.tanh()
+    return input_gate, forget_gate, candidate, output_gate.sigmoid(), forget_gate * state[1] + input_gate * candidate
 
 
-def _lstm(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    *_, leaves, memory = _lstm_gates(from_input, from_hidden, state)
-    return leaves * memory.tanh(), memory
+def _lstm_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    *_, output_gate, cell_state = _lstm_gates(from_input, from_hidden, state)
+    return output_gate * cell_state.tanh(), cell_state
 
 
 def _lstm_slopes(from_input: Tensor, from_hidden: Tensor, state: State) -> Tensor:
-    enters, stays, candidate, leaves, memory = _lstm_gates(from_input, from_hidden, state)
-    shown = memory.tanh()
-    of_gates = [candidate * _logistic(enters), state[1] * _logistic(stays), enters * _tanh(candidate)]
-    return stack([*of_gates, shown * _logistic(leaves), leaves * _tanh(shown), stays], 1)
+    input_gate, forget_gate, candidate, output_gate, cell_state = _lstm_gates(from_input, from_hidden, state)
+    squashed = cell_state.tanh()
+    slopes = [
+        candidate * _sigmoid_slope(input_gate),  # 0 to 2: of the cell state, by the first three gates' sums
+        state[1] * _sigmoid_slope(forget_gate),
+        input_gate * _tanh_slope(candidate),
+        squashed * _sigmoid_slope(output_gate),  # 3: of the hidden state, by the output gate's sum
+        output_gate * _tanh_slope(squashed),  # 4: of the hidden state, by the cell state
+        forget_gate,  # 5: of the cell state, by the earlier one
+    ]
+    return stack(slopes, 1)
 
 
-def _lstm_pull(slopes: Tensor, gradient: State) -> Pulled:
-    memory = gradient[1] + gradient[0] * slopes[:, 4]
-    gates = cat([(memory.unsqueeze(1) * slopes[:, :3]).flatten(1), gradient[0] * slopes[:, 3]], 1)
-    return Pulled(gates, gates, memory * slopes[:, 5])
+def _lstm_backward(slopes: Tensor, gradient: State) -> StepGradients:
+    cell_state = gradient[1] + gradient[0] * slopes[:, 4]
+    gates = cat([(cell_state.unsqueeze(1) * slopes[:, :3]).flatten(1), gradient[0] * slopes[:, 3]], 1)
+    return StepGradients(gates, gates, cell_state * slopes[:, 5])
 
 
 def _gru_gates(from_input: Tensor, from_hidden: Tensor) -> tuple[Tensor, ...]:
@@ -59,48 +64,53 @@ def _gru_gates(from_input: Tensor, from_hidden: Tensor) -> tuple[Tensor, ...]:
     return reset, update, (from_input[..., edge:] + reset * from_hidden[..., edge:]).tanh(), from_hidden[..., edge:]
 
 
-def _gru(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+def _gru_step(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
     _, update, candidate, _ = _gru_gates(from_input, from_hidden)
     return [(state[0] - candidate) * update + candidate]
 
 
 def _gru_slopes(from_input: Tensor, from_hidden: Tensor, state: State) -> Tensor:
-    reset, update, candidate, recalled = _gru_gates(from_input, from_hidden)
-    new = (1 - update) * _tanh(candidate)
-    return stack(
-        [new * recalled * _logistic(reset), (state[0] - candidate) * _logistic(update), new * reset, new, update], 1
-    )
+    reset, update, candidate, hidden_candidate = _gru_gates(from_input, from_hidden)
+    new = (1 - update) * _tanh_slope(candidate)
+    slopes = [
+        new * hidden_candidate * _sigmoid_slope(reset),  # 0 and 1: by the two gates' sums
+        (state[0] - candidate) * _sigmoid_slope(update),
+        new * reset,  # 2: by the hidden state's share of the candidate
+        new,  # 3: by the input's share
+        update,  # 4: by the earlier state
+    ]
+    return stack(slopes, 1)
 
 
-def _gru_pull(slopes: Tensor, gradient: State) -> Pulled:
+def _gru_backward(slopes: Tensor, gradient: State) -> StepGradients:
     parts = gradient[0].unsqueeze(1) * slopes
-    return Pulled(cat([parts[:, :2].flatten(1), parts[:, 3]], 1), parts[:, :3].flatten(1), parts[:, 4])
+    return StepGradients(cat([parts[:, :2].flatten(1), parts[:, 3]], 1), parts[:, :3].flatten(1), parts[:, 4])
 
 
-def _logistic(value: Tensor) -> Tensor:
-    """Its slope, from its value."""
+def _sigmoid_slope(value: Tensor) -> Tensor:
+    """Like `_tanh_slope`, it takes the function's value, not its argument."""
     return value * (1 - value)
 
 
-def _tanh(value: Tensor) -> Tensor:
+def _tanh_slope(value: Tensor) -> Tensor:
     return (1 - value) * (1 + value)
 
 
-def _plain(activation: Callable[[Tensor], Tensor], slope: Callable[[Tensor], Tensor]) -> Cell:
-    def pull(slopes: Tensor, gradient: State) -> Pulled:
+def _elman_cell(activation: Callable[[Tensor], Tensor], slope: Callable[[Tensor], Tensor]) -> Cell:
+    def backward(slopes: Tensor, gradient: State) -> StepGradients:
         product = gradient[0] * slopes[:, 0]
-        return Pulled(product, product, None)
+        return StepGradients(product, product, None)
 
     return Cell(
         lambda from_input, from_hidden, state: [activation(from_input + from_hidden)],
         lambda from_input, from_hidden, state: slope(activation(from_input + from_hidden)).unsqueeze(1),
-        pull,
+        backward,
     )
 
 
 CELLS = {
-    "lstm": Cell(_lstm, _lstm_slopes, _lstm_pull),
-    "gru": Cell(_gru, _gru_slopes, _gru_pull),
-    "rnn_tanh": _plain(Tensor.tanh, _tanh),
-    "rnn_relu": _plain(Tensor.relu, Tensor.sign),
+    "lstm": Cell(_lstm_step, _lstm_slopes, _lstm_backward),
+    "gru": Cell(_gru_step, _gru_slopes, _gru_backward),
+    "rnn_tanh": _elman_cell(Tensor.tanh, _tanh_slope),
+    "rnn_relu": _elman_cell(Tensor.relu, Tensor.sign),
 }

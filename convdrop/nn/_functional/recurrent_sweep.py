@@ -17,7 +17,7 @@ from convdrop._graph.record import RESULT, record_jointly
 from convdrop._program.calls import cached, on_host
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.linear import linear
-from convdrop.nn._functional.recurrent_cells import CELLS, Pulled, State
+from convdrop.nn._functional.recurrent_cells import CELLS, State, StepGradients
 
 
 def _parts(state: Tensor, weight: Tensor) -> State:
@@ -40,9 +40,11 @@ def _step(
     return _joined([hidden if projection is None else linear(hidden, projection), *others], state)
 
 
-def _pulled(kind: str, slopes: Tensor, gradient: Tensor, weight: Tensor, projection: Tensor | None) -> Pulled:
+def _step_gradients(
+    kind: str, slopes: Tensor, gradient: Tensor, weight: Tensor, projection: Tensor | None
+) -> StepGradients:
     hidden, *others = _parts(gradient, weight)
-    return CELLS[kind].pull(slopes, [hidden if projection is None else hidden @ projection, *others])
+    return CELLS[kind].backward(slopes, [hidden if projection is None else hidden @ projection, *others])
 
 
 @cached
@@ -50,7 +52,7 @@ def _step_back(
     kind: str, slopes: Tensor, gradient: Tensor, earlier: Tensor, weight: Tensor, projection: Tensor | None
 ) -> Tensor:
     """The whole gradient of the state before a step, from that of the one after it. `earlier` comes from outside."""
-    _, from_hidden, direct = _pulled(kind, slopes, gradient[: len(slopes)], weight, projection)
+    _, from_hidden, direct = _step_gradients(kind, slopes, gradient[: len(slopes)], weight, projection)
     parts = [from_hidden @ weight]
     if direct is not None:
         parts = [*parts, direct] if kind == "lstm" else [parts[0] + direct]
@@ -66,10 +68,10 @@ def sweep(
     backwards: bool,
 ) -> tuple[Tensor, State]:
     """`products` holds each step's samples in turn, longest first. It gives outputs like that, and the last state."""
-    start, way = cat(first, 1), -1 if backwards else 1
-    batch, spans = len(start), list(pairwise(accumulate(batch_sizes, initial=0)))[::way]
+    start, direction = cat(first, 1), -1 if backwards else 1
+    batch, spans = len(start), list(pairwise(accumulate(batch_sizes, initial=0)))[::direction]
     # For each row of the products, that of the state before it, among those of all steps.
-    sources = np.concatenate([at * batch + np.arange(end - low) for at, (low, end) in enumerate(spans)][::way])
+    sources = np.concatenate([at * batch + np.arange(end - low) for at, (low, end) in enumerate(spans)][::direction])
 
     def rule(
         cotangent: Tensor,
@@ -77,9 +79,10 @@ def sweep(
         states: Tensor,
         products: Tensor,
         weight: Tensor,
-        *rest: Tensor | None,
+        bias: Tensor | None,
+        projection: Tensor | None,
     ) -> list[Tensor | None]:
-        (bias, projection), places = rest, uploaded(sources, states, int64)
+        places = uploaded(sources, states, int64)
         before = _parts(index_select(states, 0, places), weight)
         from_hidden = linear(before[0], weight, bias)
         slopes, given = CELLS[kind].slopes(products, from_hidden, before), on_host(cotangent)
@@ -88,12 +91,12 @@ def sweep(
         for at, (low, end) in reversed(list(enumerate(spans))):
             totals.append(_step_back(kind, rows[low:end], totals[-1], given[at * batch : (at + 1) * batch], *matrices))
         after = index_select(cat(totals[-2::-1]), 0, places)
-        pulled = _pulled(kind, slopes, after, weight, projection)
+        gradients = _step_gradients(kind, slopes, after, weight, projection)
         return [
-            pulled.from_input,
+            gradients.from_input,
             totals[-1],
-            pulled.from_hidden.t() @ before[0] if wanted[2] else None,
-            pulled.from_hidden.sum(0) if wanted[3] else None,
+            gradients.from_hidden.t() @ before[0] if wanted[2] else None,
+            gradients.from_hidden.sum(0) if wanted[3] else None,
             _parts(after, weight)[0].t() @ CELLS[kind].step(products, from_hidden, before)[0] if wanted[4] else None,
         ]
 

@@ -9,6 +9,7 @@ from math import isqrt, pi
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convdrop import _creation
 from convdrop._backend import Tracing
@@ -25,9 +26,12 @@ from convdrop.nn._functional.conv import conv_transpose1d
 from convdrop.nn._functional.linear import linear
 from convdrop.nn._functional.padding import pad
 
+# As in PyTorch, a sample whose squared windows sum to less counts as uncovered.
+_LEAST_ENVELOPE = 1e-11
+
 
 @in_standard_mode
-def _waves(size: int, dtype: DType) -> Any:
+def _waves(size: int, dtype: DType) -> NDArray[Any]:
     """(2, size): the real and imaginary parts of `exp(-2 pi i k / size)`. On the axes, they are exact."""
     steps = np.arange(size)
     with Tracing(None):
@@ -37,14 +41,14 @@ def _waves(size: int, dtype: DType) -> Any:
 
 
 @lru_cache(4)
-def _basis(size: int, bins: int, dtype: DType) -> Any:
+def _basis(size: int, bins: int, dtype: DType) -> NDArray[Any]:
     """(2 * bins, 1, size): both parts of each bin's wave."""
     turns = np.arange(bins)[:, None] * np.arange(size) % size
     return _waves(size, dtype)[:, turns].transpose(1, 0, 2).reshape(2 * bins, 1, size)
 
 
 @lru_cache(8)
-def _stages(size: int, bins: int, dtype: DType) -> tuple[Any, Any]:
+def _stages(size: int, bins: int, dtype: DType) -> tuple[NDArray[Any], NDArray[Any]]:
     """Cooley and Tukey's two factors, for a frame as a matrix. An even count of columns keeps the middle bin real.
 
     The first transforms each column, with its twiddles. The second then transforms the complex rows.
@@ -80,11 +84,11 @@ def stft(
     # As one tap of weight 1, its rule holds no array, so the bridge can cache the call.
     frames = resampled_at_once(input, input.ndim - 1, (places.reshape(1, -1), np.ones((1, places.size))))
     frames = index_select(input, -1, uploaded(places.ravel(), input, int64)) if frames is None else frames
-    (columns, rows, _), count = first.shape, frames.numel() // size
-    frames = frames.reshape(count, size) * (taps / np.sqrt(size).item() if normalized else taps)
-    partial = multiplied("stft", frames.reshape(count, rows, columns).permute(2, 0, 1), first, row_major=False)
-    whole = linear(partial.reshape(columns, count, rows, 2).permute(1, 2, 0, 3).flatten(2), second)
-    spectrum = whole.reshape(count, rows, len(second) // 2, 2).transpose(1, 2).flatten(1, 2)[:, :bins]
+    (columns, rows, _), frame_count = first.shape, frames.numel() // size
+    frames = frames.reshape(frame_count, size) * (taps / np.sqrt(size).item() if normalized else taps)
+    by_columns = multiplied("stft", frames.reshape(frame_count, rows, columns).permute(2, 0, 1), first, row_major=False)
+    whole = linear(by_columns.reshape(columns, frame_count, rows, 2).permute(1, 2, 0, 3).flatten(2), second)
+    spectrum = whole.reshape(frame_count, rows, len(second) // 2, 2).transpose(1, 2).flatten(1, 2)[:, :bins]
     return spectrum.reshape(*input.shape[:-1], len(places), bins, 2).transpose(-3, -2)
 
 
@@ -99,7 +103,7 @@ def istft(
     normalized: bool,
     samples: int | None,
 ) -> Tensor:
-    """Of the bins up to the middle one."""
+    """Only the bins up to the middle one are read, since the signal is real."""
     bins = size // 2 + 1
     if input.ndim not in (3, 4) or input.shape[-3] not in (bins, size) or not input.numel() or not 0 < hop <= length:
         raise ValueError(
@@ -114,7 +118,7 @@ def istft(
     envelope = conv_transpose1d(input.new_ones((1, input.shape[-2])), taps.square().reshape(1, 1, size), stride=hop)[0]
     start = size // 2 * center
     kept = slice(start, len(envelope) - start if samples is None else start + samples)
-    if (envelope[kept] < 1e-11).any():
+    if (envelope[kept] < _LEAST_ENVELOPE).any():
         raise ValueError(f"istft: at hop_length={hop}, the windows leave a sample uncovered. Pass a smaller hop.")
     result = signal[..., kept] / envelope[kept]
     return pad(result, [0, 0 if samples is None else samples - result.shape[-1]])

@@ -23,14 +23,10 @@ class _Convolution(Affine):
         self, in_channels: int, out_channels: int, kernel_size: PerAxis, stride: PerAxis, dilation: PerAxis, groups: int
     ) -> None:
         call = type(self).__name__
-        self.in_channels, self.out_channels = (
-            count(call, "in_channels", in_channels),
-            count(call, "out_channels", out_channels),
-        )
-        self.kernel_size, self.stride = (
-            self._per_axis("kernel_size", kernel_size, 1),
-            self._per_axis("stride", stride, 1),
-        )
+        self.in_channels = count(call, "in_channels", in_channels)
+        self.out_channels = count(call, "out_channels", out_channels)
+        self.kernel_size = self._per_axis("kernel_size", kernel_size, 1)
+        self.stride = self._per_axis("stride", stride, 1)
         self.dilation, self.groups = self._per_axis("dilation", dilation, 1), count(call, "groups", groups, 1)
         if in_channels % groups or out_channels % groups:
             raise ValueError(
@@ -99,10 +95,8 @@ class _ConvTranspose(_Convolution):
         super().__init__()
         call = type(self).__name__
         self._describe(in_channels, out_channels, kernel_size, stride, dilation, groups)
-        self.padding_mode, self.padding = (
-            choice(call, "padding_mode", padding_mode, ["zeros"]),
-            self._per_axis("padding", padding, 0),
-        )
+        self.padding_mode = choice(call, "padding_mode", padding_mode, ["zeros"])
+        self.padding = self._per_axis("padding", padding, 0)
         self.output_padding = self._per_axis("output_padding", output_padding, 0)
         shape = (in_channels, out_channels // groups, *self.kernel_size)
         self._create(shape, out_channels if flag(call, "bias", bias) else None, device, dtype)

@@ -13,10 +13,8 @@ class _Dropout(Layer):
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()
-        self.p, self.inplace = (
-            dropout.probability(type(self).__name__, p),
-            flag(type(self).__name__, "inplace", inplace),
-        )
+        self.p = dropout.probability(type(self).__name__, p)
+        self.inplace = flag(type(self).__name__, "inplace", inplace)
 
     def forward(self, input: Tensor) -> Tensor:
         function = (dropout.dropout, dropout.dropout1d, dropout.dropout2d, dropout.dropout3d)[self._rank]

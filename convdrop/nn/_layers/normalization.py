@@ -127,10 +127,8 @@ class GroupNorm(_Normalization):
         bias: bool = True,
     ) -> None:
         super().__init__()
-        self.num_groups, self.num_channels = (
-            count("GroupNorm", "num_groups", num_groups, 1),
-            count("GroupNorm", "num_channels", num_channels),
-        )
+        self.num_groups = count("GroupNorm", "num_groups", num_groups, 1)
+        self.num_channels = count("GroupNorm", "num_channels", num_channels)
         if num_channels % num_groups:
             raise ValueError(f"GroupNorm: num_groups={num_groups} must divide num_channels={num_channels}.")
         self._create(num_channels, eps, affine, bias, device, dtype)

@@ -20,10 +20,8 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scales all the gradients in place, so that their joint norm is at most `max_norm`. Returns the norm it found."""
     call = "clip_grad_norm_"
-    limit, order = (
-        real(call, "max_norm", max_norm, 0),
-        real(call, "norm_type", inf if str(norm_type) == "inf" else norm_type),
-    )
+    limit = real(call, "max_norm", max_norm, 0)
+    order = real(call, "norm_type", inf if str(norm_type) == "inf" else norm_type)
     tensors = [
         as_tensor(call, "each parameter", each)
         for each in ([parameters] if isinstance(parameters, Tensor) else items(call, "parameters", parameters))
