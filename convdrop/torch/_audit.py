@@ -3,16 +3,15 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from convdrop.torch import _compat
 from convdrop.torch._exact import BY_MEMORY, objection, reads_memory_order
-from convdrop.torch._frames import user_line
+from convdrop.torch._frames import BRIDGE_FOLDER, TORCH_FOLDER, user_line
 
-_LIBRARIES = (*[f"{Path(file).parent}/" for file in (torch.__file__, __file__)], contextlib.__file__)
+_LIBRARIES = TORCH_FOLDER, BRIDGE_FOLDER, contextlib.__file__
 
 
 class Uncovered(NamedTuple):

@@ -82,7 +82,7 @@ def in_stream_order(tensor: torch.Tensor) -> AbstractContextManager[None]:
 
 
 def has_values(tensor: torch.Tensor) -> bool:
-    """Whether it is a plain one in the host's memory. A sparse or batched one has none of its own."""
+    """Whether it is a plain one in the host's memory. A sparse one has no address, nor has a cotangent under vmap."""
     try:
         return type(tensor) in PLAIN and tensor.is_cpu and tensor.data_ptr() > 0
     except RuntimeError:

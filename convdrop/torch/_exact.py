@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from convdrop._core.layout import may_overlap
+from convdrop.torch._aten import BOOKKEEPING, base_name, names, tensors_in
 from convdrop.torch._nearest import axes_of
 
 ROUNDS = "its rounding may depend on the machine, the threads or the batch"
@@ -15,12 +16,8 @@ BY_MEMORY = "it follows the order of the elements in memory, and they are not ro
 CHOOSES = "which element it takes may depend on the layout or the instruction set"
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 # Each element goes to at most one place, so the gradients only move elements too.
-_MOVES = _names("""
+_MOVES = names("""
     alias as_strided_scatter cat channel_shuffle clone constant_pad_nd copy detach diagonal diagonal_backward diag_embed
     diagonal_copy flip lift_fresh lift_fresh_copy masked_select narrow_copy permute pixel_shuffle pixel_unshuffle resize
     resize_as roll rot90 select select_backward select_scatter set slice slice_backward slice_scatter split
@@ -28,57 +25,48 @@ _MOVES = _names("""
     _local_scalar_dense view_as_real view_as_complex _pack_padded_sequence _neg_view _reshape_alias _to_copy
     _unsafe_view record_stream is_pinned _pin_memory is_same_size
 """)
-_CREATES = _names("""
+_CREATES = names("""
     empty empty_like empty_strided eye fill full full_like new_empty new_empty_strided new_full new_ones new_zeros ones
     ones_like scalar_tensor zero zeros zeros_like _efficientzerotensor
 """)
 # One IEEE operation, or a choice, for each element. So are their gradients, unless an operand is broadcast.
-_POINTWISE = _names("""
+_POINTWISE = names("""
     abs add ceil clamp clamp_max clamp_min floor hardtanh hardtanh_backward masked_fill mul nan_to_num
     neg relu round rsub sgn sign sub threshold threshold_backward trunc where
 """)
-_DECIDES = _names("""
+_DECIDES = names("""
     all any argmax argmin count_nonzero eq equal ge gt isinf isnan isneginf isposinf le logical_and logical_not
     logical_or logical_xor lt ne nonzero signbit max min _is_all_true _is_any_true
 """)
 # An element may go to several places.
-_SPREADS = _names("""
+_SPREADS = names("""
     as_strided embedding expand gather im2col index index_select reflection_pad1d reflection_pad2d reflection_pad3d
     repeat replication_pad1d replication_pad2d replication_pad3d take unfold upsample_nearest1d upsample_nearest2d
     upsample_nearest3d
 """)
 # Of equal keys or indices, which one wins is left open.
-_UNSETTLED = _names("""
+_UNSETTLED = names("""
     sort topk kthvalue median nanmedian mode scatter index_put _index_put_impl _unsafe_index_put index_copy put
     max_unpool2d max_unpool3d
 """)
 # On integers too, these compute in floats or in narrow sums.
 _ROUND_INTEGERS = ("upsample", "_upsample", "linspace", "logspace", "range", "histc", "_int_mm")
 # They take a tensor's memory as it lies.
-_REINTERPRET = _names("as_strided as_strided_copy as_strided_scatter resize resize_as")
-_CPU_STREAM = _names("rand random randint randint_like randperm")
-_BOOKKEEPING = ("profiler", "prim")
-
-
-def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
-    nested = [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
-    return [each for each in nested if isinstance(each, torch.Tensor)]
+_REINTERPRET = names("as_strided as_strided_copy as_strided_scatter resize resize_as")
+_CPU_STREAM = names("rand random randint randint_like randperm")
 
 
 def _is_whole(dtype: torch.dtype) -> bool:
     return not (dtype.is_floating_point or dtype.is_complex)
 
 
-def _name(operation: Any) -> str:
-    return operation.overloadpacket.__name__.removesuffix("_") if operation.namespace == "aten" else ""
-
-
 def reads_memory_order(operation: Any, arguments: Sequence[Any]) -> bool:
     """Asked before the call, which may change the tensor's strides."""
-    if _name(operation) not in _REINTERPRET or arguments[0].is_contiguous():
+    name = base_name(operation)
+    if name not in _REINTERPRET or arguments[0].is_contiguous():
         return False
-    tensor, asked = arguments[0], arguments[2 if _name(operation) == "as_strided_scatter" else 1 :]
-    if _name(operation).startswith("resize"):
+    tensor, asked = arguments[0], arguments[2 if name == "as_strided_scatter" else 1 :]
+    if name.startswith("resize"):
         return bool(tuple(getattr(asked[0], "shape", asked[0])) != tensor.shape)
     return (tuple(asked[0]), tuple(asked[1])) != (tensor.shape, tensor.stride())
 
@@ -106,40 +94,56 @@ def _is_settled(name: str, arguments: Sequence[Any], options: dict[str, Any], re
         places = arguments[2].sort(arguments[1]).values.movedim(arguments[1], 0)
         return not isinstance(arguments[3], torch.Tensor) or bool((places[1:] != places[:-1]).all())
     if name in ("index_put", "_index_put_impl") and not any(arguments[3:4]):
-        indices, values = [each for each in arguments[1] if each is not None], arguments[2]
-        if (
-            values.requires_grad
-            and torch.is_grad_enabled()
-            and values.numel() != arguments[0].detach()[_key(arguments[1])].numel()
-        ):
-            return False
-        if values.numel() == 1 or all(each.dtype is torch.bool for each in indices):
-            return True
-        positions = torch.arange(result.numel(), device=result.device).view(result.shape)[_key(arguments[1])]
-        return bool(torch.unique(positions).numel() == positions.numel())
+        return _puts_each_once(arguments[0], arguments[1], arguments[2], result)
     return name == "scatter" and "reduce" not in options
 
 
-def _key(indices: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([slice(None) if each is None else each for each in indices])
+def _puts_each_once(target: torch.Tensor, indices: Sequence[Any], values: torch.Tensor, result: torch.Tensor) -> bool:
+    """Whether no two values compete for a place in `index_put`, and none that needs a gradient is broadcast."""
+    key = tuple([slice(None) if each is None else each for each in indices])
+    if values.requires_grad and torch.is_grad_enabled() and values.numel() != target.detach()[key].numel():
+        return False
+    if values.numel() == 1 or all(each is None or each.dtype is torch.bool for each in indices):
+        return True
+    positions = torch.arange(result.numel(), device=result.device).view(result.shape)[key]
+    return bool(torch.unique(positions).numel() == positions.numel())
+
+
+def _objection_to_draw(name: str, arguments: Sequence[Any], results: Sequence[torch.Tensor]) -> str | None:
+    # With replacement, multinomial searches one chain of sums for a fraction.
+    searches = name == "multinomial" and arguments[1] > 1 and tuple(arguments[2:3]) == (True,)
+    is_narrow = name == "rand" and results[0].dtype not in (torch.float32, torch.float64)
+    if not (name in _CPU_STREAM or searches) or is_narrow or not results[0].is_cpu:
+        return RANDOM
+    return None if results[0].is_contiguous() else BY_MEMORY
+
+
+def _is_scaled(name: str, arguments: Sequence[Any], options: dict[str, Any]) -> bool:
+    """Whether a pointwise operation also multiplies, which may or may not be rounded by itself."""
+    by_position = name in ("add", "sub", "rsub") and arguments[2:] not in ((), (1,))
+    return bool(options.get("alpha", 1) != 1 or "decimals" in options or by_position)
+
+
+def _has_exact_dtypes(name: str, operands: Sequence[torch.Tensor], dtypes: set[torch.dtype]) -> bool:
+    """For a pointwise operation. Whether a number is first rounded to half precision depends on the device."""
+    mixed = name in ("add", "sub", "rsub", "mul") and (len(operands) < 2 or len(dtypes) > 1)
+    exact = {torch.float32, torch.float64, *([] if mixed else [torch.float16, torch.bfloat16])}
+    if name in ("add", "sub", "neg") and not mixed:
+        exact |= {torch.complex64, torch.complex128}
+    return all(map(_is_whole, dtypes - exact))
 
 
 def objection(operation: Any, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> str | None:
     """Why this call, or its gradient, may change bits. None if it cannot."""
-    if operation.namespace in _BOOKKEEPING:
+    if operation.namespace in BOOKKEEPING:
         return None
-    name = _name(operation)
-    operands, results = _tensors([*arguments, *options.values()]), _tensors([result])
+    name = base_name(operation)
+    operands, results = [*tensors_in([*arguments, *options.values()])], [*tensors_in([result])]
     # The meta device has no values. Autograd adds on it to find a shape, and libraries build models on it.
     if results and all(tensor.is_meta for tensor in results):
         return None
     if torch.Tag.nondeterministic_seeded in operation.tags:
-        # With replacement, it searches one chain of sums for a fraction.
-        searches = name == "multinomial" and arguments[1] > 1 and tuple(arguments[2:3]) == (True,)
-        is_narrow = name == "rand" and results[0].dtype not in (torch.float32, torch.float64)
-        if not (name in _CPU_STREAM or searches) or is_narrow or not results[0].is_cpu:
-            return RANDOM
-        return None if results[0].is_contiguous() else BY_MEMORY
+        return _objection_to_draw(name, arguments, results)
     dtypes = {tensor.dtype for tensor in operands + results}
     if any(tensor.is_quantized for tensor in operands + results):
         return None if name in _MOVES else ROUNDS
@@ -157,18 +161,9 @@ def objection(operation: Any, arguments: Sequence[Any], options: dict[str, Any],
         repeats = name not in ("expand", "as_strided") or may_overlap(tuple(result.shape), result.stride())
         return SUMS_GRADIENT if differentiated and repeats else None
     if name in _POINTWISE or name in ("copy", "fill"):
-        scaled = (
-            options.get("alpha", 1) != 1
-            or "decimals" in options
-            or (name in ("add", "sub", "rsub") and arguments[2:] not in ((), (1,)))
-        )
-        floats = {dtype for dtype in dtypes if not _is_whole(dtype)}
-        # Whether a number is first rounded to half precision depends on the device.
-        mixed = name in ("add", "sub", "rsub", "mul") and (len(operands) < 2 or len(dtypes) > 1)
-        exact = {torch.float32, torch.float64, *([] if mixed else [torch.float16, torch.bfloat16])}
-        if name in ("add", "sub", "neg") and not mixed:
-            exact |= {torch.complex64, torch.complex128}
-        if name in _POINTWISE and (scaled or not floats <= exact):
+        if name in _POINTWISE and (
+            _is_scaled(name, arguments, options) or not _has_exact_dtypes(name, operands, dtypes)
+        ):
             return ROUNDS
         return SUMS_GRADIENT if any(tensor.numel() < results[0].numel() for tensor in differentiated) else None
     return None if name in _MOVES or name in _CREATES or name in _DECIDES else ROUNDS

@@ -9,7 +9,9 @@ from types import FrameType
 
 import torch
 
-_OURS = tuple([f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1])])
+TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
+BRIDGE_FOLDER = f"{Path(__file__).parent}{os.sep}"
+_OURS = TORCH_FOLDER, f"{Path(__file__).parents[1]}{os.sep}"
 _PACKAGES = tuple([f"{folder}{os.sep}" for folder in (*site.getsitepackages(), site.getusersitepackages())])
 _USER, _PACKAGE, _NEITHER = range(3)
 

@@ -48,7 +48,7 @@ def test_only_one_package_uses_pytorchs_private_names():
 
     known = {*dir(torch), *dir(torch.Tensor), *dir(nn.Module()), *dir(torch.ops.aten.add.Tensor)}
     native = {"_grad"}  # convdrop's tensors have an attribute of that name too
-    own = {"self._library", "self._modules", "self._parameters"}  # of classes that are not PyTorch's
+    own = {"self._library", "self._parameters"}  # of classes that are not PyTorch's
     found = []
     for path in Path(bridge.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())) if path.parent.name != "_compat" else ():

@@ -20,7 +20,7 @@ from convdrop._graph.variable import Variable
 from convdrop._program.calls import CallTrace, is_due
 from convdrop.torch import _compat
 from convdrop.torch._calls import programs
-from convdrop.torch._calls.programs import Cached, Signature, Tensors
+from convdrop.torch._calls.programs import Cached, Join, Signature, Tensors
 from convdrop.torch._calls.tape import ShortTape, Tape, tape_of
 from convdrop.torch._crossing import in_stream_order, is_borrowed, is_its_owner, materialized, to_array, to_tensor
 from convdrop.torch._record.recorder import recorder
@@ -94,7 +94,9 @@ def run(
     return results
 
 
-def _run_unrecorded(function: Function, tensors: Tensors, overwrites: bool, key: Key | None, join: Any) -> Tensors:
+def _run_unrecorded(
+    function: Function, tensors: Tensors, overwrites: bool, key: Key | None, join: Join | None
+) -> Tensors:
     inputs = [Variable._of(to_array(tensor, join is not None)) for tensor in tensors]
     given = [each._array for each in inputs]
     trace = CallTrace(key, given) if key and is_due(key) else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -10,6 +10,9 @@ from convdrop.torch import _compat
 from convdrop.torch._calls.binding import Arguments, Options
 
 NARROW = (torch.float16, torch.bfloat16)
+WIDE = (torch.float32, torch.float64)
+# What autocast makes of a call's operands: its own narrow dtype, or float32.
+Autocast = Literal["lower", "float32"]
 
 
 def is_narrow(value: object) -> bool:
@@ -31,10 +34,10 @@ def computed(
     compute: Callable[[Arguments, Options], Any],
     arguments: Arguments,
     options: Options,
-    autocast: str | None,
+    autocast: Autocast | None,
     follows_first: bool,
 ) -> Any:
-    """`autocast` is "lower" or "float32", for a call that autocast runs so. Conversions are exact in PyTorch."""
+    """PyTorch converts the operands and the result, since its conversions are exact."""
     values = [*arguments, *options.values()]
     if autocast and torch.is_autocast_enabled("cpu"):
         dtype = torch.get_autocast_dtype("cpu") if autocast == "lower" else torch.float32

@@ -20,14 +20,15 @@ from convdrop.torch._crossing import DTYPES, PLAIN, SMALLEST_POOLED, TORCH_DTYPE
 # What a call depends on besides its tensors: something to compare with `==`, and plain values.
 Signature = tuple[Hashable, Any]
 Tensors = list[Any]
+# For a recorded call: from its tensors and what its program gave, the results in PyTorch's graph.
+Join = Callable[[Tensors, Tensors], Tensors]
 
 _KEYS = Keys(PLAIN, torch.dtype)
 
 
 class Cached(NamedTuple):
     program: RoutedProgram
-    # For a recorded call: from its tensors and what the program gave, the results in PyTorch's graph.
-    join: Callable[[Tensors, Tensors], Tensors] | None
+    join: Join | None
     held_bytes: int
 
     def run(self, tensors: Tensors) -> Tensors | None:
@@ -50,7 +51,7 @@ def keep(
     trace: calls.CallTrace,
     inputs: Sequence[Array],
     results: Sequence[Array | None],
-    join: Callable[[Tensors, Tensors], Tensors] | None = None,
+    join: Join | None = None,
 ) -> None:
     executable = trace.executable([each for each in results if each is not None])
     program = executable and routed_program(executable, inputs, [each is not None for each in results])

@@ -37,8 +37,8 @@ class Route(NamedTuple):
     writable: tuple[int, ...] = ()
     # From PyTorch's arguments, a memory format that the result must be brought to.
     memory_format: Callable[..., torch.memory_format | None] | None = None
-    # What the CPU's autocast makes of its operands: "lower" or "float32".
-    autocast: str | None = None
+    # What the CPU's autocast makes of its operands, if anything.
+    autocast: half.Autocast | None = None
     # Whether a first operand in half precision keeps that, beside wider weights.
     follows_first: bool = False
     # Whether it checks its operands' values, which a frozen model cannot do.
@@ -176,6 +176,11 @@ def may_overwrite(target: torch.Tensor) -> bool:
 def is_plain(tensor: object) -> bool:
     """A subclass counts once its own `__torch_function__` has passed the call on, if its memory holds its values."""
     return type(tensor) in PLAIN or (isinstance(tensor, torch.Tensor) and _compat.is_passed_on(tensor))
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is plain, and its strides say where each element is."""
+    return is_plain(tensor) and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def is_ours(values: Arguments) -> bool:

@@ -300,5 +300,5 @@ def _with_strides(array: Array, strides: Strides) -> Array:
     """A saved-tensor hook may give the values back in another layout."""
     if array.strides == strides:
         return array
-    room = Array.empty(array.storage.backend, array.dtype, (_layout.extent(array.shape, strides)[1],))
-    return room.view(array.shape, strides).fill(array)
+    memory = Array.empty(array.storage.backend, array.dtype, (_layout.extent(array.shape, strides)[1],))
+    return memory.view(array.shape, strides).fill(array)

@@ -9,7 +9,8 @@ from convdrop._backend import Primitive, PythonStep, Step
 from convdrop._freeze.memory import Layout, byte_extent, raw
 from convdrop._freeze.watch import Watch
 from convdrop.torch import _compat
-from convdrop.torch._freeze.tensors import has_memory, layout_of, operand_of, tensors_in
+from convdrop.torch._aten import tensors_in
+from convdrop.torch._freeze.tensors import has_memory, layout_of, operand_of
 
 
 class _Operand(NamedTuple):

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +12,9 @@ from convdrop._freeze.memory import Layout
 from convdrop._freeze.watch import Refusal, Watch
 from convdrop.torch import _compat
 from convdrop.torch._crossing import PLAIN
-from convdrop.torch._freeze.modes import watched
-from convdrop.torch._freeze.tensors import is_plain, layout_of, resolved
+from convdrop.torch._frames import TORCH_FOLDER
+from convdrop.torch._freeze.operations import watched
+from convdrop.torch._freeze.tensors import is_dense_on_host, layout_of, resolved, storage_of
 from convdrop.torch._scope import run_in_scope
 
 _CPU = torch.device("cpu")
@@ -24,7 +24,7 @@ class Torch:
     call = "freeze"
     tensor: type = torch.Tensor
     module: type = torch.nn.Module
-    folders: tuple[str, ...] = (f"{Path(torch.__file__).parent}/",)
+    folders: tuple[str, ...] = (TORCH_FOLDER,)
     way_out = 'Use torch.compile(model, backend="convdrop"), which splits the model there, or convdrop.torch.convert.'
     # Whether the caller's grad mode and random numbers must go on as after an eager call.
     is_transparent = False
@@ -62,7 +62,7 @@ class Torch:
             )
         tensors, is_recording = [], torch.is_grad_enabled()
         for tensor in inputs:
-            if not is_plain(tensor):
+            if not is_dense_on_host(tensor):
                 self._check_device("an input", tensor)
                 kind = f"a {type(tensor).__name__}" if type(tensor) not in PLAIN else "sparse, nested or quantised"
                 raise Refusal(f"freeze: an input is {kind}. Pass a plain, dense torch.Tensor.")
@@ -79,10 +79,7 @@ class Torch:
     address = staticmethod(torch.Tensor.data_ptr)
 
     def memory(self, tensor: torch.Tensor) -> tuple[object, int, int] | None:
-        if not is_plain(tensor):
-            return None
-        storage = tensor.untyped_storage()
-        return storage, storage.data_ptr(), storage.nbytes()
+        return storage_of(tensor) if is_dense_on_host(tensor) else None
 
     def backend(self, tensor: torch.Tensor) -> Backend:
         return HOST
@@ -135,7 +132,7 @@ class Torch:
 
     def result(self, tensor: torch.Tensor, watch: Watch) -> torch.Tensor:
         is_differentiable = tensor.requires_grad if self.is_transparent else tensor.grad_fn is not None
-        if not is_plain(tensor) or is_differentiable:
+        if not is_dense_on_host(tensor) or is_differentiable:
             watch.reject_whole("the model returns a tensor that requires a gradient, or is not a plain one on the CPU")
         result: torch.Tensor = watched(lambda: resolved(tensor), watch, False, False)
         return result

@@ -15,8 +15,9 @@ from convdrop._backend import HOST, active_trace
 from convdrop._core.dtypes import DType, bool_, float32, float64, int64, uint8
 from convdrop._core.layout import MAX_RANK, may_overlap
 from convdrop.torch import _compat
+from convdrop.torch._aten import base_name, tensors_in
 from convdrop.torch._crossing import DTYPES
-from convdrop.torch._freeze.tensors import is_lazy, is_plain, tensors_in
+from convdrop.torch._freeze.tensors import is_dense_on_host, is_lazy
 from convdrop.torch._nearest import axes_of
 
 # Each takes the result and then ATen's arguments. It raises `_Declined` before it has recorded anything.
@@ -56,7 +57,7 @@ def _array(tensor: torch.Tensor) -> Array:
 
 def _has_native_form(tensor: torch.Tensor) -> bool:
     # Splitting its axes may double its rank.
-    return is_plain(tensor) and tensor.dtype in DTYPES and not is_lazy(tensor) and 2 * tensor.dim() <= MAX_RANK
+    return is_dense_on_host(tensor) and tensor.dtype in DTYPES and not is_lazy(tensor) and 2 * tensor.dim() <= MAX_RANK
 
 
 def _number(value: Any, dtype: DType) -> float:
@@ -351,7 +352,7 @@ def _channel_shuffle(out: Array, input: torch.Tensor, groups: int) -> None:
 
 def record(operation: Any, arguments: Sequence[Any], options: dict[str, Any], results: Sequence[torch.Tensor]) -> bool:
     """False if the operation has no native form for these operands."""
-    rule = _RULES.get(operation.overloadpacket.__name__.removesuffix("_")) if operation.namespace == "aten" else None
+    rule = _RULES.get(base_name(operation))
     if rule is None or len(results) != 1 or not all(map(_has_native_form, tensors_in([*results, *arguments]))):
         return False
     out = _array(results[0])

@@ -1,8 +1,5 @@
 """PyTorch's tensors as operands of a trace."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
-
 import torch
 
 from convdrop._backend.protocol import Operand
@@ -11,7 +8,7 @@ from convdrop.torch import _compat
 from convdrop.torch._crossing import PLAIN
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
+def is_dense_on_host(tensor: torch.Tensor) -> bool:
     """Whether it is strided elements in the host's memory, and no more."""
     is_special = tensor.is_nested or tensor.is_quantized or tensor.layout is not torch.strided
     return type(tensor) in PLAIN and tensor.is_cpu and not is_special
@@ -31,16 +28,15 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
-    return is_plain(tensor) and tensor.numel() > 0 and not _compat.is_lazy_zero(tensor)
+    """Whether a trace can take it as an operand."""
+    return is_dense_on_host(tensor) and tensor.numel() > 0 and not _compat.is_lazy_zero(tensor)
+
+
+def storage_of(tensor: torch.Tensor) -> tuple[torch.UntypedStorage, int, int]:
+    """With its address and its size."""
+    storage = tensor.untyped_storage()
+    return storage, storage.data_ptr(), storage.nbytes()
 
 
 def operand_of(tensor: torch.Tensor) -> Operand:
     return operand_at(tensor.data_ptr(), layout_of(tensor))
-
-
-def tensors_in(values: Sequence[Any]) -> Iterator[torch.Tensor]:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)

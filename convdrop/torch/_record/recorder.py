@@ -11,25 +11,21 @@ import xxhash
 from convdrop._random import Generator
 from convdrop._records import Record, Writer
 from convdrop.torch import _compat
+from convdrop.torch._aten import BOOKKEEPING, UNINITIALISED, names
 from convdrop.torch._digest import described, digest
 from convdrop.torch._record.sites import Sites
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_ALLOCATE = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+_UNRECORDED = (*BOOKKEEPING, "c10d")
 # Whether these run at all depends on layouts and devices.
-_KEEP_VALUES = _names("clone _unsafe_view _pin_memory is_pinned record_stream unsafe_split unsafe_split_with_sizes")
+_KEEP_VALUES = names("clone _unsafe_view _pin_memory is_pinned record_stream unsafe_split unsafe_split_with_sizes")
 # These read no value of their first operand.
-_IGNORE_FIRST = _names("""
+_IGNORE_FIRST = names("""
     copy_ fill_ zero_ random_ uniform_ normal_ bernoulli_ exponential_ geometric_ log_normal_ cauchy_ zeros_like
     ones_like full_like rand_like randn_like randint_like new_zeros new_ones new_full
 """)
 # Their other results are for their backward passes, which take them under these names, and are partly uninitialised.
 _HAVE_WORKSPACE = ("mkldnn_rnn_layer", "_cudnn_rnn", "cudnn_batch_norm", "_ctc_loss", "_embedding_bag", "_scaled_dot")
-_UNREAD = _names("""
+_UNREAD = names("""
     workspace reserve reserveSpace log_alpha offset2bag bag_size maximum_indices philox_seed philox_offset logsumexp
     device layout memory_format pin_memory non_blocking cudnn_enabled
 """)
@@ -68,7 +64,7 @@ class Recorder(_compat.TorchDispatchMode):
         self, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         with _compat.without_function_modes():
-            if func.namespace in ("profiler", "prim", "c10d") or self.process != os.getpid():
+            if func.namespace in _UNRECORDED or self.process != os.getpid():
                 return func(*args, **kwargs or {})
             return self._operation(func, args, kwargs or {})
 
@@ -80,7 +76,7 @@ class Recorder(_compat.TorchDispatchMode):
             if args[0].numel():
                 self._write("a tensor from NumPy or Python", {"data": _compat.unwatched(described, args[0])}, [])
             return func(*args, **options)
-        if name in _ALLOCATE:
+        if name in UNINITIALISED:
             # What a partial write leaves of new memory would differ from run to run.
             result = func(*args, **options)
             return _compat.unwatched(result.zero_) if result.layout is torch.strided else result

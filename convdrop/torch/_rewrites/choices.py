@@ -9,15 +9,17 @@ from convdrop._backend import active_trace
 from convdrop._tensor import Tensor
 from convdrop.torch import _compat, _nearest
 from convdrop.torch._calls.binding import Arguments, Options, bound
-from convdrop.torch._calls.route import Route, call, is_ours, is_plain
+from convdrop.torch._calls.route import Route, call, is_dense, is_ours
 from convdrop.torch._rewrites.registry import REWRITES, Rewrite, exact
 from convdrop.torch._table.conditions import needs_gradient
 from convdrop.torch._table.layouts import row_major
 
+# `topk` tries to select, and not sort, where it takes less than one element in this many.
+_SELECTED_ONE_IN = 8
+
 
 def _is_sortable(tensor: torch.Tensor, options: Options) -> bool:
-    is_simple = is_plain(tensor) and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return is_simple and options.get("out") is None
+    return is_dense(tensor) and options.get("out") is None
 
 
 @exact("sort")
@@ -45,20 +47,11 @@ def _topk(input: torch.Tensor, k: Any, dim: int = -1, largest: bool = True, sort
     dim = options.get("axis", dim)
     if not _is_sortable(input, options) or not 0 <= k <= (input.shape[dim] if input.dim() else 1):
         return NotImplemented
-    if (
-        input.dim()
-        and input.is_cpu
-        and k < input.shape[dim] // 8
-        and not (active_trace() or _compat.is_tracing() or _compat.is_transforming())
-    ):
-        indices = _compat.unwatched(_without_ties, input, k, dim, largest)
-        if indices is not None:
-            values = (
-                call("gather", Route(Tensor.gather), input, dim, indices) if needs_gradient(input) else NotImplemented
-            )
-            return torch.return_types.topk(
-                (input.gather(dim, indices) if values is NotImplemented else values, indices)
-            )
+    is_few = input.dim() and input.is_cpu and k < input.shape[dim] // _SELECTED_ONE_IN
+    selects = is_few and not (active_trace() or _compat.is_tracing() or _compat.is_transforming())
+    if selects and (indices := _compat.unwatched(_without_ties, input, k, dim, largest)) is not None:
+        values = call("gather", Route(Tensor.gather), input, dim, indices) if needs_gradient(input) else NotImplemented
+        return torch.return_types.topk((input.gather(dim, indices) if values is NotImplemented else values, indices))
     found = _sort(input, dim, largest)
     values, indices = (each.narrow(dim, 0, k).clone() if input.dim() else each for each in found)
     return torch.return_types.topk((values, indices))

@@ -39,7 +39,7 @@ def _linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, out: Any =
     """In float64, with a rounding after each operation. Each half is measured from its own end."""
     start, end = (each.item() if type(each) in PLAIN and not each.dim() else each for each in (start, end))
     dtype, requires_grad = dtype or torch.get_default_dtype(), options.pop("requires_grad", False)
-    if out is not None or not (is_number(start) and is_number(end)) or steps < 1 or dtype in (torch.bool,):
+    if out is not None or not (is_number(start) and is_number(end)) or steps < 1 or dtype is torch.bool:
         return NotImplemented
     with StandardFloatMode():
         first, last = (

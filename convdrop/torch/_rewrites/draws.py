@@ -18,13 +18,12 @@ from convdrop._random import Generator
 from convdrop.torch import _compat
 from convdrop.torch._calls.autograd import is_recorded, run
 from convdrop.torch._calls.binding import Arguments, Options
-from convdrop.torch._calls.route import Route, call, is_plain
+from convdrop.torch._calls.half import WIDE
+from convdrop.torch._calls.route import Route, call, is_dense
 from convdrop.torch._crossing import DTYPES
 from convdrop.torch._record.recorder import recorder
 from convdrop.torch._rewrites.registry import REWRITES, Rewrite
 from convdrop.torch._table.streams import draw_seed, may_be_replayed_unrouted
-
-_WIDE = (torch.float32, torch.float64)
 
 
 def _draws(*names: str) -> Callable[[Rewrite], Rewrite]:
@@ -42,10 +41,9 @@ def _draws(*names: str) -> Callable[[Rewrite], Rewrite]:
     return register
 
 
-def _is_ours(tensor: torch.Tensor, needs_floats: bool = True) -> bool:
-    is_simple = is_plain(tensor) and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+def _is_drawable(tensor: torch.Tensor, needs_floats: bool = True) -> bool:
     is_real = tensor.is_floating_point() or not (needs_floats or tensor.is_complex())
-    return is_simple and is_real and (tensor.is_cpu or tensor.is_cuda)
+    return is_dense(tensor) and is_real and (tensor.is_cpu or tensor.is_cuda)
 
 
 def _computed(function: Callable[..., Any], operand: torch.Tensor, *arguments: Any) -> torch.Tensor:
@@ -62,7 +60,7 @@ def _computed(function: Callable[..., Any], operand: torch.Tensor, *arguments: A
 
 def _seeded(function: Callable[..., Any], like: torch.Tensor, generator: Any, *parameters: Any) -> torch.Tensor:
     """Narrower floats are drawn as float32."""
-    dtype = like.dtype if like.dtype in _WIDE else torch.float32
+    dtype = like.dtype if like.dtype in WIDE else torch.float32
     with _compat.without_dispatch_modes():
         blank = torch.empty_strided(like.shape, [0] * like.dim(), dtype=dtype, device=like.device)
     numbers = [each.item() if isinstance(each, torch.Tensor) else each for each in parameters]
@@ -72,7 +70,7 @@ def _seeded(function: Callable[..., Any], like: torch.Tensor, generator: Any, *p
 def _fractions(like: torch.Tensor, generator: Any) -> torch.Tensor:
     if generator is not None and generator.device.type != "cpu":
         generator = torch.Generator().manual_seed(draw_seed(generator))
-    dtype = like.dtype if like.dtype in _WIDE else torch.float32
+    dtype = like.dtype if like.dtype in WIDE else torch.float32
     return torch.rand(like.shape, generator=generator, dtype=dtype, device="cpu").to(like.device)
 
 
@@ -85,12 +83,12 @@ def _into(target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 @_draws("uniform_")
 def _uniform(tensor: torch.Tensor, low: Any = 0, to: Any = 1, generator: Any = None, **named: Any) -> Any:
-    if not _is_ours(tensor):
+    if not _is_drawable(tensor):
         return NotImplemented
     low, high, values = float(named.get("from", low)), float(to), _fractions(tensor, generator)
     if (low, high) != (0, 1):
         values = _computed(_distributions.stretched, values, low, high)
-    if tensor.dtype not in _WIDE:
+    if tensor.dtype not in WIDE:
         values = values.to(tensor.dtype)
         values = values.masked_fill(values == torch.tensor(high, dtype=tensor.dtype, device=tensor.device), low)
     return _into(tensor, values)
@@ -99,7 +97,7 @@ def _uniform(tensor: torch.Tensor, low: Any = 0, to: Any = 1, generator: Any = N
 def _fill(
     function: Callable[..., Any], needs_floats: bool, tensor: torch.Tensor, *parameters: Any, **named: Any
 ) -> Any:
-    if not _is_ours(tensor, needs_floats):
+    if not _is_drawable(tensor, needs_floats):
         return NotImplemented
     generator = named.pop("generator", None)
     return _into(tensor, _seeded(function, tensor, generator, *parameters, *named.values()))
@@ -115,12 +113,12 @@ def _log_normal(tensor: torch.Tensor, mean: Any = 1, std: Any = 2, *, generator:
     return _fill(_distributions.log_normal, True, tensor, mean, std, generator=generator)
 
 
+@_draws("cauchy_")
+def _cauchy(tensor: torch.Tensor, median: Any = 0, sigma: Any = 1, *, generator: Any = None) -> Any:
+    return _fill(_distributions.cauchy, True, tensor, median, sigma, generator=generator)
+
+
 _draws("exponential_")(partial(_fill, _distributions.exponential, True))
-_draws("cauchy_")(
-    lambda tensor, median=0, sigma=1, *, generator=None: _fill(
-        _distributions.cauchy, True, tensor, median, sigma, generator=generator
-    )
-)
 _draws("geometric_")(partial(_fill, _distributions.geometric, False))
 
 
@@ -128,7 +126,7 @@ _draws("geometric_")(partial(_fill, _distributions.geometric, False))
 def _bernoulli_(tensor: torch.Tensor, p: Any = 0.5, *, generator: Any = None) -> Any:
     if not isinstance(p, torch.Tensor):
         return _fill(_distributions.bernoulli, False, tensor, p, generator=generator)
-    if not (_is_ours(tensor, False) and _is_ours(p)):
+    if not (_is_drawable(tensor, False) and _is_drawable(p)):
         return NotImplemented
     chances = p.detach().to(tensor.device).expand(tensor.shape)
     if not ((chances >= 0) & (chances <= 1)).all():
@@ -179,7 +177,7 @@ def _normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, *, generator: Any
     if size is not None:
         return _new(torch.empty, partial(_normal_, mean=mean, std=std), size, generator=generator, **options)
     tensors = [each for each in (mean, std) if isinstance(each, torch.Tensor)]
-    if not all(map(_is_ours, tensors)):
+    if not all(map(_is_drawable, tensors)):
         return NotImplemented
     if not bool((torch.as_tensor(std) >= 0).all()):
         raise ValueError("normal: std is negative or NaN. Pass one of at least 0.")
@@ -197,7 +195,7 @@ def _bernoulli(input: torch.Tensor, p: Any = None, *, generator: Any = None, out
 
 
 def _by_parameters(function: Callable[..., Any], input: torch.Tensor, generator: Any = None) -> Any:
-    if not _is_ours(input) or input.dtype not in _WIDE:
+    if not _is_drawable(input) or input.dtype not in WIDE:
         return NotImplemented
     return _computed(function, input.detach(), Generator(draw_seed(generator)))
 
@@ -219,7 +217,7 @@ _draws("_sample_dirichlet")(partial(_without_gradient, _distributions.dirichlet)
 @_draws("linalg_qr")
 def _qr(A: torch.Tensor, mode: str = "reduced", **options: Any) -> Any:
     """For `nn.init.orthogonal_`."""
-    if options or mode != "reduced" or A.dim() != 2 or not A.numel() or A.dtype not in _WIDE or is_recorded([A]):
+    if options or mode != "reduced" or A.dim() != 2 or not A.numel() or A.dtype not in WIDE or is_recorded([A]):
         return NotImplemented
     factors = call("qr", Route(qr), A)
     return factors if factors is NotImplemented else torch.return_types.linalg_qr(factors)  # type: ignore[attr-defined]
@@ -230,9 +228,7 @@ def _multinomial(
     input: torch.Tensor, num_samples: int, replacement: bool = False, *, generator: Any = None, out: Any = None
 ) -> Any:
     """With replacement, PyTorch's sum on the CPU is one chain, and so its choices are kept."""
-    if not _is_ours(input) or input.dim() not in (1, 2) or not input.numel():
-        return NotImplemented
-    if replacement and num_samples > 1 and input.is_cpu:
+    if not _is_drawable(input) or input.dim() not in (1, 2) or not input.numel():
         return NotImplemented
     if not 0 < num_samples <= input.shape[-1] or (replacement and num_samples > 1):
         return NotImplemented
@@ -242,7 +238,7 @@ def _multinomial(
 
 
 def _alpha_dropout(by_channel: bool, in_place: bool, input: torch.Tensor, p: float, train: bool) -> Any:
-    if not (train and 0 < p <= 1 and _is_ours(input) and input.dtype in _WIDE and input.dim() >= 2 * by_channel):
+    if not (train and 0 < p <= 1 and _is_drawable(input) and input.dtype in WIDE and input.dim() >= 2 * by_channel):
         return NotImplemented
     result = _computed(_distributions.alpha_dropout, input, Generator(draw_seed(None)), p, by_channel)
     return input.copy_(result) if in_place else result
@@ -260,7 +256,7 @@ def _rrelu(
     training: bool = False,
     generator: Any = None,
 ) -> Any:
-    if not _is_ours(input):
+    if not _is_drawable(input):
         return NotImplemented
     slopes = _uniform(torch.empty_like(input), lower, upper, generator) if training else (lower + upper) / 2
     result = torch.where(input > 0, input, input * slopes)

@@ -9,7 +9,7 @@ import torch
 
 from convdrop.torch._calls.binding import Arguments, Options
 from convdrop.torch._compat import FOREACH_NAMES
-from convdrop.torch._rewrites.registry import REWRITES, Rewrite
+from convdrop.torch._rewrites.registry import add_routed
 from convdrop.torch._rewrites.updates import updated_at_once
 
 # Their last positional argument is a keyword of the function on one tensor.
@@ -47,10 +47,8 @@ def _updated(name: str, arguments: Arguments, options: Options) -> bool:
     lists = list(
         takewhile(lambda each: isinstance(each, list | tuple) and isinstance(each[0], torch.Tensor), arguments)
     )
-    numbers, named = (
-        list(map(_as_number, arguments[len(lists) :])),
-        {key: _as_number(each) for key, each in options.items()},
-    )
+    numbers = list(map(_as_number, arguments[len(lists) :]))
+    named = {key: _as_number(each) for key, each in options.items()}
     fits = len(lists) >= fewest and len(arguments) == count and set(named) <= (set() if numbers else {keyword})
     if not fits or None in (*numbers, *named.values()):
         return False
@@ -78,10 +76,6 @@ def _each(name: str, function: Callable[..., Any], *arguments: Any, **options: A
     return arguments[0] if name.endswith("_") else tuple(results)
 
 
-def _rewrite(name: str, function: Callable[..., Any], inside: Rewrite, arguments: Arguments, options: Options) -> Any:
-    return inside(partial(_each, name, function), arguments, options)
-
-
 for _name, _stem in FOREACH_NAMES.items():
     if (_function := _on_one(_stem)) is not None:
-        REWRITES[_name] = partial(_rewrite, _stem, _function)
+        add_routed(_name, partial(_each, _stem, _function))

@@ -1,15 +1,15 @@
 """The steps of PyTorch's optimisers with `fused=True`: one update of all parameters, or else routed calls on each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
 from math import sqrt
 from typing import Any
 
 from convdrop.torch import _compat
-from convdrop.torch._calls.binding import Arguments, Options
+from convdrop.torch._calls.binding import Options
 from convdrop.torch._calls.route import overwriting_call
-from convdrop.torch._rewrites.registry import REWRITES, Rewrite
+from convdrop.torch._rewrites.registry import add_routed
 from convdrop.torch._rewrites.updates import Noted, Step, Tensors, updated_at_once
 
 
@@ -123,15 +123,7 @@ def _adagrad(params: Tensors, grads: Tensors, sums: Tensors, steps: Tensors, **s
         _take(partial(step, float(settings["lr"]) / (1 + (count - 1) * settings["lr_decay"])), rows)
 
 
-def _rewrite(step: Callable[..., None], inside: Rewrite, arguments: Arguments, options: Options) -> Any:
-    return inside(step, arguments, options)
-
-
-_STEPS: dict[str, Callable[..., None]] = {
-    "adam": partial(_adam, False),
-    "adamw": partial(_adam, True),
-    "sgd": _sgd,
-    "adagrad": _adagrad,
-}
-for _name, _step in _STEPS.items():
-    REWRITES[f"_fused_{_name}_"] = partial(_rewrite, _step)
+add_routed("_fused_adam_", partial(_adam, False))
+add_routed("_fused_adamw_", partial(_adam, True))
+add_routed("_fused_sgd_", _sgd)
+add_routed("_fused_adagrad_", _adagrad)

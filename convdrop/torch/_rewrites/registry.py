@@ -9,9 +9,9 @@ from typing import Any
 from convdrop.torch._calls.binding import Arguments, Options, bound
 from convdrop.torch._calls.route import is_ours
 
-# Each takes a way to run a function under the routing mode, and then the call's arguments and options.
-REWRITES: dict[str, Callable[..., Any]] = {}
 Rewrite = Callable[..., Any]
+# Each takes `inside`, which runs a function under the routing mode, and then the call's arguments and options.
+REWRITES: dict[str, Rewrite] = {}
 
 
 def exact(*names: str) -> Callable[[Rewrite], Rewrite]:
@@ -23,6 +23,11 @@ def exact(*names: str) -> Callable[[Rewrite], Rewrite]:
         return function
 
     return register
+
+
+def add_routed(name: str, function: Rewrite) -> None:
+    """For a function whose calls must be routed in their turn. It gets the arguments as they were given."""
+    REWRITES[name] = lambda inside, arguments, options: inside(function, arguments, options)
 
 
 def routed_by_position(name: str) -> Callable[[Rewrite], Rewrite]:

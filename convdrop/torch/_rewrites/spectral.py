@@ -31,6 +31,10 @@ for _name in ("abs", "absolute", "__abs__"):
 exact("angle")(partial(_of_complex, "atan2", transcendental.atan2))
 
 
+def _frame_sizes(n_fft: int, hop_length: int | None, win_length: int | None) -> tuple[int, int, int]:
+    return n_fft, n_fft // 4 if hop_length is None else hop_length, n_fft if win_length is None else win_length
+
+
 @exact("stft")
 def _stft(
     input: torch.Tensor,
@@ -53,7 +57,7 @@ def _stft(
         or n_fft > _LONGEST_FRAME
     ):
         return NotImplemented
-    sizes = n_fft, n_fft // 4 if hop_length is None else hop_length, n_fft if win_length is None else win_length
+    sizes = _frame_sizes(n_fft, hop_length, win_length)
     route = Route(spectral.stft, row_major, autocast="float32")
     parts = call("stft", route, input, *sizes, window, normalized, onesided is not False)
     return torch.view_as_complex(parts) if return_complex and parts is not NotImplemented else parts
@@ -75,7 +79,7 @@ def _istft(
     parts = _parts(input)
     if parts is None or return_complex or active_trace() or n_fft > _LONGEST_FRAME:
         return NotImplemented
-    sizes = n_fft, n_fft // 4 if hop_length is None else hop_length, n_fft if win_length is None else win_length
+    sizes = _frame_sizes(n_fft, hop_length, win_length)
     return call("istft", Route(spectral.istft, row_major), parts, *sizes, window, center, normalized, length)
 
 

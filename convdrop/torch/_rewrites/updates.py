@@ -11,12 +11,14 @@ from convdrop._core.layout import may_overlap
 from convdrop._ops.updates import update_rows
 from convdrop.torch import _compat
 from convdrop.torch._calls.autograd import is_recorded
+from convdrop.torch._calls.half import WIDE
 from convdrop.torch._calls.route import is_ours, may_overwrite
 from convdrop.torch._crossing import PLAIN, in_stream_order, to_array
 
 Tensors = Sequence[torch.Tensor]
 # It works on one row, of either library's tensors or of `Noted` ones.
 Step = Callable[..., Any]
+# The tensors in a row of AMSGrad's, which has the most. Temporaries are numbered from here.
 _MOST_COLUMNS = 5
 
 
@@ -79,7 +81,7 @@ def _suits_an_update(rows: Sequence[Tensors]) -> bool:
     )
     if not (are_alike and is_ours(tensors)) or _compat.dispatch_mode_count() or active_trace() or is_recorded(tensors):
         return False
-    are_wide = all(row[0].dtype in (torch.float32, torch.float64) for row in rows)
+    are_wide = all(row[0].dtype in WIDE for row in rows)
     return (
         are_wide
         and device.type in ("cpu", "cuda")

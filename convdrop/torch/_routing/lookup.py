@@ -19,6 +19,8 @@ class Handler(NamedTuple):
     rewrite: Callable[..., Any] | None
 
 
+DIFFERENTIATE = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+# Outside torch.nn, the Python functions that lead to native ones.
 _WRAPPERS = {torch.cdist, torch.einsum, torch.norm, torch.stft, torch.tensordot}
 _WRAPPERS |= {torch.Tensor.norm, torch.Tensor.stft, torch.Tensor.istft}
 _INITIALISERS = {name: each for name, each in vars(torch.nn.init).items() if type(each) is FunctionType}

@@ -18,15 +18,13 @@ from convdrop.torch._calls.route import follow
 from convdrop.torch._compat import function_mode_at, function_mode_count, is_exporting
 from convdrop.torch._crossing import PLAIN
 from convdrop.torch._routing import known, scales
-from convdrop.torch._routing.lookup import HANDLED, calls_natives, handler_of, unpatched
+from convdrop.torch._routing.lookup import DIFFERENTIATE, HANDLED, calls_natives, handler_of, unpatched
 from convdrop.torch._settings import RESIDENT, Settings, program, routed
-
-_DIFFERENTIATE = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 def _calls_routes(function: Any) -> bool:
     """The backward pass may run the program's own code."""
-    return calls_natives(function) or (program.is_on and type(function) is FunctionType and function in _DIFFERENTIATE)
+    return calls_natives(function) or (program.is_on and type(function) is FunctionType and function in DIFFERENTIATE)
 
 
 class Routing(TorchFunctionMode):

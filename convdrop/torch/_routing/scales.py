@@ -1,6 +1,7 @@
 """Arithmetic with a number that changes on every call, as the step size does in PyTorch's optimisers.
 
 Such a call would never be known. Here its key leaves the number out, and only its one step is prepared again.
+To find where the number goes, it is traced down to its primitive, where known.py only notes which Program ran.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from convdrop._program.graph import Graph, View
 from convdrop.torch._calls import programs
 from convdrop.torch._calls.autograd import is_recorded
 from convdrop.torch._calls.binding import Arguments, Options
+from convdrop.torch._calls.half import WIDE
 from convdrop.torch._calls.route import may_overwrite
 from convdrop.torch._crossing import to_array
 from convdrop.torch._routing.known import LEFT_TO_PYTORCH
@@ -22,6 +24,7 @@ from convdrop.torch._routing.known import LEFT_TO_PYTORCH
 # None of these chooses its arithmetic by an ordinary number's value.
 _NAMES = ["add", "add_", "mul", "mul_", "__mul__", "div", "div_", "__truediv__", "addcmul_", "addcdiv_"]
 FUNCTIONS = frozenset([getattr(home, name) for home in (torch, torch.Tensor) for name in _NAMES if hasattr(home, name)])
+# An ordinary number lies between these in size, far from where float32 would make it 0 or infinite.
 _LEAST, _GREATEST = 1e-30, 1e30
 
 
@@ -52,7 +55,7 @@ def _key_of(function: Any, tensors: list[Any], arguments: Arguments, options: Op
         or len(values) != len(tensors) + 1
         or not _LEAST < abs(number) < _GREATEST
         or abs(number) == 1
-        or first.dtype not in (torch.float32, torch.float64)
+        or first.dtype not in WIDE
         or any(each.dtype is not first.dtype or each.shape != first.shape for each in tensors[1:])
         or is_recorded(tensors)
     ):

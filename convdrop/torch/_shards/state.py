@@ -133,11 +133,11 @@ class State:
     def __init__(self, models: Sequence[torch.nn.Module]) -> None:
         parameters: dict[int, _Parameter] = {}
         buffers: dict[int, _Buffer] = {}
-        self._modules: dict[torch.nn.Module, tuple[str, dict[str, torch.Tensor | None]]] = {}
+        self._buffers_before: dict[torch.nn.Module, tuple[str, dict[str, torch.Tensor | None]]] = {}
         for at, model in enumerate(models):
             for path, module in model.named_modules(prefix=f"model {at}" if len(models) > 1 else ""):
                 prefix = f"{path}." if path else ""
-                self._modules.setdefault(module, (prefix, dict(buffers_of(module))))
+                self._buffers_before.setdefault(module, (prefix, dict(buffers_of(module))))
                 for key, tensor in module.named_parameters(recurse=False):
                     _check(prefix + key, tensor)
                     parameters.setdefault(id(tensor), _Parameter(prefix + key, tensor, tensor.grad, version_of(tensor)))
@@ -169,7 +169,7 @@ class State:
 
     def take(self, onto: Sums) -> Sums:
         """Adds what a shard has done to `onto`, and undoes it."""
-        for module, (prefix, before) in self._modules.items():
+        for module, (prefix, before) in self._buffers_before.items():
             for key, buffer in buffers_of(module).items():
                 if buffer is not None and before.get(key) is None and key in module.state_dict(keep_vars=True):
                     raise _changed_shape(prefix + key)
@@ -189,7 +189,7 @@ class State:
         return onto
 
     def _drop_new_buffers(self) -> None:
-        for module, (_, before) in self._modules.items():
+        for module, (_, before) in self._buffers_before.items():
             for key in buffers_of(module):
                 buffers_of(module)[key] = before.get(key)
 

@@ -56,7 +56,8 @@ def if_in_floats(*arguments: Any, **options: Any) -> Prepared:
 
 def if_divisor_is_positive(*arguments: Any) -> Prepared:
     """Unless the divisor is negative."""
-    return None if len(arguments) > 6 and (arguments[6] or 0) < 0 else (arguments, {})
+    divisor_override = arguments[6] if len(arguments) > 6 else None
+    return None if (divisor_override or 0) < 0 else (arguments, {})
 
 
 def if_to_decimals(input: torch.Tensor, **options: Any) -> Prepared:

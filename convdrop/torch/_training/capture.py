@@ -18,7 +18,7 @@ from convdrop._program.constants import Constants
 from convdrop._program.passes import optimize
 from convdrop.torch import _compat
 from convdrop.torch._crossing import DTYPES
-from convdrop.torch._freeze.modes import watched_by
+from convdrop.torch._freeze.operations import watched_by
 from convdrop.torch._freeze.tensors import has_memory, is_lazy, layout_of, operand_of
 from convdrop.torch._training.edges import Edges
 from convdrop.torch._training.programs import Programs, Results

@@ -18,7 +18,7 @@ from convdrop._freeze.store import MOST_PROGRAMS
 from convdrop._graph.locks import fork_safe_lock
 from convdrop.torch import _compat
 from convdrop.torch._audit import Audit, UncoveredError
-from convdrop.torch._freeze.tensors import is_lazy, is_plain, layout_of
+from convdrop.torch._freeze.tensors import is_dense_on_host, is_lazy, layout_of
 from convdrop.torch._scope import run_in_scope
 from convdrop.torch._settings import program
 from convdrop.torch._training.call import Call
@@ -27,6 +27,8 @@ from convdrop.torch._training.programs import Programs
 
 # A graph whose outputs are used in yet another way stays routed.
 _MOST_CAPTURES = 3
+# What `plain_context` gives in grad mode, outside inference mode.
+_RECORDING = 1
 _LOG = logging.getLogger("convdrop")
 _CAPTURING = fork_safe_lock()
 
@@ -51,7 +53,7 @@ class TrainedGraph:
     def __call__(self, arguments: Sequence[Any]) -> Any:
         routed = partial(self._routed, [None if isinstance(each, torch.Tensor) else (each,) for each in arguments])
         tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
-        is_plain_call = _compat.plain_context(Audit) == 1 and not _compat.are_saved_tensors_hooked()
+        is_plain_call = _compat.plain_context(Audit) == _RECORDING and not _compat.are_saved_tensors_hooked()
         key = _key_of(arguments) if is_plain_call and not self._is_differentiated_twice else None
         if key is None:
             return routed(tensors, plainly)
@@ -126,7 +128,7 @@ def _key_of(arguments: Sequence[Any]) -> Hashable:
             if not isinstance(each, int | float):
                 return None
             parts.append(repr(each))
-        elif is_plain(each) and not is_lazy(each):
+        elif is_dense_on_host(each) and not is_lazy(each):
             parts += layout_of(each), each.requires_grad
         else:
             return None

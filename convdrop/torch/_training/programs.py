@@ -19,7 +19,7 @@ from convdrop.torch._crossing import TORCH_DTYPES, has_values
 from convdrop.torch._freeze.library import Torch
 from convdrop.torch._freeze.tensors import layout_of, resolved
 
-_LINE = 64
+_CACHE_LINE = 64
 
 
 class Results(NamedTuple):
@@ -49,7 +49,7 @@ def _with_backup(forward: Graph) -> tuple[Graph, dict[int, int]]:
     changed, offsets, size = {view.slot for node in forward.nodes for view in node.writes}, {}, 0
     for at, view in enumerate(forward.inputs[:-2]):
         if view.slot in changed:
-            offsets[at], size = size, size + -(-view.slot.size // _LINE) * _LINE
+            offsets[at], size = size, size + -(-view.slot.size // _CACHE_LINE) * _CACHE_LINE
     backup = View(Slot(size + 1), 0, (size + 1,), (1,), uint8)
     sources = {offset: forward.inputs[at] for at, offset in offsets.items()}
     copies = [

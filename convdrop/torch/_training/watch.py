@@ -16,8 +16,8 @@ from convdrop.torch import _compat
 from convdrop.torch._compat import aten
 from convdrop.torch._freeze import callbacks
 from convdrop.torch._freeze.library import Torch
-from convdrop.torch._freeze.modes import Operations
-from convdrop.torch._freeze.tensors import operand_of
+from convdrop.torch._freeze.operations import Operations
+from convdrop.torch._freeze.tensors import operand_of, storage_of
 
 # The bridge makes every draw from these: a seed for one of convdrop's streams, or uniform fractions.
 _SOURCES = (aten.random.default, aten.rand.default, aten.rand.generator)
@@ -97,8 +97,7 @@ class TrainingOperations(Operations):  # type: ignore[no-untyped-call]
             watch.reject(f"{func} draws random numbers")
         watch.has_drawn = True
         result = func(*args, **options)
-        storage = result.untyped_storage()
-        watch.allocated(storage, storage.data_ptr(), storage.nbytes())
+        watch.allocated(*storage_of(result))
         callbacks.record(watch, func, args, options, [watch.order], [result])
         self._seed = result if func is aten.random.default else None
         return result

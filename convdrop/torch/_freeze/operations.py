@@ -5,37 +5,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from convdrop._backend import HOST, Tracing
 from convdrop._freeze.memory import bytes_at, values_at
 from convdrop._freeze.watch import Watch
 from convdrop.torch import _audit, _compat
+from convdrop.torch._aten import BOOKKEEPING, UNINITIALISED, names, tensors_in
 from convdrop.torch._exact import BY_MEMORY, objection, reads_memory_order
 from convdrop.torch._freeze import callbacks, lowering
-from convdrop.torch._freeze.tensors import has_memory, is_plain, layout_of, operand_of, tensors_in
+from convdrop.torch._freeze.escapes import Escapes
+from convdrop.torch._freeze.tensors import has_memory, is_dense_on_host, layout_of, operand_of, storage_of
 
 _READS = "reads values that depend on the input"
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# Methods that hand a tensor's values, or its memory, to Python.
-_ESCAPES = _names("""
-    item tolist numpy data_ptr const_data_ptr storage untyped_storage _typed_storage apply_ map_ map2_ share_memory_
-    __array__ __bool__ __complex__ __contains__ __deepcopy__ __dlpack__ __float__ __format__ __index__ __int__
-    __reduce_ex__ __repr__
-""")
-# These read a tensor in a list, or their later operands, without the dispatcher.
-_READ_LISTS = _names("tensor as_tensor asarray new_tensor new __getitem__ __setitem__")
-_READ_LATER_OPERANDS = _names("tensor_split _pad_packed_sequence")
-_DIFFERENTIATE = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
-
-_UNINITIALISED = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 # They take no more from a tensor than its shape, strides and dtype.
-_LIKE = _UNINITIALISED | _names("""
+_LIKE = UNINITIALISED | names("""
     zeros_like ones_like full_like new_zeros new_ones new_full rand_like randn_like randint_like is_same_size is_pinned
     is_set_to sym_size sym_stride sym_numel sym_storage_offset _assert_tensor_metadata _has_same_storage_numel
 """)
@@ -45,47 +30,6 @@ _POISON = 0xA5
 
 def _is_variable(watch: Watch, tensor: torch.Tensor) -> bool:
     return has_memory(tensor) and watch.is_variable(operand_of(tensor))
-
-
-class _Functions(TorchFunctionMode):
-    """Sees the ways to a tensor's values that are no operations of ATen's."""
-
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __torch_function__(
-        self, func: Any, types: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        watch, name, options = self._watch, getattr(func, "__name__", ""), kwargs or {}
-        if name == "__get__":
-            return func(*args)
-        watch.function = name
-        try:
-            if name in _ESCAPES:
-                self._escape(name, args[:1])
-            elif name in _READ_LISTS:
-                self._escape(f"{name} of a list of tensors", self._listed(name, [*args, *options.values()]))
-            elif name in _READ_LATER_OPERANDS:
-                self._escape(name, [*args[1:], *options.values()])
-            elif func in _DIFFERENTIATE or isinstance(func, _compat.HigherOrderOperator):
-                watch.reject(f"{name} {'takes gradients' if func in _DIFFERENTIATE else 'runs a graph of its own'}")
-            return func(*args, **options)
-        finally:
-            watch.function = None
-
-    @staticmethod
-    def _listed(name: str, values: Sequence[Any]) -> list[Any]:
-        if name.startswith("__"):
-            # A tuple of indices is no list of numbers.
-            values = [*(values[1] if isinstance(values[1], tuple) else values[1:2]), *values[2:]]
-        return [each for each in values if isinstance(each, list | tuple)]
-
-    def _escape(self, how: str, values: Sequence[Any]) -> None:
-        with _compat.without_function_modes():
-            for tensor in filter(has_memory, tensors_in(values)):
-                self._watch.use(operand_of(tensor))
-                self._watch.note_escape(operand_of(tensor), how.strip("_") if how.endswith("__") else how)
 
 
 class Operations(_compat.TorchDispatchMode):
@@ -103,12 +47,10 @@ class Operations(_compat.TorchDispatchMode):
             if _compat.is_composite(func):
                 # In inference mode an operation such as reshape arrives whole.
                 return _compat.run_in_parts(self, func, args, options)
-            if func.namespace in ("profiler", "prim"):
+            if func.namespace in BOOKKEEPING:
                 return func(*args, **options)
             if func is _compat.aten.lift_fresh.default:
-                self._note_new(
-                    args[0], [], is_sealed=args[0].untyped_storage().resizable() if is_plain(args[0]) else False
-                )
+                self._note_new(args[0], [], is_dense_on_host(args[0]) and args[0].untyped_storage().resizable())
             if func.is_view or torch.Tag.inplace_view in func.tags:
                 return self._view(func, args, options)
             return self._operation(func, args, options)
@@ -128,7 +70,7 @@ class Operations(_compat.TorchDispatchMode):
         return result
 
     def _view(self, func: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
-        if not str(func).startswith("aten.resize") or not is_plain(args[0]):
+        if not str(func).startswith("aten.resize") or not is_dense_on_host(args[0]):
             return self._judged(func, args, options)
         was_variable, before = _is_variable(self._watch, args[0]), args[0].untyped_storage().data_ptr()
         result = self._judged(func, args, options)
@@ -140,14 +82,15 @@ class Operations(_compat.TorchDispatchMode):
 
     def _note_new(self, tensor: torch.Tensor, known: Sequence[int], is_sealed: bool = True) -> bool:
         """For a constant. False if it has no memory of its own."""
-        if not has_memory(tensor) or (storage := tensor.untyped_storage()).data_ptr() in known:
+        if not has_memory(tensor):
             return False
-        if not storage.resizable() and self._watch.knows(operand_of(tensor)):
+        storage, address, size = storage_of(tensor)
+        if address in known or (not storage.resizable() and self._watch.knows(operand_of(tensor))):
             return False
-        self._watch.allocated(storage, storage.data_ptr(), storage.nbytes())
-        self._watch.note_escape(bytes_at(storage.data_ptr(), storage.nbytes()), "")
+        self._watch.allocated(storage, address, size)
+        self._watch.note_escape(bytes_at(address, size), "")
         if is_sealed:
-            self._watch.seal(storage, storage.data_ptr(), storage.nbytes())
+            self._watch.seal(storage, address, size)
         return True
 
     def _operation(self, func: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -206,8 +149,7 @@ class Operations(_compat.TorchDispatchMode):
         for tensor in tensors_in([result]):
             if not self._note_new(tensor, [], is_sealed=False):
                 watch.reject(reason)
-            storage = tensor.untyped_storage()
-            watch.seal(storage, storage.data_ptr(), storage.nbytes(), f"{reason}, which are used")
+            watch.seal(*storage_of(tensor), f"{reason}, which are used")
         return result
 
     def _constant(
@@ -217,20 +159,9 @@ class Operations(_compat.TorchDispatchMode):
         result = self._judged(func, args, options)
         name, results = func.overloadpacket.__name__, list(tensors_in([result]))
         number = lowering.fill_value(func, args, options, results[0]) if len(results) == 1 else None
-        if number is not None or name in _UNINITIALISED:
-            # A program can start from blank memory, or fill it, without a copy of it among the constants.
+        if number is not None or name in UNINITIALISED:
             for tensor in filter(has_memory, results):
-                storage = tensor.untyped_storage()
-                span = storage.data_ptr(), storage.nbytes()
-                if not written:
-                    watch.allocated(storage, *span)
-                if number is None:
-                    ctypes.memset(span[0], _POISON, span[1])
-                else:
-                    target = operand_of(tensor)
-                    watch.record(HOST.elementwise, ("copy", target.dtype, target, (number,)))
-                if not written or tensor.nbytes == span[1]:
-                    watch.seal(storage, *span)
+                self._note_filled(tensor, number, is_new=not written)
             return result
         for tensor in filter(has_memory, written):
             watch.note_escape(operand_of(tensor), "")
@@ -238,17 +169,29 @@ class Operations(_compat.TorchDispatchMode):
             self._note_new(tensor, known)
         return result
 
+    def _note_filled(self, tensor: torch.Tensor, number: float | None, is_new: bool) -> None:
+        """A program can start from blank memory, or fill it with `number`, without a copy of it among the constants."""
+        storage, address, size = storage_of(tensor)
+        if is_new:
+            self._watch.allocated(storage, address, size)
+        if number is None:
+            ctypes.memset(address, _POISON, size)
+        else:
+            target = operand_of(tensor)
+            self._watch.record(HOST.elementwise, ("copy", target.dtype, target, (number,)))
+        if is_new or tensor.nbytes == size:
+            self._watch.seal(storage, address, size)
+
     def _variable(
         self, func: Any, args: Sequence[Any], options: dict[str, Any], written: Sequence[Any], tensors: Sequence[Any]
     ) -> Any:
         """For an operation whose results are new, or go to an `out` that it may have to grow."""
         watch, label, known = self._watch, str(func.overloadpacket), _storages(tensors)
-        before = [(each.shape, each.data_ptr()) for each in written if has_memory(each)]
-        for tensor in filter(has_memory, written):
-            # Whatever else lies in its memory must be kept from before the write.
-            operand = operand_of(tensor)
-            watch.record(HOST.elementwise, ("copy", operand.dtype, operand, (operand,)))
         sized = [each for each in written if has_memory(each)]
+        before = [(each.shape, each.data_ptr()) for each in sized]
+        for operand in map(operand_of, sized):
+            # Whatever else lies in its memory must be kept from before the write.
+            watch.record(HOST.elementwise, ("copy", operand.dtype, operand, (operand,)))
         result = self._judged(func, args, options)
         if before != [(each.shape, each.data_ptr()) for each in sized]:
             watch.reject(f"{label} resizes a tensor that is not empty")
@@ -256,14 +199,14 @@ class Operations(_compat.TorchDispatchMode):
         if any(not (each is None or isinstance(each, torch.Tensor | list | tuple)) for each in values):
             watch.reject(f"{label} {_READS}")
         results = list(tensors_in(values))
-        if not all(map(is_plain, results)):
+        if not all(map(is_dense_on_host, results)):
             watch.reject(f"{label} gives a tensor that is sparse, nested, quantised, a subclass or not on the CPU")
         for tensor in filter(has_memory, [*results, *written]):
-            storage = tensor.untyped_storage()
-            if storage.data_ptr() not in known:
-                known.append(storage.data_ptr())
-                watch.allocated(storage, storage.data_ptr(), storage.nbytes())
-            elif not any(tensor is each for each in written) and storage.data_ptr() in _storages(tensors):
+            storage, address, size = storage_of(tensor)
+            if address not in known:
+                known.append(address)
+                watch.allocated(storage, address, size)
+            elif not any(tensor is each for each in written) and address in _storages(tensors):
                 watch.reject(f"{label} returns a view, which its schema does not declare")
         new = [each for each in results if not any(each is other for other in written)]
         if written or not lowering.record(func, args, options, new):
@@ -287,13 +230,13 @@ def watched(function: Callable[[], Any], watch: Watch, strict: bool, may_draw: b
 
 def watched_by(operations: Operations, function: Callable[[], Any], watch: Watch) -> Any:
     """The function mode goes above the routing one, whose own looks at tensors it must not see."""
-    functions = _Functions(watch)
+    escapes = Escapes(watch)
     try:
-        _compat.push_function_mode(functions)
+        _compat.push_function_mode(escapes)
         return _compat.under_dispatch_mode(operations, function)
     finally:
         try:
-            _compat.remove_function_mode(functions)
+            _compat.remove_function_mode(escapes)
         except BaseException:  # Ctrl-C came in the removal itself.
-            _compat.remove_function_mode(functions)
+            _compat.remove_function_mode(escapes)
             raise
