@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -65,7 +66,11 @@ def seeds(request):
 @pytest.fixture(autouse=True)
 def _restore_settings():
     isa, threads, tuning = runtime.get_isa(), cd.get_num_threads(), HOST.tuning
+    torch = sys.modules.get("torch")  # Only the tests that need it import it.
+    torch_threads = torch and torch.get_num_threads()
     yield
+    if torch and torch.get_num_threads() != torch_threads:
+        torch.set_num_threads(torch_threads)
     runtime.set_isa(isa)
     cd.set_num_threads(threads)
     HOST.tuning = tuning

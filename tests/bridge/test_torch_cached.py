@@ -7,7 +7,6 @@ from math import inf
 import pytest
 import torch
 import torch.nn.functional as F
-from test_torch_routes import CASES, as_tuple
 from torch import nn
 
 import convdrop.torch as bridge
@@ -17,6 +16,7 @@ from convdrop._program.calls import TRACED_AT
 from convdrop.torch import _compat
 from convdrop.torch._calls import autograd
 from convdrop.torch._routing import mode as routing
+from routed_calls import CASES, as_tuple
 from torch_cases import assert_identical, converted_copy, leaf, normal
 
 

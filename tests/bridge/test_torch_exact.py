@@ -45,8 +45,7 @@ def test_the_calls_pass_and_reach_every_operation_that_is_taken_for_exact(monkey
 
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_they_keep_their_bits_in_any_layout_and_on_any_threads(layout, count, expected, request):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+def test_they_keep_their_bits_in_any_layout_and_on_any_threads(layout, count, expected):
     torch.set_num_threads(count)
     assert differing(digests(layout), expected) == []
 

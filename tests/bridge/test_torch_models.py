@@ -3,7 +3,6 @@
 import itertools
 import socket
 import textwrap
-from functools import partial
 
 import numpy as np
 import pytest
@@ -33,8 +32,7 @@ def native_logits(weights):
     return model(cd.from_numpy(IMAGES)).numpy()
 
 
-def test_resnet18_has_the_bits_of_the_native_example(weights, native_logits, request):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+def test_resnet18_has_the_bits_of_the_native_example(weights, native_logits):
     model = imported("bench/workloads/classifiers.py").resnet18().eval()
     model.load_state_dict(safetensors.torch.load_file(weights))
     bridge.convert(model)

@@ -1,7 +1,5 @@
 """Random programs give one result over layouts and threads. `--rounds 80` runs 20,000 of them."""
 
-from functools import partial
-
 import pytest
 import torch
 
@@ -13,8 +11,7 @@ PARTS = 5
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-def test_a_program_and_two_derivatives_keep_their_bits_in_any_layout_and_on_any_threads(part, seeds, request):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+def test_a_program_and_two_derivatives_keep_their_bits_in_any_layout_and_on_any_threads(part, seeds):
     for seed in seeds(250)[part::PARTS]:
         runs = []
         for layout, threads in (("row-major", 1), (LAYOUTS[1 + seed % 3], 2 + seed % 2)):

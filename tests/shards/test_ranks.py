@@ -4,7 +4,6 @@ import hashlib
 import os
 import signal
 import time
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -52,8 +51,7 @@ def train(rank):
 HASH = "a45ea19610180241f4f0385daa0233b9d975fc5c6449f700823c7fc0a5287523"
 
 
-def test_training_has_a_pinned_hash_without_a_process_group(request):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+def test_training_has_a_pinned_hash_without_a_process_group():
     assert train(0) == HASH
 
 

@@ -248,7 +248,7 @@ SCRIPT = """
 
 
 @pytest.fixture
-def script(tmp_path, monkeypatch):
+def script(tmp_path):
     (tmp_path / "beside.py").touch()
     (tmp_path / "train.py").write_text(textwrap.dedent(SCRIPT))
     return tmp_path / "train.py"
