@@ -247,7 +247,8 @@ def test_a_checkpoint_around_a_converted_model_routes_only_the_model(reentrant):
     assert_identical(found, gradient(lambda model, x: model(x)))
 
 
-def test_dropout_in_an_unknown_recomputation_is_refused_until_it_is_decorated():
+@pytest.mark.parametrize("in_lstm", [False, True], ids=["alone", "between an LSTM's layers"])
+def test_dropout_in_an_unknown_recomputation_is_refused_until_it_is_decorated(in_lstm):
     class Recompute(torch.autograd.Function):
         @staticmethod
         def forward(ctx, function, x):
@@ -260,12 +261,22 @@ def test_dropout_in_an_unknown_recomputation_is_refused_until_it_is_decorated():
             with torch.enable_grad():
                 return None, *torch.autograd.grad(ctx.function(ctx.x), ctx.x, cotangent)
 
-    x = torch.ones(64, requires_grad=True)
+    def drop(x):
+        return lstm(x)[0] if in_lstm else F.dropout(x)
+
+    def outcome(run):
+        torch.manual_seed(0)
+        y = run(bridge.enabled()(drop), x)
+        return y, *torch.autograd.grad(y.sum(), x)
+
+    lstm, x = nn.LSTM(8, 8, 2, dropout=0.5), torch.ones(8, 8, requires_grad=True)
     with bridge.enabled():
         with pytest.raises(NotImplementedError, match=r"another mask.*enabled\(\)"):
-            Recompute.apply(F.dropout, x)
-        y = Recompute.apply(bridge.enabled()(F.dropout), x)
-    assert_identical(torch.autograd.grad(y.sum(), x)[0], y)
+            Recompute.apply(drop, x)
+        y, gradient = outcome(Recompute.apply)
+        assert_identical([y, gradient], outcome(lambda function, x: function(x)))
+    if not in_lstm:
+        assert_identical(gradient, y)
 
 
 DROPOUTS = {

@@ -143,6 +143,28 @@ def test_each_spelling_of_a_call_is_routed(name, monkeypatch):
     torch.testing.assert_close(*gradients)
 
 
+def rnn_by_keywords(x):
+    options = {"num_layers": 1, "dropout": 0.0, "train": False, "bidirectional": False, "batch_first": False}
+    return torch.rnn_tanh(input=x[None], hx=x[None, :, :1], params=[x[:1], x[:1, :1]], has_biases=False, **options)
+
+
+REWRITTEN = {
+    "first operand": lambda x: (*aten.sort(self=x), *aten.topk(self=x, k=2), *torch.sort(x=x), aten.contiguous(self=x)),
+    "conversion": lambda x: aten.to.dtype(self=x, dtype=torch.float32),
+    "draw": lambda x: aten.normal_(self=x.clone(), mean=2.0, std=0.0),
+    "lists": lambda x: (*torch._foreach_add([x], scalar=1), *torch._foreach_add(self=[x], other=[x], alpha=2)),
+    "lists, scaled": lambda x: torch._foreach_addcmul([x], tensor1=[x], tensor2=[x], value=2),
+    "recurrent layer": rnn_by_keywords,
+    "window": lambda x: torch.hann_window(n(5)),
+}
+
+
+@pytest.mark.parametrize("name", REWRITTEN)
+def test_each_spelling_of_a_rewritten_call_is_taken(name):
+    function, x = REWRITTEN[name], normal(*ROWS)
+    torch.testing.assert_close(bridge.enabled(strict=True)(function)(x), function(x))
+
+
 @pytest.mark.parametrize("name", ["padding", "stride", "dilation", "groups"])
 def test_a_tensor_may_stand_for_a_convolutions_integer(name):
     for size, value in [(9, 1), (9, 2), (30, 2), (30, 1), (64, 2)]:

@@ -96,6 +96,21 @@ def _scales_as_keywords(name: str, arguments: Arguments, options: Options) -> tu
     return [first, *tail], {**options, **dict(zip(scales, head, strict=False))}
 
 
+def by_position(name: str, arguments: Arguments, options: Options) -> tuple[Arguments, Options]:
+    """Unlike `bound`, it leaves each value as it is, so a list may hold tensors of any size."""
+    binding = _binding(name, len(arguments), tuple(options))
+    if binding is None:
+        return arguments, options
+    appended = [default if key is None else options[key] for key, default in binding.appended]
+    return [*arguments, *appended], {theirs: options[key] for key, theirs in binding.keywords.items()}
+
+
+def first_by_position(options: Options) -> tuple[Arguments, Options]:
+    """For a call with keywords alone, whose first operand may have any of several names."""
+    first = [key for key in options if _SPELLINGS.get(key, key) == "self"]
+    return [options[key] for key in first], {key: value for key, value in options.items() if key not in first}
+
+
 def bound(name: str, arguments: Arguments, options: Options) -> tuple[Arguments, Options] | None:
     """`name` is that of ATen's operator. None if the call fits none of its signatures."""
     if name in _SCALED and len(arguments) > _SCALED[name][0]:

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-from convdrop.torch._calls.binding import Arguments, Options
+from convdrop.torch._calls.binding import Arguments, Options, by_position
 from convdrop.torch._compat import FOREACH_NAMES
 from convdrop.torch._rewrites.registry import add_routed
 from convdrop.torch._rewrites.updates import updated_at_once
 
 # Their last positional argument is a keyword of the function on one tensor.
 _SCALED = ("addcmul", "addcdiv")
+# The function on one tensor has these keywords too. It has other names for the rest, such as `scalar`.
+_SHARED_KEYWORDS = frozenset(["alpha", "value", "ord", "dtype"])
 # Those that an update can take: the fewest lists of tensors, the number of operands, and the keyword.
 _UPDATES = {
     "add_": (1, 2, "alpha"),
@@ -56,7 +58,10 @@ def _updated(name: str, arguments: Arguments, options: Options) -> bool:
     return updated_at_once(lambda target, *others: getattr(target, name)(*others, *numbers, **named), rows)
 
 
-def _each(name: str, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def _each(name: str, function: Callable[..., Any], /, *given: Any, **options: Any) -> Any:
+    arguments: Arguments = given
+    if options and not _SHARED_KEYWORDS.issuperset(options):
+        arguments, options = by_position(f"_foreach_{name}", arguments, options)
     lengths = {len(each) for each in (*arguments, *options.values()) if isinstance(each, list | tuple)}
     if len(lengths) != 1 or 0 in lengths or not arguments:
         return NotImplemented

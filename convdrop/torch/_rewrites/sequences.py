@@ -8,12 +8,12 @@ import torch
 
 from convdrop._backend import active_trace
 from convdrop._functions import contractions
-from convdrop._random import Generator
 from convdrop.nn._functional import ctc, recurrent
 from convdrop.nn._functional.recurrent_cells import CELLS
+from convdrop.torch._calls.binding import by_position
 from convdrop.torch._calls.route import Route, call, is_ours
 from convdrop.torch._rewrites.registry import exact
-from convdrop.torch._table.streams import draw_seed
+from convdrop.torch._table.streams import stream_options
 
 
 @exact("einsum")
@@ -26,12 +26,13 @@ def _listed(state: Any) -> list[torch.Tensor]:
     return [state] if isinstance(state, torch.Tensor) else list(state)
 
 
-def _recurrent(kind: str, input: torch.Tensor, *rest: Any) -> Any:
+def _recurrent(kind: str, *arguments: Any, **options: Any) -> Any:
+    input, *rest = by_position(kind, arguments, options)[0] if options else arguments
     is_packed = isinstance(rest[3], int) and isinstance(rest[2], list | tuple)
     state, weights, has_biases, count, p, train, bidirectional, *batch_first = rest[is_packed:]
     if not is_ours([input, *weights]):
         return NotImplemented
-    stream = Generator(draw_seed(None)) if train and p and count > 1 else None
+    stream = stream_options(kind)["generator"] if train and p and count > 1 else None
     layers = recurrent.Layers(kind, has_biases, count, 1 + bidirectional, p if stream else 0, stream)
     function, how = (recurrent.packed, rest[0].tolist()) if is_packed else (recurrent.padded, batch_first[0])
     return call(kind, Route(function, autocast="lower"), layers, how, input, *_listed(state), *weights)

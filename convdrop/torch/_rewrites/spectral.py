@@ -90,6 +90,7 @@ def _window(
     if not dtype.is_floating_point or active_trace():
         return NotImplemented
     cosines = {"hann": (0.5, -0.5), "hamming": (alpha, -beta), "blackman": (0.42, -0.5, 0.08), "bartlett": None}[name]
+    window_length = int(window_length)  # It may be a tensor of one element.
     values = torch.from_numpy(spectral.window(f"{name}_window", window_length, periodic, cosines).numpy())
     return torch.empty(window_length, dtype=dtype, **options).copy_(values).requires_grad_(requires_grad)
 

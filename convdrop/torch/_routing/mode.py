@@ -13,7 +13,7 @@ from convdrop._backend import Key, KnownCalls
 from convdrop._program.calls import is_due
 from convdrop.torch import _compat
 from convdrop.torch._audit import Audit
-from convdrop.torch._calls.binding import Arguments, Options
+from convdrop.torch._calls.binding import Arguments, Options, first_by_position
 from convdrop.torch._calls.route import follow
 from convdrop.torch._compat import function_mode_at, function_mode_count, is_exporting
 from convdrop.torch._crossing import PLAIN
@@ -76,7 +76,9 @@ class Routing(TorchFunctionMode):
             routed.settings = self.settings
             result = NotImplemented if route is None else follow(name, route, args, options)
             if result is NotImplemented and rewrite is not None:
-                result = rewrite(self._inside, args, options)
+                result = (
+                    rewrite(self._inside, args, options) if args else rewrite(self._inside, *first_by_position(options))
+                )
             if result is not NotImplemented:
                 return result
         elif _calls_routes(func):

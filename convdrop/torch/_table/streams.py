@@ -23,7 +23,8 @@ def may_be_replayed_unrouted() -> bool:
     return is_inside and routed.settings.outside_function and not program.is_on
 
 
-def _stream(call: str) -> Options:
+def stream_options(call: str) -> Options:
+    """The keywords that a native dropout takes for its masks."""
     if may_be_replayed_unrouted():
         raise NotImplementedError(
             f"{call}: it is called in the forward of a custom autograd.Function. If the backward ran it again, "
@@ -37,7 +38,7 @@ def if_dropping(input: torch.Tensor, p: float, train: bool) -> Prepared:
 
     Otherwise PyTorch returns the input itself, and draws nothing.
     """
-    return ((input, p), _stream("dropout")) if train and probability("dropout", p) else None
+    return ((input, p), stream_options("dropout")) if train and probability("dropout", p) else None
 
 
 def with_a_stream(
@@ -52,5 +53,5 @@ def with_a_stream(
     enable_gqa: bool = False,
 ) -> Prepared:
     """Always."""
-    stream = _stream("scaled_dot_product_attention") if dropout_p else {}
+    stream = stream_options("scaled_dot_product_attention") if dropout_p else {}
     return (query, key, value, attn_mask, dropout_p, is_causal), {"scale": scale, "enable_gqa": enable_gqa, **stream}
