@@ -49,7 +49,8 @@ def _contents(capsule: object) -> Any:
     return contents
 
 
-def made(values: NDArray[Any], device: tuple[int, int], max_version: Any, is_copy: bool) -> object:
+def export(values: NDArray[Any], device: tuple[int, int], max_version: Any, is_copy: bool) -> object:
+    """A capsule for memory on `device`, which `values` describes as if it were the host's."""
     # Before 2.1, NumPy takes no version. Its TypeError tells the consumer to ask again without one.
     capsule = values.__dlpack__() if max_version is None else values.__dlpack__(max_version=max_version)
     contents = _contents(capsule)
@@ -78,8 +79,8 @@ class _Disguised:
         return capsule
 
 
-def taken(producer: Any, stream: int) -> tuple[NDArray[Any], bool]:
-    """An array that stands for the producer's, and whether that may be written to."""
+def consume(producer: Any, stream: int) -> tuple[NDArray[Any], bool]:
+    """An array that only describes the producer's memory, and whether that may be written to."""
     disguised: Any = _Disguised(producer, stream)
     # The producer's deleter may look at the device, so that is put back in either case.
     try:

@@ -6,7 +6,7 @@ import numpy as np
 
 from convdrop import _sharing
 from convdrop._array import Array, Storage
-from convdrop._backend.cuda.devices import LEGACY_DEFAULT_STREAM, borrow
+from convdrop._backend.cuda.interop import LEGACY_DEFAULT_STREAM, borrow
 from convdrop._core import dtypes, layout
 from convdrop._core.arguments import check_elements, check_rank
 

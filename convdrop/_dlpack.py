@@ -7,7 +7,7 @@ import numpy as np
 from convdrop import _capsules, _host, _sharing
 from convdrop._array import Array, Storage
 from convdrop._backend import HOST, active_trace
-from convdrop._backend.cuda import devices
+from convdrop._backend.cuda import devices, interop
 from convdrop._core.arguments import flag
 
 CPU, CUDA = _capsules.CPU, 2
@@ -27,7 +27,7 @@ def _note_export(array: Array) -> None:
 
 
 def _export_from_gpu(array: Array, stream: Any, max_version: object, copy: bool) -> Any:
-    stream = devices.LEGACY_DEFAULT_STREAM if stream is None else stream
+    stream = interop.LEGACY_DEFAULT_STREAM if stream is None else stream
     if type(stream) is not int or not (0 < stream < 2**64 or stream == _NO_SYNCHRONIZATION):
         raise ValueError(f"__dlpack__: stream={stream!r} is no CUDA stream. Pass None, -1, 1, 2 or a stream's handle.")
     array = array.copy() if copy else array
@@ -36,9 +36,9 @@ def _export_from_gpu(array: Array, stream: Any, max_version: object, copy: bool)
     _note_export(array)
     storage = array.storage
     # -1 says that the consumer sees to the order itself.
-    owner = storage if stream == _NO_SYNCHRONIZATION else devices.lend(storage.backend.device, storage, stream)
+    owner = storage if stream == _NO_SYNCHRONIZATION else interop.lend(storage.backend.device, storage, stream)
     lent = Array(Storage(HOST, owner, storage.writable), array.address, array.shape, array.strides, array.dtype)
-    return _capsules.made(_host.handed_over(lent), device_of(array), max_version, copy)
+    return _capsules.export(_host.handed_over(lent), device_of(array), max_version, copy)
 
 
 def export(array: Array, stream: object, max_version: object, dl_device: Any, copy: bool | None) -> Any:
@@ -86,19 +86,14 @@ def share(call: str, owner: Any) -> Array:
 
 
 def _share_gpu(call: str, producer: Any) -> Array:
-    found: list[Array] = []
-
-    def ask(stream: int) -> object:
-        values, is_writable = _capsules.taken(producer, stream)
-        found.append(_host.share(call, "the array", values))
-        found[0].storage.writable = is_writable
-        return values
-
-    backend, owner = devices.borrow_capsule(call, producer.__dlpack_device__()[1], ask)
-    (array,) = found
+    _, index = producer.__dlpack_device__()
+    backend = devices.backend_for(call, index)
+    with backend.context:  # PyTorch exports only from the current device
+        values, is_writable = _capsules.consume(producer, interop.LEGACY_DEFAULT_STREAM)
+    array = _host.share(call, "the array", values)
     if array.address % array.dtype.itemsize:
         raise ValueError(
             f"{call}: address {array.address:#x} is not a multiple of {array.dtype.itemsize}. Pass a copy."
         )
-    array.storage = Storage(backend, owner, array.storage.writable)
+    array.storage = Storage(backend, interop.WaitingOwner(backend, values), is_writable)
     return _sharing.imported(array)

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import operator
 import threading
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from convdrop._backend.cuda import driver
 from convdrop._native.device_memory import OnStream
 
 if TYPE_CHECKING:
     from convdrop._backend.cuda.backend import CudaBackend
-
-LEGACY_DEFAULT_STREAM, _PER_THREAD_STREAM = 1, 2
 
 started: dict[int, CudaBackend] = {}
 _starting = threading.Lock()
@@ -73,74 +70,3 @@ def backend_for(call: str, device: object) -> CudaBackend:
 def on_stream(call: str, device: object, stream: int) -> OnStream:
     """A `with` block in which this thread's work on the device goes to another library's stream."""
     return OnStream(backend_for(call, device).queue.pool, stream)
-
-
-class _Borrowed:
-    """Memory that is in use on one library's stream, and that the other may reuse on its own once this lets go."""
-
-    def __init__(self, backend: CudaBackend, owner: object) -> None:
-        self.context, self.owner = backend.context, owner
-
-    def __del__(self) -> None:
-        if driver.can_clean_up():
-            self.context.synchronize()
-
-
-def borrow(call: str, owner: object, address: int | None, interface: Mapping[str, Any]) -> tuple[CudaBackend, object]:
-    """The backend that has `address`, and what must live as long as the memory is in use.
-
-    Later work waits for the owner's pending work. An empty array has no address, and gets the current device.
-    """
-    stream = interface.get("stream")
-    if stream is not None and (not isinstance(stream, int) or not 0 < stream < 2**64):
-        raise ValueError(f"{call}: the array's stream is {stream!r}. It must be None, 1, 2 or a stream's handle.")
-    if address is None:
-        return backend_for(call, None), owner
-    if reason := why_unavailable():
-        raise RuntimeError(f"{call}: CUDA is not available: {reason}")
-    index = driver.device_holding(address)
-    if index is None:
-        # A driver may want a context before it answers. Making one costs memory, so it is not the first try.
-        with backend_for(call, None).context:
-            index = driver.device_holding(address)
-    if index is None:
-        raise ValueError(f"{call}: address {address:#x} is on no CUDA device. Check that the array is still alive.")
-    backend = backend_for(call, index)
-    # From version 3, naming no stream says that nothing is pending. PyTorch's is version 2, and never names one.
-    is_settled = stream is None and interface.get("version", 0) >= 3 and not hasattr(owner, "__dlpack__")
-    if is_settled or stream == LEGACY_DEFAULT_STREAM:
-        return backend, owner
-    with backend.context:
-        if stream is not None:
-            driver.wait_for_stream(stream)
-        elif not _ordered_by_dlpack(owner):
-            backend.context.synchronize()
-    return backend, _Borrowed(backend, owner)
-
-
-def lend(device: object, owner: object, stream: int) -> object:
-    """Makes a consumer's stream wait for ours. Gives what must live as long as the consumer has the memory."""
-    if stream in (LEGACY_DEFAULT_STREAM, _PER_THREAD_STREAM):
-        return owner
-    backend = backend_for("__dlpack__", device)
-    with backend.context:
-        driver.wait_for_stream(0, stream)
-    return _Borrowed(backend, owner)
-
-
-def borrow_capsule(call: str, index: int, ask: Callable[[int], object]) -> tuple[CudaBackend, object]:
-    """`ask(stream)` gives the owner of a producer's memory. The device is current then, or PyTorch would decline."""
-    backend = backend_for(call, index)
-    with backend.context:
-        return backend, _Borrowed(backend, ask(LEGACY_DEFAULT_STREAM))
-
-
-def _ordered_by_dlpack(owner: Any) -> bool:
-    """Asks the owner to make our stream wait for its own. Its device must be current, or PyTorch declines."""
-    if not hasattr(owner, "__dlpack__"):
-        return False
-    try:
-        owner.__dlpack__(stream=LEGACY_DEFAULT_STREAM)  # an unused capsule frees itself
-    except (BufferError, NotImplementedError, RuntimeError, TypeError, ValueError):
-        return False
-    return True
