@@ -5,6 +5,9 @@
 
 namespace convdrop {
 
+constexpr int kMergeRadix = 64;  // the chunks that one thread merges
+static_assert((kMergeRadix & (kMergeRadix - 1)) == 0, "only a power of two is a subtree of the whole merge");
+
 // The tree over `Size` values, of which `count` exist. Zeros stand for the others: adding one carries a value over unchanged,
 // but for the sign of a zero, which no result keeps.
 template <int Size>
@@ -28,16 +31,14 @@ struct MergeParameters {
     ThreadNest<2> nest;
 };
 
-// Requires: count >= 1, and a target apart from the source, with space for one result for each kRadix chunks.
+// Requires: count >= 1, and a target apart from the source, with space for one result for each kMergeRadix chunks.
 CONVDROP_KERNEL(merge, MergeParameters, kThreads) {
-    constexpr int kRadix = CONVDROP_MERGE_RADIX;
-    static_assert((kRadix & (kRadix - 1)) == 0, "only a power of two is a subtree of the whole merge");
     int64_t tree = thread_number(first_block), offsets[2] = {};
     p.nest.locate(p.elements.take(tree), offsets);
-    int64_t count = least<int64_t>(p.count - tree * kRadix, kRadix);
+    int64_t count = least<int64_t>(p.count - tree * kMergeRadix, kMergeRadix);
     if (count <= 0) return;
     p.target[tree * p.stride + offsets[0]] =
-        merged<kRadix>(p.source + tree * kRadix * p.stride + offsets[1], p.stride, int(count)) + T(0);
+        merged<kMergeRadix>(p.source + tree * kMergeRadix * p.stride + offsets[1], p.stride, int(count)) + T(0);
 }
 
 }  // namespace convdrop

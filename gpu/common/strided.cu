@@ -1,5 +1,6 @@
 // What every kernel uses: its place in the grid, index arithmetic, and loads of quads, which are four elements.
 // Parameter structs have no padding between their fields, which are in the order in which convdrop/_backend/cuda/ packs them.
+// The planners there read the limits that they need, such as kThreads, from this text: write each as a plain integer.
 // Every kernel requires a one-dimensional grid, blocks of exactly its launch bound, and operands aligned to their elements.
 #pragma once
 #include "contract.h"
@@ -14,7 +15,7 @@
 namespace convdrop {
 
 using T = CONVDROP_DTYPE;
-constexpr int kThreads = CONVDROP_THREADS;
+constexpr int kThreads = 256;  // in a block, except in the tiled kernels and the teams
 static_assert(kThreads % 32 == 0, "a block is whole warps");
 
 CONVDROP_INLINE int64_t thread_number(int64_t first_block) { return (first_block + blockIdx.x) * kThreads + threadIdx.x; }
@@ -91,6 +92,11 @@ CONVDROP_INLINE void store_quad(Element* first, int64_t step, int count, const Q
     }
     UNROLLED_FOR (int i = 0; i < 4; ++i)
         if (i < count) first[i * step] = quad.at[i];
+}
+
+template <class Element>
+CONVDROP_INLINE Quad converted(const QuadOf<Element>& quad) {
+    return {{T(quad.at[0]), T(quad.at[1]), T(quad.at[2]), T(quad.at[3])}};
 }
 
 // How many elements a quad has, if `left` remain.

@@ -5,13 +5,15 @@
 
 namespace convdrop {
 
+constexpr int kMostPhases = 4;  // on one axis
+
 struct PlaneAxis {
     int source_size, source_stride, target_stride;
     int point_step, tap_step, period, weight_step;
     SmallDivisor points, phases;  // the last axis counts strips for points
     struct Phase {
         int origin, first_weight, taps, points;
-    } table[4];
+    } table[kMostPhases];
 };
 
 struct PlaneParameters {

@@ -4,6 +4,8 @@
 
 namespace convdrop {
 
+constexpr int kPatchBytes = 45056;  // 44 KiB: with `corners`, just under the 48 that a block may declare
+
 struct PatchParameters {
     WeightGradProblem grad;
     Divisor rows, block_out_channels, column_blocks, group_blocks;
@@ -43,10 +45,10 @@ CONVDROP_INLINE void stage_channels(T* staged, int pitch, const T* source, int64
 }
 
 // A block stages a stretch of the padded input for a few channels, and each thread runs one chain over it, with no bounds to check.
-// Requires: pitch == channels; a block has at most kThreads chains; its slabs of both operands fit in CONVDROP_PATCH_BYTES;
+// Requires: pitch == channels; a block has at most kThreads chains; its slabs of both operands fit in kPatchBytes;
 // coordinates, and the elements of one padded channel of one sample, are below 2^30.
 CONVDROP_KERNEL(chunk_patches, PatchParameters, kThreads) {
-    __shared__ T staged[CONVDROP_PATCH_BYTES / sizeof(T)];
+    __shared__ T staged[kPatchBytes / sizeof(T)];
     __shared__ int corners[kChunk];
     const WeightGradProblem& grad = p.grad;
     int64_t block = first_block + blockIdx.x, first_out = p.column_blocks.take(block) * p.block_out_channels.value;
@@ -60,10 +62,10 @@ CONVDROP_KERNEL(chunk_patches, PatchParameters, kThreads) {
 
     int64_t g_channel = threadIdx.x, row = p.rows.take(g_channel), tap = row, channel = grad.pitch.take(tap), step = 1;
     bool has_chain = g_channel < g_channels;
-    const T* my_x = staged + (p.block_out_channels.quotient(g_channel) * grad.channels + channel) * p.x_pitch;
-    const T* my_g = staged_g + g_channel * p.g_pitch;
+    const T* own_x = staged + (p.block_out_channels.quotient(g_channel) * grad.channels + channel) * p.x_pitch;
+    const T* own_g = staged_g + g_channel * p.g_pitch;
     UNROLLED_FOR (int a = 2; a >= 0; --a) {
-        my_x += grad.axes[a].kernel.take(tap) * grad.axes[a].dilation * step;
+        own_x += grad.axes[a].kernel.take(tap) * grad.axes[a].dilation * step;
         step *= grad.axes[a].padded.value;
     }
 
@@ -96,7 +98,7 @@ CONVDROP_KERNEL(chunk_patches, PatchParameters, kThreads) {
         }
         __syncthreads();
 #pragma unroll 8
-        for (int k = 0; k < (has_chain ? length : 0); ++k) sum = fused(my_x[corners[k]], my_g[k], sum);
+        for (int k = 0; k < (has_chain ? length : 0); ++k) sum = fused(own_x[corners[k]], own_g[k], sum);
         __syncthreads();
     }
     if (has_chain) grad.sums(chunk, first_out_channel + g_channel)[row] = sum;

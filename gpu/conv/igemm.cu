@@ -20,7 +20,7 @@ struct PointTable {
 };
 
 // Each thread keeps to one quad of a panel's depth, so it follows a single tap and channel, for several points.
-// Order is kPoints for kChannels too, since those two differ only in which thread takes what.
+// Order = kPoints also serves the load order kChannels, since the two differ only in which thread takes what.
 template <class BlockTile, LoadOrder Order>
 struct SourceLoader {
     static constexpr int kDepthQuads = BlockTile::kDepth / 4, kLanes = BlockTile::kBlock / kDepthQuads,
@@ -159,6 +159,7 @@ CONVDROP_INLINE void store_tile(BlockTile& tile, const GatherWindow& window, con
 // `load_order` suits the source's strides and alignment.
 template <class BlockTile>
 CONVDROP_INLINE void tiled_product(int64_t block, const ProductParameters& p) {
+    static_assert(BlockTile::kBlock >= BlockTile::kRows, "each row of the table is filled by a thread of its own");
     __shared__ PointTable<BlockTile> table;
     __shared__ typename BlockTile::SharedPanels panels;
     const GatherWindow& window = p.window;

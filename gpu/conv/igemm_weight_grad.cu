@@ -16,6 +16,7 @@ struct PositionLoader {
         : across(along_channels ? threadIdx.x % kAcross : threadIdx.x / kLines),
           line(along_channels ? threadIdx.x / kAcross : threadIdx.x % kLines) {}
 
+    // One run covers any chunk, since no thread changes its tap.
     CONVDROP_METHOD int start_run(int) const { return 2 * kChunk; }
 
     CONVDROP_METHOD void store(Quad (&panel)[BlockTile::kDepth][kAcross + 1]) const {

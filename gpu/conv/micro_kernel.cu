@@ -53,7 +53,7 @@ struct BlockTile {
 
     // A loader's `fetch` reads its next panel into registers, and `store` moves that to shared memory. One pair of panels
     // is in flight while the other is multiplied. Both loaders give zeros past `depth`, which can only turn a sum of -0 into +0.
-    // `left.start_run(done)` does the work that most panels do not need, and gives the depth that it will do for.
+    // `left.start_run(done)` does the work that most panels do not need, such as a change of tap, and gives the depth until the next.
     // Requires: every thread of the block calls it, with the same `depth`, and gets the same runs.
     template <class Left, class Right>
     CONVDROP_METHOD void multiply(SharedPanels& panels, int depth, Left left, Right right) {

@@ -28,10 +28,7 @@ struct StridedQuads {
 
     CONVDROP_METHOD Quad load(int array) const {
         const int step = p.strides[array][0];
-        if (p.flags >> array & 1) {
-            const auto flags = load_quad(first<const Flag>(array), step, count);
-            return {{T(flags.at[0]), T(flags.at[1]), T(flags.at[2]), T(flags.at[3])}};
-        }
+        if (p.flags >> array & 1) return converted(load_quad(first<const Flag>(array), step, count));
         if (step) return load_quad(first<const T>(array), step, count);
         const T value = *first<const T>(array);
         return {{value, value, value, value}};

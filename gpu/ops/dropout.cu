@@ -5,6 +5,8 @@
 
 namespace convdrop {
 
+constexpr int kRowQuads = 2;  // for each thread of dropout_rows
+
 enum { kOut, kInput, kStream, kDropoutOperands };  // the stream index has strides like an operand: the row-major ones
 
 struct DropoutParameters {
@@ -42,18 +44,18 @@ struct DropoutParameters {
 // Memory and the stream run along the same axis. A thread has a few quads, a block apart, and loads all before it draws.
 // Requires: along_memory has stride 1 in the stream, or size 1; `out` is `x` itself, or lies apart from it.
 CONVDROP_KERNEL(dropout_rows, DropoutParameters, kThreads) {
-    constexpr int kQuads = CONVDROP_DROPOUT_QUADS;
-    int64_t offsets[kQuads][kDropoutOperands] = {};
-    int counts[kQuads];
-    Quad quads[kQuads];
-    UNROLLED_FOR (int j = 0; j < kQuads; ++j) {
-        int64_t number = ((first_block + blockIdx.x) * kQuads + j) * kThreads + threadIdx.x;
+    int64_t offsets[kRowQuads][kDropoutOperands] = {};
+    int counts[kRowQuads];
+    Quad quads[kRowQuads];
+    UNROLLED_FOR (int j = 0; j < kRowQuads; ++j) {
+        int64_t number = ((first_block + blockIdx.x) * kRowQuads + j) * kThreads + threadIdx.x;
         counts[j] = p.along_memory.take(number, offsets[j]);
         if (number < p.nest.count) p.nest.locate(number, offsets[j]);
         else counts[j] = 0;
         quads[j] = p.load(offsets[j][kInput], counts[j]);
     }
-    UNROLLED_FOR (int j = 0; j < kQuads; ++j) p.store(offsets[j][kOut], counts[j], quads[j], p.kept(offsets[j][kStream], counts[j]), 1);
+    UNROLLED_FOR (int j = 0; j < kRowQuads; ++j)
+        p.store(offsets[j][kOut], counts[j], quads[j], p.kept(offsets[j][kStream], counts[j]), 1);
 }
 
 // Memory and the stream run along different axes. A thread has 4 by 4 elements, so that it uses whole Philox blocks and whole quads.

@@ -22,10 +22,7 @@ struct ElementwiseParameters {
 
     CONVDROP_METHOD Quad load(int i, int64_t offset, int count) const {
         if (kinds[i] == kElements) return load_quad(operands[i].elements + offset, inner.strides[1 + i], count);
-        if (i == 0 && kinds[i] == kFlags) {
-            auto flags = load_quad(operands[i].flags + offset, inner.strides[1 + i], count);
-            return {{T(flags.at[0]), T(flags.at[1]), T(flags.at[2]), T(flags.at[3])}};
-        }
+        if (i == 0 && kinds[i] == kFlags) return converted(load_quad(operands[i].flags + offset, inner.strides[1 + i], count));
         T value = kIsFloat<T> ? T(operands[i].real) : T(operands[i].integer);
         return {{value, value, value, value}};
     }

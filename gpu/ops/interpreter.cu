@@ -34,14 +34,14 @@ static __device__ __noinline__ uint64_t apply(int number, T a, T b, T c, T d, T 
     return 0;
 }
 
-constexpr int kRegisters = 4, kInstructions = 16, kNumbers = 24, kFirstArray = kRegisters + kNumbers, kNoStore = 255;
+constexpr int kRegisters = 4, kInstructions = 16, kNumbers = 24, kFirstArray = kRegisters + kNumbers, kNoIndex = 255;
 
 struct Code {
     int64_t length;
     double numbers[kNumbers];
     struct Instruction {
         uint8_t number, arity;
-        uint8_t target, store;  // the register and the array that take the result, if any do
+        uint8_t target, store;  // the register and the array that take the result, or kNoIndex
         uint8_t sources[8];     // registers, then numbers, then arrays
     } instructions[kInstructions];
 };
@@ -98,7 +98,7 @@ CONVDROP_INLINE void interpret(const Code& code, const Arrays& arrays) {
                 }
             }
             const Quad result = apply_quad<IsLight>(instruction.number, operands);
-            if (instruction.store != kNoStore) arrays.store(instruction.store, result);
+            if (instruction.store != kNoIndex) arrays.store(instruction.store, result);
             if constexpr (IsSingle) {
                 return;
             } else if (at + 1 < int(code.length)) {

@@ -1,4 +1,4 @@
-// A warp, or a block of several, that works on one row. Every thread of it must make the same calls, and gets the same answers.
+// A team is a warp, or a block of several, that works on one row. All its threads must make the same calls, and get the same answers.
 #pragma once
 #include "moments.h"
 #include "common/strided.cu"
@@ -7,26 +7,6 @@ namespace convdrop {
 
 static_assert(kSumLanes == 32, "a warp holds the lanes of one chunk");
 constexpr int kWarpTeams = 4, kBlockWarps = 16;
-
-// Up to three axes of a row, innermost first, with fewer than 2^30 elements.
-template <int Operands>
-struct RowNest {
-    int count;
-    SmallDivisor sizes[2];
-    int64_t strides[3][Operands];
-
-    struct Index {
-        unsigned at[3];
-    };
-
-    CONVDROP_METHOD Index index(unsigned number) const {
-        const unsigned inner = sizes[0].take(number), middle = sizes[1].take(number);
-        return {{inner, middle, number}};
-    }
-    CONVDROP_METHOD int64_t offset(const Index& index, int operand) const {
-        return index.at[0] * strides[0][operand] + index.at[1] * strides[1][operand] + index.at[2] * strides[2][operand];
-    }
-};
 
 template <int Count>
 struct Sums {
@@ -119,35 +99,6 @@ struct BlockTeam {
         Sums<Count> sums;
         UNROLLED_FOR (int k = 0; k < Count; ++k) sums.at[k] = merged(memory.pending[k], chunks);
         return sums;
-    }
-};
-
-// The `Row` of include/moments.h, over operand 0 of a nest.
-template <class Team, class Nest>
-struct TeamRow {
-    const Nest& nest;
-    const T* x;
-    int count;
-
-    CONVDROP_METHOD T at(int number) const { return x[nest.offset(nest.index(number), 0)]; }
-
-    // The first round is short, since a mean is nearly always between a few of the elements.
-    CONVDROP_METHOD Bounds<T> bounds(T enough) const {
-        Bounds<T> found;
-        ROLLED_FOR (int start = 0, end = Team::kSize; start < count && !holds(found, enough);
-                    start = end, end = least(end, 1 << 26) * 16) {
-            ROLLED_FOR (int i = start + Team::member(); i < least(end, count); i += Team::kSize) {
-                const T value = at(i);
-                found = widened(found, value, value);
-            }
-            found = Team::joined(found);
-        }
-        return found;
-    }
-
-    template <int InFlight = 1, class Term>
-    CONVDROP_METHOD T sum(Term term) const {
-        return Team::template sums<1, InFlight>(count, [&](int i) { return Sums<1>{{term(at(i))}}; }).at[0];
     }
 };
 

@@ -10,7 +10,7 @@ from threading import local
 from convdrop._native.primitive cimport active_trace
 
 cdef object this_thread = local()
-cdef int scopes = 0  # on all threads
+cdef int scopes = 0  # the open OnStream blocks of all threads: with none, `this_thread` need not be read
 
 
 cdef class OnStream:
@@ -35,7 +35,7 @@ cdef class OnStream:
 
 @cython.no_gc_clear
 cdef class Allocation:
-    """With the pool on, handing it back runs no Python, where a `__del__` would swallow Ctrl-C."""
+    """A block of device memory. With the pool on, handing it back runs no Python, where a `__del__` would swallow Ctrl-C."""
 
     def __dealloc__(self):
         if self.release is not None:

@@ -55,7 +55,7 @@ cdef bint is_bound = False
 
 
 def bind(addresses):
-    """Those of DRIVER_CALLS, or None in the child of a fork, which must not call the driver."""
+    """Takes the addresses of DRIVER_CALLS, or None in the child of a fork, which must not call the driver."""
     global is_bound
     is_bound = addresses is not None
     for index, address in enumerate(addresses or ()):
@@ -87,7 +87,7 @@ cdef int by_start(const void* a, const void* b) noexcept nogil:
 
 
 cdef bint patched(const Launch* launch, uint64_t* parameters, const uint64_t* values) noexcept nogil:
-    """Whether that changed them."""
+    """Writes the run's values into `parameters`, and says whether that changed them."""
     cdef const Patch* patch
     cdef int64_t index
     cdef uint64_t value
@@ -305,7 +305,7 @@ cdef class Launches:
 
 
 cdef int add_arguments(arguments, list key, list values) except -1:
-    """In the order of `symbolic` in convdrop/_backend/cuda/plan.py."""
+    """Addresses and floats go to `values`, in the order of `symbolic` in convdrop/_backend/cuda/plan.py. The rest is the key."""
     cdef type kind
     for value in arguments:
         kind = type(value)

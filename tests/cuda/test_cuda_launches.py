@@ -9,8 +9,11 @@ import convdrop as cd
 import convdrop.nn.functional as F
 from convdrop._backend.cuda.conv import igemm
 from convdrop._backend.cuda.conv.panels import WeightPacking
+from convdrop._backend.cuda.conv.problem import OperandStrides
 from convdrop._backend.cuda.conv.window import GatherWindow
+from convdrop._backend.cuda.plan import Plan
 from convdrop._core import geometry, layout
+from convdrop._native import cache
 from convdrop.nn._functional import activation
 from convdrop.nn._functional.normalization import layer_norm
 
@@ -57,6 +60,15 @@ def test_group_and_layer_norm_add_only_the_sums_over_the_batch_for_weight_and_bi
         assert counts_both_ways(function, *leaves((3, 4, 4), 4, 4)) == (1, 1 + 2)
 
 
+def test_layer_norms_gradients_take_scratch_for_the_terms_of_the_weight_alone(monkeypatch):
+    x, weight, bias = leaves((7, 11), 11, 11)
+    y, sizes, scratch = layer_norm(x, (11,), weight, bias), [], Plan.scratch
+    monkeypatch.setattr(Plan, "scratch", lambda plan, size: sizes.append(size) or scratch(plan, size))
+    cache.clear()
+    y.backward(cd.ones_like(y))
+    assert sizes == [4 * x.numel()]
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS.split())
 def test_an_activations_gradient(name):
     assert counts_both_ways(getattr(activation, name), *leaves((3, 5)))[1] <= 2
@@ -73,5 +85,5 @@ def test_an_optimizers_step(kind):
 def test_a_deep_layer_at_batch_one_fills_132_multiprocessors(channels, size, kernel):
     x, w = (1, channels, size, size), (min(channels, 512), channels, kernel, kernel)
     layer = geometry.forward("test", 2, x, w, 1, kernel // 2, 1, 1)
-    window = GatherWindow(True, layer, tuple(map(layout.dense_strides, (x, w, layer.output_shape))))
+    window = GatherWindow(True, layer, OperandStrides(*map(layout.dense_strides, (x, w, layer.output_shape))))
     assert igemm.plan(window, WeightPacking(window), 4, True, 132, None).blocks >= 0.95 * 132

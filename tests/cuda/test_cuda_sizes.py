@@ -20,7 +20,8 @@ MOST_BLOCKS, LAST_BLOCKS = 20_000, 600
 
 
 @pytest.fixture
-def roomy(cuda, monkeypatch):
+def large_cuda(cuda, monkeypatch):
+    """The device, if it has the memory."""
     cd.cuda.empty_cache()
     with queue_of(cuda).context:
         free, _ = queue_of(cuda).context.pycuda.mem_get_info()
@@ -47,46 +48,50 @@ def repeated(device, sample):
         ("depthwise", Layer.of(1, 1, 1, (32, 32), 3, padding=1, groups=8)),
     ],
 )
-def test_convolution(roomy, kernel, layer):
-    queue_of(roomy).budget = Budget(kernel=kernel)
+def test_convolution(large_cuda, kernel, layer):
+    queue_of(large_cuda).budget = Budget(kernel=kernel)
     x, w, g = layer.operands(np.random.default_rng(0), np.float32)
     assert x.size == g.size == SAMPLE
-    assert_same_bits(layer.forward(repeated(roomy, x), on(roomy, w))[-1:], reference.conv_forward(layer, x, w))
-    assert_same_bits(layer.transposed(repeated(roomy, g), on(roomy, w))[-1:], reference.conv_input_grad(layer, g, w))
+    assert_same_bits(
+        layer.forward(repeated(large_cuda, x), on(large_cuda, w))[-1:], reference.conv_forward(layer, x, w)
+    )
+    assert_same_bits(
+        layer.transposed(repeated(large_cuda, g), on(large_cuda, w))[-1:], reference.conv_input_grad(layer, g, w)
+    )
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1)])
-def test_dropout_and_arithmetic(roomy, order):
+def test_dropout_and_arithmetic(large_cuda, order):
     x = np.random.default_rng(0).standard_normal((1, 64, SAMPLE // 64), np.float32).transpose(order)
     expected = reference.dropout(x, 0.3, 7, sample_offset=BATCH - 1)
-    assert_same_bits(F.dropout(repeated(roomy, x), 0.3, generator=cd.Generator(7))[-1:], expected)
-    assert_same_bits((repeated(roomy, x) * 3)[-1:], x * np.float32(3))
+    assert_same_bits(F.dropout(repeated(large_cuda, x), 0.3, generator=cd.Generator(7))[-1:], expected)
+    assert_same_bits((repeated(large_cuda, x) * 3)[-1:], x * np.float32(3))
 
 
 @pytest.mark.parametrize(("kernel", "taps"), [("32x32", 5), ("direct", 17), ("depthwise", 17)])
-def test_weight_gradient(roomy, kernel, taps):
+def test_weight_gradient(large_cuda, kernel, taps):
     """Only the last sample has a gradient. Skipped blocks leave zeros, as the stand-in's large allocations start."""
-    queue_of(roomy).budget = Budget(scratch=1 << 30, kernel=kernel)
+    queue_of(large_cuda).budget = Budget(scratch=1 << 30, kernel=kernel)
     layer = Layer.of(1, 1, 1, (SAMPLE,), taps, padding=taps // 2)
     x, _, g = layer.operands(np.random.default_rng(0), np.float32)
-    gradients = cd.zeros(BATCH, 1, SAMPLE, device=roomy)
-    gradients[-1:] = on(roomy, g)
-    assert_same_bits(layer.weight_grad(repeated(roomy, x), gradients), reference.conv_weight_grad(layer, x, g))
+    gradients = cd.zeros(BATCH, 1, SAMPLE, device=large_cuda)
+    gradients[-1:] = on(large_cuda, g)
+    assert_same_bits(layer.weight_grad(repeated(large_cuda, x), gradients), reference.conv_weight_grad(layer, x, g))
 
 
-def test_sum(roomy):
-    factors = cd.from_numpy(np.arange(BATCH, dtype=np.float32)).to(roomy)
+def test_sum(large_cuda):
+    factors = cd.from_numpy(np.arange(BATCH, dtype=np.float32)).to(large_cuda)
     assert factors[:, None, None].expand(BATCH, 2, SAMPLE // 2).sum(2)[-1].tolist() == [(BATCH - 1) * SAMPLE / 2] * 2
 
 
 @pytest.mark.parametrize("kernel", ["32x32", "direct", "depthwise"])
-def test_operands_whose_channels_lie_far_apart(roomy, kernel):
-    queue_of(roomy).budget = Budget(kernel=kernel)
+def test_operands_whose_channels_lie_far_apart(large_cuda, kernel):
+    queue_of(large_cuda).budget = Budget(kernel=kernel)
     layer, far = Layer.of(1, 2, 8, (6, 40), 3, padding=1), 2**31 + 4
     x, w, g = layer.operands(np.random.default_rng(0), np.float32)
-    memory = cd.empty(far + 240, device=roomy)
+    memory = cd.empty(far + 240, device=large_cuda)
     spread = cd.as_tensor(Foreign(memory, memory._array.address, x.shape, x.dtype, (0, 4 * far, 160, 4)))
-    spread.copy_(on(roomy, x))
-    assert_same_bits(layer.forward(spread, on(roomy, w)), reference.conv_forward(layer, x, w))
-    assert_same_bits(layer.weight_grad(spread, on(roomy, g)), reference.conv_weight_grad(layer, x, g))
+    spread.copy_(on(large_cuda, x))
+    assert_same_bits(layer.forward(spread, on(large_cuda, w)), reference.conv_forward(layer, x, w))
+    assert_same_bits(layer.weight_grad(spread, on(large_cuda, g)), reference.conv_weight_grad(layer, x, g))
     assert_same_bits(spread.sum((0, 1, 2, 3)), reference.sum_axes(x, (0, 1, 2, 3)).reshape(()))

@@ -54,7 +54,7 @@ SANITIZED = [
     "not float64",
 ]
 HASHES = ["tests/project/test_golden.py", "tests/project/test_demo.py"]
-TAKES_A_DEVICE = re.compile(r"def test_\w+\([^)]*\b(cuda|device|roomy|pycuda)\b")
+TAKES_A_DEVICE = re.compile(r"def test_\w+\([^)]*\b(cuda|device|large_cuda|pycuda)\b")
 SHARING = [
     "tests/bridge/test_torch_crossing.py",
     *(f"tests/cuda/test_cuda_{name}.py" for name in ("streams", "interop")),
@@ -189,7 +189,7 @@ class Check:
         self.sanitize(None if stand_in else shutil.which("compute-sanitizer", path=folders))
         self.sections.append(self.step("machine code", 1, python, "tools/gpu_host/machine_code.py"))
 
-    def sanitize(self, sanitizer: object) -> None:
+    def sanitize(self, sanitizer: str | Path | None) -> None:
         for tool, share in (("memcheck", 0.45), ("racecheck", 0.8)):
             name = f"compute-sanitizer {tool}"
             if sanitizer is None:

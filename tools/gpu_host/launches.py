@@ -7,6 +7,7 @@ convdrop's own work and none of a driver's or a GPU's.
 import argparse
 import ctypes
 import os
+import re
 import subprocess
 import sys
 import time
@@ -74,7 +75,7 @@ def main() -> None:
         line = subprocess.run(command, env={**os.environ, "PYTHONPATH": path}, stdout=subprocess.PIPE, text=True).stdout
         if not line:
             sys.exit(f"the step did not run in {options.against}. Build that checkout in place first.")
-        share = training.milliseconds / float(line.split()[-5])
+        share = training.milliseconds / float(*re.findall(r"([\d.]+) ms", line))
         print(f"In {options.against}, {line.strip()}. Ours takes {share:.3f} of that.")
     if not options.only_training:
         frozen = cost_of(frozen_call(), options.rounds)

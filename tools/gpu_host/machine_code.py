@@ -25,7 +25,7 @@ import toolkit
 
 MODULES = [
     *("conv/igemm", "conv/igemm_weight_grad", "conv/depthwise_2d", "conv/depthwise_weight_grad", "conv/direct"),
-    *("ops/elementwise", "ops/normalize", "ops/dropout"),
+    *("ops/elementwise", "ops/rowwise", "ops/dropout"),
 ]
 LARGEST_TILE, LEAST_FMA_SHARE = f"product_{TILES[4][0].name}", 0.75
 OF_32_BITS = re.compile(r"light_.*|nchw_.*|nhwc_.*")

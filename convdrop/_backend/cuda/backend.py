@@ -14,7 +14,7 @@ from convdrop._backend.protocol import Backend, Memory
 from convdrop._native import cache
 from convdrop._native.launches import DevicePrimitive, Launches
 
-_KEY_BYTES = 16  # for each of its parts
+_KEY_PART_BYTES = 16  # what the cache is charged for each part of a key
 
 
 class CudaBackend(Backend):
@@ -45,16 +45,18 @@ class CudaBackend(Backend):
         self.context, self.device = self.queue.context, self.queue.context.device
         self.allocate = self.queue.pool.allocate
         for name in PLANNERS.keys() & vars(Backend):
+            # A trace has no node for an update, and records its operators instead.
             twin = None if name == "update" else getattr(CpuBackend, name)
-            # The place in the random stream is in the key, and never comes again.
-            setattr(self, name, DevicePrimitive(partial(self._prepare, name, not (twin and twin.random)), twin))
+            # A draw's key holds its place in the random stream, which never comes again.
+            keeps = twin is None or not twin.random
+            setattr(self, name, DevicePrimitive(partial(self._prepare, name, keeps), twin))
 
     def _prepare(self, name: str, keeps: bool, key: Any, arguments: tuple[Any, ...]) -> Launches | Literal[False]:
         plan, values = Plan(self.queue), list[float]()
         is_declined = PLANNERS[name](plan, *symbolic(arguments, values)) is False
         launches: Launches | Literal[False] = False if is_declined else plan.launches(len(values))
         if keeps and plan.is_reusable:
-            cache.keep(key, launches, sys.getsizeof(launches) + _KEY_BYTES * len(key[1]))
+            cache.keep(key, launches, sys.getsizeof(launches) + _KEY_PART_BYTES * len(key[1]))
         return launches
 
     def program(self, steps: Sequence[Step], operands: int, arena_bytes: int, kept: object) -> CudaProgram:

@@ -1,4 +1,4 @@
-"""What the builder of a Program tells a GPU of each operand. It is apart, so that importing it loads no planner."""
+"""What the builder of a Program tells a GPU of each operand. Importing this file loads no planner."""
 
 from collections.abc import Hashable
 from typing import Any, NamedTuple

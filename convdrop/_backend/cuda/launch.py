@@ -4,11 +4,11 @@ import struct
 from typing import NamedTuple
 
 from convdrop._backend.cuda.common.sizes import ceil_div
-from convdrop._backend.cuda.source import THREADS
+from convdrop._backend.cuda.constants import THREADS
 
 Fields = tuple[int, ...]
 
-SMALL = 2**31  # counts and offsets below it fit the 32-bit kernels
+INT32_LIMIT = 2**31  # counts and offsets below it fit the 32-bit kernels
 
 
 class Launch(NamedTuple):
@@ -27,12 +27,13 @@ def words(*fields: int) -> bytes:
 
 
 def half_words(*fields: int) -> bytes:
-    """Likewise in 32 bits, filled up to a whole word."""
+    """As `words` in 32 bits, filled up to a whole word."""
     count = len(fields)
     return struct.pack(f"{count}I{count % 2 * 4}x", *[field & 0xFFFF_FFFF for field in fields])
 
 
 def over_threads(module: str, kernel: str, count: int, *fixed: int) -> Launch:
+    """A launch of at least `count` threads, in blocks of the usual size."""
     return Launch(module, kernel, ceil_div(count, THREADS), THREADS, words(*fixed))
 
 

@@ -4,13 +4,14 @@ import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple
 
 from convdrop._backend.cuda.common.sizes import round_up
 from convdrop._backend.cuda.launch import Launch, words
 from convdrop._backend.cuda.queue import Queue
 from convdrop._core.dtypes import DType
-from convdrop._core.layout import Shape, Strides, dense_strides
+from convdrop._core.layout import Shape, Strides, broadcast_strides, dense_strides
 from convdrop._native.launches import Launches
 
 SCRATCH, ABSOLUTE = -1, -2
@@ -40,6 +41,11 @@ class Number(float):
     slot: int
 
 
+def as_real(number: float) -> float:
+    """As `float`, except that a Number stays one of the run's values."""
+    return number if isinstance(number, float) else float(number)
+
+
 class DeviceOperand(NamedTuple):
     address: Pointer
     shape: Shape
@@ -48,9 +54,34 @@ class DeviceOperand(NamedTuple):
     # For a constant: what has been packed from its memory. It lasts as long as that does.
     packings: dict[Hashable, Any] | None = None
 
+    def strides_over(self, shape: Shape) -> Strides:
+        return broadcast_strides(self.shape, self.strides, shape)
+
 
 # A word of a kernel's parameters. A float is a double.
 Field = int | float | Pointer
+
+
+# As `Launches` takes them. They are plain tuples, because dropout is planned again on every call.
+_Patch = tuple[int, int, int]  # a word of the parameters, and the slot and offset of the value that a run puts there
+_PackedLaunch = tuple[int, int, int, bytes, list[_Patch]]  # function, blocks, threads, parameters, patches
+
+
+class Extent(NamedTuple):
+    """The bytes from `low` to `high` past the value in `slot`."""
+
+    slot: int
+    low: int
+    high: int
+    is_written: bool
+
+
+def address_or_null(operand: DeviceOperand | None) -> Field:
+    return 0 if operand is None else operand.address
+
+
+def strides_or_zeros(operand: DeviceOperand | None, shape: Shape) -> Strides:
+    return (0,) * len(shape) if operand is None else operand.strides_over(shape)
 
 
 def symbolic(arguments: Sequence[Any], values: list[Any]) -> tuple[Any, ...]:
@@ -72,7 +103,7 @@ def symbolic(arguments: Sequence[Any], values: list[Any]) -> tuple[Any, ...]:
 
 
 def grid_starts(blocks: int, limit: int) -> Sequence[int]:
-    """The first block of each launch."""
+    """The first block of each launch. Tests replace it, to run only the end of a huge grid."""
     return range(0, blocks, limit)
 
 
@@ -85,20 +116,23 @@ class Plan:
         self.packed_bytes = 0
         # False if a planner has looked at a Number.
         self.is_reusable = True
-        # Of (slot, low, high, is written). The launches are right only if no written one overlaps another.
-        self.extents: list[tuple[int, int, int, bool]] = []
-        self._launches: list[tuple[int, int, int, bytes, list[tuple[int, int, int]]]] = []
+        # The launches are right only if no written extent overlaps another. A run checks that, and may decline.
+        self.extents: list[Extent] = []
+        self._launches: list[_PackedLaunch] = []
         self._top = self._scratch_bytes = reserved
 
     def add(self, launch: Launch, dtype: DType, *changing: Field) -> None:
+        """`changing` is the start of the kernel's parameter struct. Word 0, before it, is the first block's number."""
         parts, patches = [], []
         for word, field in enumerate(changing, 1):
             if isinstance(field, Pointer):
                 parts.append(words(field.offset))
-                patches += [(word, field.slot, field.offset)] * (field.slot != ABSOLUTE)
+                if field.slot != ABSOLUTE:
+                    patches.append((word, field.slot, field.offset))
             elif isinstance(field, float):
                 parts.append(struct.pack("d", field))
-                patches += [(word, field.slot, 0)] if isinstance(field, Number) else []
+                if isinstance(field, Number):
+                    patches.append((word, field.slot, 0))
             else:
                 parts.append(words(field))
         function, limit = self.queue.function(launch.module, launch.kernel, dtype), self.budget.grid
@@ -115,7 +149,7 @@ class Plan:
 
     def temporary(self, dtype: DType, shape: Shape, strides: Strides | None = None) -> DeviceOperand:
         """`strides` must be dense; the default is row-major."""
-        size = dense_strides((1, *shape))[0] * dtype.itemsize
+        size = prod(shape) * dtype.itemsize
         return DeviceOperand(self.scratch(size), shape, dense_strides(shape) if strides is None else strides, dtype)
 
     @contextmanager
@@ -132,7 +166,7 @@ class Plan:
         if weight.packings is None:
             pack(self, pointer := self.scratch(size))
             return pointer
-        key = how, *weight[:4]
+        key = how, weight.address, weight.shape, weight.strides, weight.dtype.str
         if key not in weight.packings:
             memory, at_once = self.queue.pool.allocate(size), Plan(self.queue)
             pack(at_once, Pointer(ABSOLUTE, memory.address))

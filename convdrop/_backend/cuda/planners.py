@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from convdrop._backend.cuda.conv import convolution, weight_grad
-from convdrop._backend.cuda.ops import chain, dropout, indexing, normalize, pool, reduce, update
+from convdrop._backend.cuda.ops import chain, dropout, extreme, indexing, normalize, pool, reduce, softmax, sort, update
 
 # By the primitive's name. Each takes a Plan and then the primitive's arguments, and may give False to decline.
 PLANNERS: dict[str, Callable[..., bool | None]] = {
@@ -11,9 +11,9 @@ PLANNERS: dict[str, Callable[..., bool | None]] = {
     "chain": chain.chain,
     "update": update.update,
     "sum": reduce.sum_term,
-    "extreme": normalize.extreme,
-    "softmax": normalize.softmax,
-    "softmax_with_parts": normalize.softmax,
+    "extreme": extreme.extreme,
+    "softmax": softmax.softmax,
+    "softmax_with_parts": softmax.softmax,
     "layer_norm": normalize.layer_norm,
     "layer_norm_backward": normalize.layer_norm_backward,
     "group_norm": normalize.group_norm,
@@ -23,7 +23,7 @@ PLANNERS: dict[str, Callable[..., bool | None]] = {
     "pool": pool.pool,
     "gather": indexing.gather,
     "scatter": indexing.scatter,
-    "argsort": indexing.argsort,
+    "argsort": sort.argsort,
     "conv_forward": convolution.forward,
     "conv_input_grad": convolution.input_grad,
     "conv_weight_grad": weight_grad.weight_grad,

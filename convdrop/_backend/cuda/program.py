@@ -17,8 +17,7 @@ from convdrop._native import program
 from convdrop._native.launches import Launches
 from convdrop._native.primitive import Primitive
 
-# A graph of fewer would save less than its upkeep costs.
-_FEWEST_REPLAYED = 4
+_FEWEST_REPLAYED = 4  # launches: a CUDA graph of fewer would save less than its upkeep costs
 _MOST_VARIANTS = 8
 _SLOTS = {program.ARENA: SCRATCH, program.ABSOLUTE: ABSOLUTE}
 
@@ -27,30 +26,43 @@ _SLOTS = {program.ARENA: SCRATCH, program.ABSOLUTE: ABSOLUTE}
 Step = tuple[Primitive[...], tuple[Any, ...]]
 
 
+class _IndexCheck(NamedTuple):
+    step: Callable[[int], None]  # the CPU's, which takes the indices' address
+    offset: int  # among the checked bytes
+
+
 class _Variant(NamedTuple):
+    """A Program's launches for one alignment of its operands."""
+
     launches: Launches
     kernels: list[list[str]]  # of each step
     packed_bytes: int
-    checks: list[tuple[Callable[[int], None], int]]  # the CPU's steps, each with an offset among the checked bytes
+    checks: list[_IndexCheck]
     checked_bytes: int
 
 
-def _placed(values: Sequence[Any], misalignments: Sequence[int]) -> tuple[Any, ...]:
-    def placed(value: Any) -> Any:
-        if type(value) is Bound:
-            slot, offset = value[:2]
-            pointer = Pointer(_SLOTS[slot], offset) if slot < 0 else Pointer(slot, offset, misalignments[slot])
-            return DeviceOperand(pointer, *value[2:])
-        return _placed(value, misalignments) if type(value) is tuple else value
+def _placed(value: Any, misalignments: Sequence[int]) -> Any:
+    """With a DeviceOperand for each Bound."""
+    if type(value) is tuple:
+        return tuple([_placed(each, misalignments) for each in value])
+    if type(value) is not Bound:
+        return value
+    slot, offset = value.slot, value.offset
+    pointer = Pointer(_SLOTS[slot], offset) if slot < 0 else Pointer(slot, offset, misalignments[slot])
+    return DeviceOperand(pointer, value.shape, value.strides, value.dtype, value.packings)
 
-    return tuple(map(placed, values))
+
+def _copied(plan: Plan, operand: DeviceOperand, target: Pointer) -> DeviceOperand:
+    copy = DeviceOperand(target, operand.shape, dense_strides(operand.shape), operand.dtype)
+    chain.operator(plan, "copy", operand.dtype, copy, [operand])
+    return copy
 
 
 class CudaProgram:
     """`kept` holds on to the constants.
 
     Kernels are chosen by their operands' alignment too, so a call with another alignment is planned again.
-    A step that writes nothing checks indices. Those are copied aside, and the host checks them once the call is done.
+    Indices that need a check are copied aside, and the host checks them once the call is done.
     """
 
     def __init__(self, queue: Queue, steps: Sequence[Step], operands: int, arena_bytes: int, kept: object) -> None:
@@ -65,21 +77,24 @@ class CudaProgram:
         variant = self._variants.get(misalignments)
         if variant is None:
             variant = self._planned(misalignments)
-            # It is replaced and never changed, so a reader needs no lock.
+            # The dict is replaced and never changed, so a reader needs no lock.
             self._variants = dict([*self._variants.items(), (misalignments, variant)][-_MOST_VARIANTS:])
         return variant
 
     def _planned(self, misalignments: Sequence[int]) -> _Variant:
-        plan, kernels, checks, checked_bytes = Plan(self._queue, self._arena_bytes), [], list[Any](), 0
+        plan = Plan(self._queue, self._arena_bytes)
+        kernels, checks, checked_bytes = [], [], 0
         for primitive, bound in self._steps:
             before, arguments = len(plan.kernels), _placed(bound, misalignments)
             with plan.borrowing_scratch():
                 if primitive.name == "check_indices":
-                    (_, shape, _, dtype, _), aside = arguments[0], Pointer(len(misalignments), checked_bytes)
-                    copy = DeviceOperand(aside, shape, dense_strides(shape), dtype)
-                    chain.operator(plan, "copy", dtype, copy, arguments[:1])
-                    checks.append((primitive.prepare(copy, *arguments[1:]), checked_bytes))
-                    checked_bytes += prod(shape) * dtype.itemsize
+                    indices, *others = arguments
+                    # A call passes the memory for these copies after its operands.
+                    copy = _copied(plan, indices, Pointer(len(misalignments), checked_bytes))
+                    check = primitive.prepare(copy, *others)
+                    assert check is not None, "the CPU never declines to check indices"
+                    checks.append(_IndexCheck(check, checked_bytes))
+                    checked_bytes += prod(copy.shape) * copy.dtype.itemsize
                 else:
                     is_declined = PLANNERS[primitive.name](plan, *arguments) is False
                     assert not is_declined, "a node is only recorded, or rewritten, in a form that its primitive takes"

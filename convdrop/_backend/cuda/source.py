@@ -3,16 +3,10 @@
 import os
 import re
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 
 from convdrop._backend.cuda.conv.micro_kernel import THIN_TILES, TILES, BlockTile
 from convdrop._core.layout import MAX_RANK
-
-THREADS = 256  # in a block, except in the tiled kernels
-DROPOUT_QUADS = 2  # for each thread of dropout_rows
-MERGE_RADIX = 64
-PATCH_BYTES = 44 << 10
 
 FLAGS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
 _NUMERIC_FLAG = re.compile(r"fmad|ftz|prec.div|prec.sqrt|fast.math|options-file|-optf", re.IGNORECASE)
@@ -33,8 +27,8 @@ def check_environment() -> None:
                 raise RuntimeError(f"{name} holds {flag}, which could change the kernels' bits. Remove it.")
 
 
-def _read(name: str) -> str:
-    """A `.cu` file is named by its path under gpu/, here and in an #include."""
+def read(name: str) -> str:
+    """A `.cu` file is named by its path under gpu/, and a header by its path under include/."""
     return ((KERNELS if name.endswith(".cu") else _PACKAGE / "include") / name).read_text()
 
 
@@ -42,7 +36,7 @@ def _expand(name: str, seen: set[str]) -> str:
     if name in seen:
         return ""
     seen.add(name)
-    text = _read(name).replace("#pragma once", "")
+    text = read(name).replace("#pragma once", "")
 
     def included(match: re.Match[str]) -> str:
         following = text.count("\n", 0, match.start()) + 2
@@ -61,7 +55,7 @@ def modules_by_element() -> dict[str, list[str]]:
     moves = ["ops/elementwise", "ops/indexing"]
     integers = [*moves, "ops/reduce", "common/pairwise", "ops/pool", "ops/sort"]
     convolutions = [f"conv/{kind}{end}" for kind in ("igemm", "depthwise", "direct") for end in ("", "_weight_grad")]
-    floats = [*convolutions, "conv/depthwise_2d", "ops/normalize", "ops/moments", "ops/dropout", *integers]
+    floats = [*convolutions, "conv/depthwise_2d", "ops/rowwise", "ops/moments", "ops/dropout", *integers]
     return {"float": floats, "double": floats, "int64_t": integers, "uint8_t": moves}
 
 
@@ -74,11 +68,7 @@ def program(element: str, *modules: str) -> str:
     itemsize = 4 if element == "float" else 8
     settings = {
         "DTYPE": element,
-        "THREADS": THREADS,
         "MAX_RANK": MAX_RANK,
-        "DROPOUT_QUADS": DROPOUT_QUADS,
-        "MERGE_RADIX": MERGE_RADIX,
-        "PATCH_BYTES": PATCH_BYTES,
         "TILES(X)": _listed(TILES[itemsize]),
         "THIN_TILES(X)": _listed(THIN_TILES[itemsize]),
     }
@@ -87,24 +77,3 @@ def program(element: str, *modules: str) -> str:
     lines += [_expand(f"{module}.cu", seen) for module in modules]
     # PyCUDA runs the preprocessor on every load if it sees "#include", and only standard headers are left.
     return "\n".join(lines).replace("#include", "# include")
-
-
-@cache
-def operator_numbers() -> dict[str, int]:
-    """The rows of the elementwise table, which gpu/ops/elementwise.cu numbers in the same order."""
-    names = re.findall(r"^\s*X\(k\w+, \w+, (\w+),", _read("elementwise.h"), re.MULTILINE)
-    return {name: number for number, name in enumerate(names)}
-
-
-@cache
-def light_operators() -> frozenset[str]:
-    """Those that gpu/ops/interpreter.cu runs without a call."""
-    definition = _read("ops/interpreter.cu").partition("CONVDROP_LIGHT_OPERATORS")[2].partition("\n\n")[0]
-    return frozenset(re.findall(r"X\((\w+)\)", definition))
-
-
-@cache
-def constant(name: str) -> int:
-    """An integer that the shared headers define."""
-    (value,) = re.findall(rf"\b{name} = (\d+);", _read("contract.h") + _read("elementwise.h"))
-    return int(value)

@@ -2,12 +2,14 @@
 
 from math import prod
 
-from convdrop._backend.cuda import source
 from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import divisors
-from convdrop._backend.cuda.conv.problem import OperandStrides, three_axes
+from convdrop._backend.cuda.constants import constant
+from convdrop._backend.cuda.conv.problem import LeadingStrides, OperandStrides, three_axes
 from convdrop._backend.cuda.launch import Fields
 from convdrop._core.geometry import Geometry
+
+CHUNK = constant("contract.h", "kWeightGradChunk")  # positions
 
 
 class WeightGradProblem:
@@ -17,20 +19,13 @@ class WeightGradProblem:
         self.groups, self.out_channels = geometry.groups, geometry.out_channels // geometry.groups
         self.channels, self.taps = geometry.in_channels // geometry.groups, prod(geometry.kernel)
         self.positions, self.axes = geometry.batch * prod(geometry.output_size), three_axes(geometry, strides)
-        self.leading_strides = (*strides[0][:2], *strides[2][:2])
-        self.chunk = source.constant("kWeightGradChunk")
-        self.chunks = ceil_div(self.positions, self.chunk)
+        self.x, self.y = LeadingStrides.of(strides.x), LeadingStrides.of(strides.y)
+        self.chunks = ceil_div(self.positions, CHUNK)
 
     def fields(self, pitch: int) -> Fields:
-        fields = [
-            self.positions,
-            self.groups,
-            self.channels,
-            self.out_channels,
-            self.taps,
-            *self.leading_strides,
-            *divisors(pitch),
-        ]
+        """`pitch` is the channels of one tap in the partial sums."""
+        sizes = self.positions, self.groups, self.channels, self.out_channels, self.taps
+        fields = [*sizes, *self.x, *self.y, *divisors(pitch)]
         for axis in self.axes:
             fields += axis.inputs, axis.x_stride, axis.y_stride, axis.stride, axis.padding, axis.dilation
             fields += divisors(axis.outputs, axis.kernel, axis.padded)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from convdrop._backend.cuda.conv import depthwise, depthwise_2d, direct, epilogue, igemm
+from convdrop._backend.cuda.conv.micro_kernel import NARROW_OUT_CHANNELS
 from convdrop._backend.cuda.conv.panels import WeightPacking
+from convdrop._backend.cuda.conv.problem import OperandStrides
 from convdrop._backend.cuda.conv.window import GatherWindow
 from convdrop._backend.cuda.ops import chain
-from convdrop._backend.cuda.plan import DeviceOperand, Field, Plan, Pointer
+from convdrop._backend.cuda.plan import DeviceOperand, Plan, Pointer
 from convdrop._core.geometry import Geometry
-
-_MOST_DIRECT_OUT_CHANNELS = 8
 
 
 def forward(
@@ -21,7 +21,8 @@ def forward(
     geometry: Geometry,
     finish: Sequence[chain.Link] = (),
 ) -> None:
-    _gather(plan, GatherWindow(True, geometry, (x.strides, w.strides, y.strides)), y, x, w, bias, finish)
+    window = GatherWindow(True, geometry, OperandStrides(x.strides, w.strides, y.strides))
+    _gather(plan, window, y, x, w, bias, finish)
 
 
 def input_grad(
@@ -33,7 +34,8 @@ def input_grad(
     geometry: Geometry,
     finish: Sequence[chain.Link] = (),
 ) -> None:
-    _gather(plan, GatherWindow(False, geometry, (x.strides, w.strides, y.strides)), x, y, w, bias, finish)
+    window = GatherWindow(False, geometry, OperandStrides(x.strides, w.strides, y.strides))
+    _gather(plan, window, x, y, w, bias, finish)
 
 
 def _gather(
@@ -46,13 +48,12 @@ def _gather(
     finish: Sequence[chain.Link],
 ) -> None:
     dtype, forced = target.dtype, plan.budget.kernel
-    in_registers, rest = epilogue.split(target, finish)
-    ending: list[Field] = [*((0, 0) if bias is None else (bias.address, bias.strides[0])), *in_registers]
-    operands = target.address, source.address, w.address, *ending
-    narrow = window.out_channels <= _MOST_DIRECT_OUT_CHANNELS and forced in (None, "general")
+    epilogue_fields, rest = epilogue.split(target, bias, finish)
+    operands = target.address, source.address, w.address, *epilogue_fields
+    narrow = window.out_channels <= NARROW_OUT_CHANNELS and forced in (None, "general")
     if window.channels == 1 and (narrow or forced == "depthwise"):
         if forced != "general" and depthwise_2d.fits(window, target, source, w):
-            depthwise_2d.add(plan, window, target, source, w, ending)
+            depthwise_2d.add(plan, window, target, source, w, epilogue_fields)
         else:
             plan.add(depthwise.plan(window), dtype, *operands)
     else:
@@ -64,7 +65,8 @@ def _gather(
             launch = igemm.plan(window, packing, dtype.itemsize, aligned, plan.multiprocessors, forced)
 
         def pack(into: Plan, packed: Pointer) -> None:
-            into.add(packing.plan(launch.module), dtype, packed, 0, 0, w.address, *[0] * len(ending))
+            # Packing takes the same `GatherWindow`, but has no target, source or epilogue.
+            into.add(packing.plan(launch.module), dtype, packed, 0, 0, w.address, *[0] * len(epilogue_fields))
 
         plan.add(launch, dtype, plan.packed(w, packing.key, packing.elements * dtype.itemsize, pack), *operands)
     if rest:

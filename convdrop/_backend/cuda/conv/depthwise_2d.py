@@ -5,35 +5,36 @@ from math import prod
 
 from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import small_divisors
-from convdrop._backend.cuda.conv.window import GatherAxis, GatherWindow
-from convdrop._backend.cuda.launch import SMALL, Fields, Launch, half_words
+from convdrop._backend.cuda.constants import THREADS, constant
+from convdrop._backend.cuda.conv.window import CHANNEL_AXIS, GatherAxis, GatherWindow, has_quads_along
+from convdrop._backend.cuda.launch import INT32_LIMIT, Fields, Launch, half_words
 from convdrop._backend.cuda.ops import chain
 from convdrop._backend.cuda.plan import DeviceOperand, Field, Plan, Pointer
-from convdrop._backend.cuda.source import THREADS
 from convdrop._core.layout import dense_strides, extent
 
-_MOST_PHASES, _MOST_TAPS = 4, 7
+_MOST_PHASES = constant("conv/depthwise_2d.cu", "kMostPhases")
+_FEW_TAPS, _MOST_TAPS = 3, 7  # on the last axis: there are kernels for these two lengths
+_WINDOW_OVERHANG = 16  # a strip's window ends less than this many elements past the padded input
 
 
 def _has_channel_quads(window: GatherWindow, source: DeviceOperand) -> bool:
-    uneven = [axis for axis, size in enumerate(source.shape) if size > 1 and source.strides[axis] % 4]
-    is_whole = uneven == [1] and source.strides[1] == 1 and window.groups % 4 == 0 and window.out_channels == 1
-    return is_whole and source.address.starts_a_vector
+    is_whole = has_quads_along(CHANNEL_AXIS, source.shape, source.strides) and window.groups % 4 == 0
+    return is_whole and window.out_channels == 1 and source.address.starts_a_vector
 
 
 def fits(window: GatherWindow, target: DeviceOperand, source: DeviceOperand, w: DeviceOperand) -> bool:
     outer, rows, columns = window.axes
     # An offset into the padding must fit too.
     reaches = [
-        (axis.padded + axis.padding + 16) * abs(each.source_stride)
-        for axis, each in zip(window.volume, window.axes, strict=True)
+        (axis.padded + axis.padding + _WINDOW_OVERHANG) * abs(each.source_stride)
+        for axis, each in zip(window.spatial, window.axes, strict=True)
     ]
     spans = [high - low for low, high in (extent(each.shape, each.strides) for each in (target, source, w))]
     return (
         outer.source_size == outer.target_size == outer.kernel == 1
         and outer.shift == 0
-        and all(axis.fits_a_tile for axis in window.volume)
-        and max(max(spans) + sum(reaches), _MOST_PHASES**2 * prod(target.shape)) < SMALL
+        and window.fits_a_tile
+        and max(max(spans) + sum(reaches), _MOST_PHASES**2 * prod(target.shape)) < INT32_LIMIT
         and max(rows.phases, columns.phases) <= _MOST_PHASES
         and columns.most_taps <= _MOST_TAPS
         and (columns.point_step, columns.tap_step) in ((1, 1), (2, 1), (1, -1))
@@ -60,15 +61,12 @@ def add(
     target: DeviceOperand,
     source: DeviceOperand,
     w: DeviceOperand,
-    ending: Sequence[Field],
+    epilogue_fields: Sequence[Field],
 ) -> None:
     _, rows, columns = window.axes
     channels, lanes = window.groups * window.out_channels, 4 if _has_channel_quads(window, source) else 1
-    weights, by_channel, by_tap = (
-        w.address,
-        (window.weight[0], window.weight[2]),
-        (rows.weight_stride, columns.weight_stride),
-    )
+    weights = w.address
+    by_channel, by_tap = (window.weight.group, window.weight.out_channel), (rows.weight_stride, columns.weight_stride)
     if lanes == 4:
 
         def pack(into: Plan, packed: Pointer) -> None:
@@ -83,6 +81,6 @@ def add(
     axes = *_axis_fields(rows, by_tap[0], rows.points), *_axis_fields(columns, by_tap[1], strips)
     fixed = half_words(threads, *window.source, *window.target, *by_channel, *counts, *axes)
     step = "back" if columns.tap_step < 0 else f"by_{columns.point_step}"
-    kernel = f"{'nhwc' if lanes == 4 else 'nchw'}_{3 if columns.most_taps <= 3 else _MOST_TAPS}_{step}"
+    kernel = f"{'nhwc' if lanes == 4 else 'nchw'}_{_FEW_TAPS if columns.most_taps <= _FEW_TAPS else _MOST_TAPS}_{step}"
     launch = Launch("conv/depthwise_2d", kernel, ceil_div(threads, THREADS), THREADS, fixed)
-    plan.add(launch, target.dtype, target.address, source.address, weights, *ending)
+    plan.add(launch, target.dtype, target.address, source.address, weights, *epilogue_fields)

@@ -6,10 +6,14 @@ from typing import NamedTuple
 
 from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import divisors, small_divisors
-from convdrop._backend.cuda.conv.chunks import WeightGradProblem
+from convdrop._backend.cuda.constants import THREADS, constant
+from convdrop._backend.cuda.conv.chunks import CHUNK, WeightGradProblem
 from convdrop._backend.cuda.conv.micro_kernel import LARGEST_COORDINATE
 from convdrop._backend.cuda.launch import Launch, half_words, words
-from convdrop._backend.cuda.source import PATCH_BYTES, THREADS
+
+_PATCH_BYTES = constant("conv/depthwise_weight_grad.cu", "kPatchBytes")
+_SLABS = [CHUNK >> halvings for halvings in range(5)]  # the positions that may be staged at a time
+_ENOUGH_CHAINS = 96  # in a block: beyond three warps of them, a longer slab is worth more
 
 
 class _PatchShape(NamedTuple):
@@ -21,8 +25,8 @@ class _PatchShape(NamedTuple):
 
 def _patch_options(problem: WeightGradProblem, itemsize: int) -> Iterator[_PatchShape]:
     """For each length of slab, as many chains as the block's threads and shared memory allow."""
-    capacity, rows = PATCH_BYTES // itemsize, problem.taps * problem.channels
-    for slab in (problem.chunk >> halvings for halvings in range(5)):
+    capacity, rows = _PATCH_BYTES // itemsize, problem.taps * problem.channels
+    for slab in _SLABS:
         x_elements, g_elements = problem.channels * (problem.span(slab) | 1), slab | 1
         out_channels = min(problem.out_channels, THREADS // rows, (capacity - x_elements) // g_elements)
         if out_channels > 0:
@@ -36,7 +40,8 @@ def _patch_options(problem: WeightGradProblem, itemsize: int) -> Iterator[_Patch
 def plan(problem: WeightGradProblem, itemsize: int) -> Launch | None:
     """For one chunk. None if not even one chain's operands fit in shared memory, or a channel is too large."""
     # A shorter slab has capacity for more chains, but stages its overlap with the next more often.
-    best = max(_patch_options(problem, itemsize), key=lambda each: (min(each.chains, 96), each.slab), default=None)
+    options = _patch_options(problem, itemsize)
+    best = max(options, key=lambda each: (min(each.chains, _ENOUGH_CHAINS), each.slab), default=None)
     outputs, padded = [axis.outputs for axis in problem.axes], [axis.padded for axis in problem.axes]
     if best is None or prod(padded) >= LARGEST_COORDINATE:
         return None

@@ -2,9 +2,9 @@
 
 from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import divisors
+from convdrop._backend.cuda.constants import THREADS
 from convdrop._backend.cuda.conv.chunks import WeightGradProblem
 from convdrop._backend.cuda.launch import Launch, over_threads
-from convdrop._backend.cuda.source import THREADS
 
 
 def plan(problem: WeightGradProblem) -> Launch:

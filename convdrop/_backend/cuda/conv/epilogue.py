@@ -4,33 +4,36 @@ from collections.abc import Sequence
 from typing import Any
 
 from convdrop._backend.cuda.ops.chain import Link
-from convdrop._backend.cuda.ops.elementwise import as_real
-from convdrop._backend.cuda.plan import DeviceOperand, Field
+from convdrop._backend.cuda.plan import DeviceOperand, Field, as_real
 from convdrop._backend.protocol import Value
-from convdrop._core.layout import broadcast_strides
 
-_NONE, _RELU, _CLAMP, _LEAK = range(4)
+_NONE, _RELU, _CLAMP, _LEAK = range(4)  # `Activation`
 
 
-def split(out: DeviceOperand, finish: Sequence[Link]) -> tuple[list[Field], list[Link]]:
-    """In the links that are left, Value(0) is the epilogue's result."""
-    stages: list[list[Field]] = [[0] * 6, [0], [_NONE, 0.0, 0.0]]
+def split(out: DeviceOperand, bias: DeviceOperand | None, finish: Sequence[Link]) -> tuple[list[Field], list[Link]]:
+    """The `Epilogue`'s fields, and the links that are left. In those, Value(0) is the epilogue's result."""
+    fields: list[Field] = [0, 0] if bias is None else [bias.address, bias.strides[0]]
     taken = 0
-    for at, fields_of in enumerate((_normalization, _residual, _activation)):
-        later = [each.number for _, operands in finish[taken + 1 :] for each in operands if isinstance(each, Value)]
-        if taken < len(finish) and min(later, default=taken + 1) > taken:
-            fields = fields_of(out, Value(taken), finish[taken][0], finish[taken][1])
-            if fields is not None:
-                stages[at], taken = fields, taken + 1
+    # A stage gives its fields if it can take the link, and else has those that turn it off.
+    for stage, skipped in ((_normalization, [0] * 6), (_residual, [0]), (_activation, [_NONE, 0, 0])):
+        found = stage(out, Value(taken), *finish[taken]) if _can_overwrite(finish, taken) else None
+        fields += found or skipped
+        taken += found is not None
     rest: list[Link] = [
         (name, [Value(each.number - taken) if isinstance(each, Value) else each for each in operands])
         for name, operands in finish[taken:]
     ]
-    return [field for stage in stages for field in stage], rest
+    return fields, rest
+
+
+def _can_overwrite(finish: Sequence[Link], at: int) -> bool:
+    """Whether link `at` exists, and no later link needs a value from before it. The epilogue keeps only one."""
+    later = [each for _, operands in finish[at + 1 :] for each in operands if isinstance(each, Value)]
+    return at < len(finish) and all(each.number > at for each in later)
 
 
 def _steps(out: DeviceOperand, operand: DeviceOperand) -> list[int]:
-    strides = broadcast_strides(operand.shape, operand.strides, out.shape)
+    strides = operand.strides_over(out.shape)
     return [stride if size > 1 else 0 for size, stride in zip(out.shape, strides, strict=True)]
 
 
@@ -44,7 +47,7 @@ def _normalization(out: DeviceOperand, value: Value, name: str, operands: Sequen
             if batch or any(spatial):
                 return None
             fields += operand.address, channel
-        elif at == 2 and type(operand) is int and not operand:
+        elif at == 2 and type(operand) is int and not operand:  # a shift of 0
             fields += 0, 0
         else:
             return None

@@ -12,22 +12,15 @@ from convdrop._backend.cuda.launch import Launch, words
 
 def fits(window: GatherWindow, packing: WeightPacking) -> bool:
     sides = packing.taps * packing.channels, packing.pitch
-    return all(axis.fits_a_tile for axis in window.volume) and max(sides) < LARGEST_COORDINATE
+    return window.fits_a_tile and max(sides) < LARGEST_COORDINATE
 
 
 def plan(
     window: GatherWindow, packing: WeightPacking, itemsize: int, aligned: bool, multiprocessors: int, forced: str | None
 ) -> Launch:
     depth, products = packing.channels * prod(axis.most_taps for axis in window.axes), window.groups * window.phases
-    tile = choose_tile(
-        TILES[itemsize] + THIN_TILES[itemsize],
-        window.points,
-        window.out_channels,
-        depth,
-        products,
-        multiprocessors,
-        forced,
-    )
+    tiles = TILES[itemsize] + THIN_TILES[itemsize]
+    tile = choose_tile(tiles, window.points, window.out_channels, depth, products, multiprocessors, forced)
     columns = ceil_div(window.out_channels, tile.columns)
     blocks = ceil_div(window.points, tile.rows) * columns * products
     fixed = words(*packing.fields(), *divisors(columns), window.load_order(aligned))

@@ -4,7 +4,7 @@ from math import prod
 
 from convdrop._backend.cuda.common.sizes import ceil_div, round_up
 from convdrop._backend.cuda.common.strided import divisors
-from convdrop._backend.cuda.conv.chunks import WeightGradProblem
+from convdrop._backend.cuda.conv.chunks import CHUNK, WeightGradProblem
 from convdrop._backend.cuda.conv.micro_kernel import LARGEST_COORDINATE, TILES, choose_tile
 from convdrop._backend.cuda.launch import Launch, words
 
@@ -22,7 +22,7 @@ def fits(problem: WeightGradProblem) -> bool:
 def plan(problem: WeightGradProblem, itemsize: int, multiprocessors: int, forced: str | None) -> Launch:
     """For one chunk."""
     rows = problem.taps * pitch_of(problem)
-    depth, products = min(problem.positions, problem.chunk), problem.groups * problem.chunks
+    depth, products = min(problem.positions, CHUNK), problem.groups * problem.chunks
     tile = choose_tile(TILES[itemsize], rows, problem.out_channels, depth, products, multiprocessors, forced)
     counts = ceil_div(rows, tile.rows), ceil_div(problem.out_channels, tile.columns), problem.groups
     fixed = words(*problem.fields(pitch_of(problem)), *divisors(*counts))

@@ -5,6 +5,12 @@ from typing import NamedTuple
 
 from convdrop._backend.cuda.common.sizes import ceil_div, round_up
 
+# The cost model, in issued instructions. An FMA is 1.
+_SHARED_LOAD, _GLOBAL_LOAD = 1.5, 8
+_SETUP, _STORE = 300, 10  # for each thread, and for each of its sums
+_SCHEDULERS = 4  # in a multiprocessor
+_FEWEST_WARPS = 1.5  # for a scheduler: a warp that is alone there cannot hide its own waits
+
 
 class BlockTile(NamedTuple):
     """The fields are the parameters of the C++ template."""
@@ -24,15 +30,16 @@ class BlockTile(NamedTuple):
         return self.rows * self.columns // (self.thread_rows * self.thread_columns)
 
     def cycles(self, blocks: int, depth: int, multiprocessors: int) -> float:
-        """An estimate from instruction counts, for a multiprocessor that issues to four warps at a time."""
+        """An estimate from instruction counts."""
         products = self.thread_rows * self.thread_columns
         shared_loads, global_loads = self.thread_rows + self.thread_columns, (self.rows + self.columns) / self.threads
-        step = products + 1.5 * shared_loads + 8 * global_loads
+        step = products + _SHARED_LOAD * shared_loads + _GLOBAL_LOAD * global_loads
         warps = ceil_div(blocks, multiprocessors) * self.threads // 32
-        # A warp that is alone in its scheduler cannot hide its own waits.
-        return (round_up(depth, self.depth) * step + 300 + 10 * products) * max(warps / 4, 1.5)
+        instructions = round_up(depth, self.depth) * step + _SETUP + _STORE * products
+        return instructions * max(warps / _SCHEDULERS, _FEWEST_WARPS)
 
 
+# By the dtype's size.
 TILES = {
     4: (
         BlockTile(128, 64, 16, 8, 8),
@@ -47,6 +54,7 @@ TILES = {
 THIN_TILES = {4: (BlockTile(16, 16, 64, 2, 2), BlockTile(16, 8, 64, 2, 2)), 8: (BlockTile(16, 8, 32, 2, 2),)}
 
 LARGEST_COORDINATE = 2**30  # tiles hold coordinates in 32 bits: see kNowhere
+NARROW_OUT_CHANNELS = 8  # a group with no more would leave most of a tile empty
 
 
 def choose_tile(

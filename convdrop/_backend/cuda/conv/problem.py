@@ -1,4 +1,4 @@
-"""A convolution's spatial axes as the kernels take them: always three."""
+"""A convolution's strides and spatial axes, as the kernels take them: always three axes."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,22 @@ from convdrop._backend.cuda.conv.micro_kernel import LARGEST_COORDINATE
 from convdrop._core.geometry import Geometry
 from convdrop._core.layout import Strides
 
-OperandStrides = tuple[Strides, Strides, Strides]  # of the input, the weight and the output
+
+class OperandStrides(NamedTuple):
+    """Of the forward convolution's input, weight and output."""
+
+    x: Strides
+    w: Strides
+    y: Strides
+
+
+class LeadingStrides(NamedTuple):
+    batch: int
+    channel: int
+
+    @staticmethod
+    def of(strides: Strides) -> "LeadingStrides":
+        return LeadingStrides(*strides[:2])
 
 
 class SpatialAxis(NamedTuple):
@@ -42,7 +57,9 @@ class SpatialAxis(NamedTuple):
 def three_axes(geometry: Geometry, strides: OperandStrides) -> list[SpatialAxis]:
     """Pointwise axes that lie end to end become one, whose rows are more often whole quads."""
     axes: list[SpatialAxis] = []
-    for values in zip(*geometry[4:], *(each[2:] for each in strides), strict=True):
+    sizes = geometry.input_size, geometry.output_size, geometry.kernel
+    steps = geometry.stride, geometry.padding, geometry.dilation
+    for values in zip(*sizes, *steps, *(each[2:] for each in strides), strict=True):
         axis = SpatialAxis(*values)
         ends = axis.inputs * axis.x_stride, axis.outputs * axis.y_stride
         if axes and axis.is_pointwise and axes[-1].is_pointwise and ends == (axes[-1].x_stride, axes[-1].y_stride):

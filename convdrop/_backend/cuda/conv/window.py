@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import divisors
-from convdrop._backend.cuda.conv.problem import OperandStrides, SpatialAxis, three_axes
+from convdrop._backend.cuda.conv.problem import LeadingStrides, OperandStrides, SpatialAxis, three_axes
 from convdrop._backend.cuda.launch import Fields
 from convdrop._core.geometry import Geometry
+from convdrop._core.layout import Shape, Strides
 
+CHANNEL_AXIS = 1
 _POINTS, _CHANNELS, _CHANNEL_QUADS, _POINT_QUADS = range(4)
 
 
@@ -56,43 +58,62 @@ class GatherAxis(NamedTuple):
         common = self.period // self.tap_period
         inverse = pow(self.dilation // common, -1, self.tap_period)
         counts = divisors(self.kernel, self.points, self.phases, self.period, common, self.tap_period)
-        return *self[:9], inverse, *divmod(self.kernel, self.tap_period), *counts
+        sides = self.source_size, self.target_size, self.source_stride, self.target_stride, self.weight_stride
+        steps = self.point_step, self.tap_step, self.shift, self.dilation
+        return *sides, *steps, inverse, *divmod(self.kernel, self.tap_period), *counts
+
+
+class WeightStrides(NamedTuple):
+    group: int
+    channel: int  # the source's
+    out_channel: int  # the target's
 
 
 class GatherWindow:
-    """The `GatherWindow` of gpu/conv/window.cu."""
+    """The `GatherWindow` of gpu/conv/window.cu. `channels` and `out_channels` are those of one group."""
 
     def __init__(self, forward: bool, geometry: Geometry, strides: OperandStrides) -> None:
-        (x, w, y), self.batch, self.groups = strides, geometry.batch, geometry.groups
+        self.batch, self.groups = geometry.batch, geometry.groups
         in_channels, out_channels = geometry.in_channels // self.groups, geometry.out_channels // self.groups
-        self.channels, self.out_channels = (in_channels, out_channels) if forward else (out_channels, in_channels)
-        self.source, self.target = (x[:2], y[:2]) if forward else (y[:2], x[:2])
-        self.weight = (out_channels * w[0], w[1], w[0]) if forward else (out_channels * w[0], w[0], w[1])
-        self.volume = three_axes(geometry, strides)
-        self.axes = [GatherAxis.of(axis, forward) for axis in self.volume]
+        x, y, (by_out, by_in, *_) = LeadingStrides.of(strides.x), LeadingStrides.of(strides.y), strides.w
+        if forward:
+            self.channels, self.out_channels, self.source, self.target = in_channels, out_channels, x, y
+            self.weight = WeightStrides(out_channels * by_out, by_in, by_out)
+        else:
+            self.channels, self.out_channels, self.source, self.target = out_channels, in_channels, y, x
+            self.weight = WeightStrides(out_channels * by_out, by_out, by_in)
+        self.spatial = three_axes(geometry, strides)
+        self.axes = [GatherAxis.of(axis, forward) for axis in self.spatial]
         self.points = self.batch * prod(axis.points for axis in self.axes)
         self.phases = prod(axis.phases for axis in self.axes)
 
     def fields(self) -> Fields:
-        sizes, axes = (
-            (self.batch, self.channels, self.out_channels),
-            (field for axis in self.axes for field in axis.fields()),
-        )
+        sizes = self.batch, self.channels, self.out_channels
+        axes = [field for axis in self.axes for field in axis.fields()]
         return *sizes, *self.source, *self.target, *self.weight, *divisors(self.groups), *axes
+
+    @property
+    def fits_a_tile(self) -> bool:
+        return all(axis.fits_a_tile for axis in self.spatial)
 
     @property
     def is_channels_last(self) -> bool:
         steps = [abs(axis.source_stride) for axis in self.axes if axis.source_size > 1]
-        return abs(self.source[1]) < min(steps, default=abs(self.source[0]) + 1)
+        return abs(self.source.channel) < min(steps, default=abs(self.source.batch) + 1)
 
     def load_order(self, aligned: bool) -> int:
         """The `LoadOrder` of gpu/conv/panels.cu. `aligned` says whether the source can start a vector."""
-        inner = self.axes[2]
+        inner = self.axes[-1]
         sizes = self.batch, self.groups * self.channels, *(axis.source_size for axis in self.axes)
         strides = *self.source, *(axis.source_stride for axis in self.axes)
-        uneven = [axis for axis, size in enumerate(sizes) if size > 1 and strides[axis] % 4]
         if self.is_channels_last:
-            whole = uneven == [1] and strides[1] == 1 and self.channels % 4 == 0
+            whole = has_quads_along(CHANNEL_AXIS, sizes, strides) and self.channels % 4 == 0
             return _CHANNEL_QUADS if aligned and whole else _CHANNELS
-        whole = uneven == [4] and inner.source_stride == 1 and inner.source_size % 4 == 0
-        return _POINT_QUADS if aligned and whole and self.volume[2].is_pointwise else _POINTS
+        whole = has_quads_along(len(sizes) - 1, sizes, strides) and inner.source_size % 4 == 0
+        return _POINT_QUADS if aligned and whole and self.spatial[-1].is_pointwise else _POINTS
+
+
+def has_quads_along(axis: int, shape: Shape, strides: Strides) -> bool:
+    """Whether this axis runs along memory, and a step on any other is whole quads, and so keeps the alignment."""
+    uneven = [each for each, size in enumerate(shape) if size > 1 and strides[each] % 4]
+    return uneven == [axis] and strides[axis] == 1

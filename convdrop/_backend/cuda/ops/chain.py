@@ -1,25 +1,26 @@
 """Plans gpu/ops/chain.cu, which runs one operator or a chain of them on floats, with 32-bit indices."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from convdrop._backend.cuda.common.sizes import ceil_div
-from convdrop._backend.cuda.common.strided import ThreadLoop, is_small, loops_in_memory_order, small_divisors, volume
+from convdrop._backend.cuda.common.strided import is_small, loops_in_memory_order, padded_loops, small_divisors, volume
+from convdrop._backend.cuda.constants import THREADS, constant
 from convdrop._backend.cuda.launch import Launch, half_words
 from convdrop._backend.cuda.ops import elementwise
-from convdrop._backend.cuda.ops.code import Instruction, Load, Result, assembled
+from convdrop._backend.cuda.ops.interpreter import Instruction, Load, Result, assembled
 from convdrop._backend.cuda.plan import DeviceOperand, Plan
-from convdrop._backend.cuda.source import THREADS
 from convdrop._backend.protocol import Value
 from convdrop._core.dtypes import DType
-from convdrop._core.layout import broadcast_strides, strides_like
+from convdrop._core.layout import strides_like
 
-_RANK, _MOST_ARRAYS = 4, 12
+_RANK, _MOST_ARRAYS = constant("ops/chain.cu", "kChainRank"), constant("ops/chain.cu", "kChainArrays")
 
 Link = tuple[str, Sequence[DeviceOperand | float | Value]]
 
 
-def operator(plan: Plan, name: str, dtype: DType, out: DeviceOperand, operands: Sequence[Any]) -> None:
+def operator(
+    plan: Plan, name: str, dtype: DType, out: DeviceOperand, operands: Sequence[DeviceOperand | float]
+) -> None:
     is_conversion = name.startswith("to_") or out.dtype.kind not in "fb"
     if dtype.kind != "f" or is_conversion or not _in_one_launch(plan, dtype, out, [(name, operands)]):
         elementwise.general(plan, name, dtype, out, operands)
@@ -38,6 +39,7 @@ def chain(plan: Plan, out: DeviceOperand, links: Sequence[Link]) -> None:
 
 
 def _in_one_launch(plan: Plan, dtype: DType, out: DeviceOperand, links: Sequence[Link]) -> bool:
+    """Adds that launch, or gives False if the kernel cannot take these links."""
     arrays = [out]
 
     def source_of(operand: DeviceOperand | float | Value) -> Load | Result | float:
@@ -50,13 +52,11 @@ def _in_one_launch(plan: Plan, dtype: DType, out: DeviceOperand, links: Sequence
 
     instructions = [Instruction(name, list(map(source_of, operands))) for name, operands in links]
     code = assembled([*instructions[:-1], instructions[-1]._replace(store=0)])
-    loops = loops_in_memory_order(
-        out.shape, [broadcast_strides(each.shape, each.strides, out.shape) for each in arrays]
-    )
+    loops = loops_in_memory_order(out.shape, [each.strides_over(out.shape) for each in arrays])
     fits = len(loops) <= _RANK and len(arrays) <= _MOST_ARRAYS and is_small(loops)
     if code is None or not fits or plan.budget.kernel == "general":
         return False
-    loops += [ThreadLoop(1, (0,) * len(arrays))] * (_RANK - len(loops))
+    loops = padded_loops(loops, _RANK)
     counts = [ceil_div(loops[0].size, 4), *[loop.size for loop in loops[1:]]]
     threads, spare = counts[0] * volume(loops[1:]), _MOST_ARRAYS - len(arrays)
     flags = sum([1 << at for at, each in enumerate(arrays) if each.dtype.kind != "f"])

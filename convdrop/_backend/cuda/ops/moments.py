@@ -1,14 +1,11 @@
 """Plans gpu/ops/moments.cu."""
 
-from collections.abc import Sequence
-
-from convdrop._backend.cuda import source
 from convdrop._backend.cuda.common.sizes import ceil_div
-from convdrop._backend.cuda.common.strided import loops_over, nest, volume
+from convdrop._backend.cuda.common.strided import loops_over, nest, reduction_axes, volume
+from convdrop._backend.cuda.constants import SUM_CHUNK, THREADS
 from convdrop._backend.cuda.launch import Launch, words
-from convdrop._backend.cuda.ops.elementwise import as_real
-from convdrop._backend.cuda.plan import DeviceOperand, Field, Plan
-from convdrop._core.layout import Shape, Strides, broadcast_strides
+from convdrop._backend.cuda.plan import DeviceOperand, Plan, address_or_null, as_real, strides_or_zeros
+from convdrop._core.layout import Shape
 
 # In the order of `Rescaling` in include/moments.h, with the kernel of each.
 RESCALINGS = {
@@ -18,33 +15,43 @@ RESCALINGS = {
 }
 
 
-def _launch(kernel: str, kind: int, shape: Shape, layouts: tuple[tuple[Shape, Strides], ...]) -> Launch:
-    """`layouts` are those of the result, the elements, the center and the squares."""
-    strides, inward = [broadcast_strides(*layout, shape) for layout in layouts], range(len(shape) - 1, -1, -1)
-    kept_shape, kept_strides = layouts[0]
-    kept = loops_over(shape, strides, sorted((at for at in inward if kept_shape[at] > 1), key=kept_strides.__getitem__))
-    reduced = loops_over(shape, strides[1:2], (at for at in inward if kept_shape[at] == 1))
-    # A block recomputes its unsettled rows one after another, so the longer the rows, the fewer it takes.
-    rows = min(source.THREADS, ceil_div(source.constant("kSumChunk"), volume(reduced)))
-    fixed = words(kind, rows, *nest(kept, len(layouts)), *nest(reduced, 1))
-    return Launch("ops/moments", kernel, ceil_div(volume(kept), rows), source.THREADS, fixed)
-
-
 def _add(
-    plan: Plan, kernel: str, kind: int, shape: Shape, operands: Sequence[DeviceOperand | None], number: float
+    plan: Plan,
+    kernel: str,
+    out: DeviceOperand,
+    shape: Shape,
+    x: DeviceOperand,
+    center: DeviceOperand | None = None,
+    squares: DeviceOperand | None = None,
+    number: float = 0.0,
+    kind: int = 0,
 ) -> None:
-    layouts = tuple([((), ()) if each is None else (each.shape, each.strides) for each in operands])
-    addresses: list[Field] = [0 if each is None else each.address for each in operands]
-    dtype = next(each.dtype for each in operands if each is not None)
-    plan.add(_launch(kernel, kind, shape, layouts), dtype, *addresses, as_real(number))
+    operands = out, x, center, squares
+    kept_axes, reduced_axes = reduction_axes(out.shape, out.strides)
+    kept = loops_over(shape, [strides_or_zeros(each, shape) for each in operands], kept_axes)
+    reduced = loops_over(shape, [x.strides_over(shape)], reduced_axes)
+    # A block recomputes its unsettled rows one after another, so the longer the rows, the fewer it takes.
+    rows = min(THREADS, ceil_div(SUM_CHUNK, volume(reduced)))
+    fixed = words(kind, rows, *nest(kept, len(operands)), *nest(reduced, 1))
+    launch = Launch("ops/moments", kernel, ceil_div(volume(kept), rows), THREADS, fixed)
+    plan.add(launch, out.dtype, *map(address_or_null, operands), as_real(number))
 
 
 def take_means(plan: Plan, sums: DeviceOperand, shape: Shape, x: DeviceOperand) -> None:
     """Turns the sums of the rows of `x` into their means."""
-    _add(plan, "take_means", 0, shape, (sums, x, None, None), 0)
+    _add(plan, "take_means", sums, shape, x)
 
 
-def rescale(plan: Plan, term: str, out: DeviceOperand, shape: Shape, operands: Sequence[DeviceOperand | float]) -> None:
-    arrays = [None if isinstance(each, (int, float)) else each for each in operands[:-1]]
-    (number,) = [each for each in operands[-1:] if isinstance(each, (int, float))]
-    _add(plan, RESCALINGS[term], list(RESCALINGS).index(term), shape, (out, *arrays), number)
+def rescale(
+    plan: Plan,
+    term: str,
+    out: DeviceOperand,
+    shape: Shape,
+    x: DeviceOperand,
+    center: DeviceOperand | float,
+    squares: DeviceOperand,
+    number: float,
+) -> None:
+    """A center that is a number is 0. `number` is eps, or the exponent."""
+    array = center if isinstance(center, DeviceOperand) else None
+    _add(plan, RESCALINGS[term], out, shape, x, array, squares, number, list(RESCALINGS).index(term))

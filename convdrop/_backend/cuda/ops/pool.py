@@ -10,7 +10,8 @@ from convdrop._backend.protocol import PoolMode
 from convdrop._core.layout import Shape, Strides, dense_strides
 from convdrop._core.windows import Span
 
-_MODES = ("sum", "max", "unmark")
+_MODES = ("sum", "max", "unmark")  # in the order of include/pooling.h
+# The strides of three more operands, whose offsets are then a target's coordinates.
 _COORDINATES = (0, 0, 1, 0, 0), (0, 0, 0, 1, 0), (0, 0, 0, 0, 1)
 
 

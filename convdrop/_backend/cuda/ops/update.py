@@ -5,15 +5,15 @@ from math import prod
 
 from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import loops_in_memory_order
-from convdrop._backend.cuda.launch import SMALL, Launch
+from convdrop._backend.cuda.constants import THREADS, constant
+from convdrop._backend.cuda.launch import INT32_LIMIT, Launch
 from convdrop._backend.cuda.ops import chain
-from convdrop._backend.cuda.ops.code import Code, Instruction, Load, Result, assembled
-from convdrop._backend.cuda.plan import DeviceOperand, Field, Plan
-from convdrop._backend.cuda.source import THREADS
+from convdrop._backend.cuda.ops.interpreter import Code, Instruction, Load, Result, assembled
+from convdrop._backend.cuda.plan import DeviceOperand, Extent, Field, Plan
 from convdrop._backend.protocol import Column, Statement
 from convdrop._core.layout import extent
 
-_TABLE_WORDS = 448
+_TABLE_WORDS = constant("ops/update.cu", "kTableWords")
 
 Row = Sequence[DeviceOperand]
 
@@ -24,10 +24,11 @@ def update(plan: Plan, statements: Sequence[Statement], rows: Sequence[Row]) -> 
     if code is None:
         return False
     for row in rows:
-        for column, (pointer, shape, strides, dtype, _) in enumerate(row):
-            low, high = extent(shape, strides)
-            plan.extents.append((pointer.slot, low * dtype.itemsize, high * dtype.itemsize, column in written))
-    dense, most = [row for row in rows if _is_dense(row)], _TABLE_WORDS // (1 + width)
+        for column, array in enumerate(row):
+            (low, high), size = extent(array.shape, array.strides), array.dtype.itemsize
+            plan.extents.append(Extent(array.address.slot, low * size, high * size, column in written))
+    dense = [row for row in rows if _is_dense(row)]
+    most = _TABLE_WORDS // (1 + width)  # a row takes a word for its head, and one for each array
     for first in range(0, len(dense), most):
         _add_table(plan, code, dense[first : first + most])
     for row in rows:
@@ -49,7 +50,7 @@ def _code(statements: Sequence[Statement], width: int) -> Code | None:
 def _is_dense(row: Row) -> bool:
     """Whether its arrays are runs of memory, in one order."""
     inner, *outer = loops_in_memory_order(row[0].shape, [each.strides for each in row])
-    return not outer and inner.size < SMALL and (inner.size == 1 or set(inner.strides) == {1})
+    return not outer and inner.size < INT32_LIMIT and (inner.size == 1 or set(inner.strides) == {1})
 
 
 def _add_table(plan: Plan, code: Code, rows: Sequence[Row]) -> None:
@@ -65,7 +66,7 @@ def _add_table(plan: Plan, code: Code, rows: Sequence[Row]) -> None:
 
 
 def _add_one_by_one(plan: Plan, statements: Sequence[Statement], row: Row) -> None:
-    columns, (_, shape, _, dtype, _) = dict(enumerate(row)), row[0]
+    columns, shape, dtype = dict(enumerate(row)), row[0].shape, row[0].dtype
     with plan.borrowing_scratch():
         for name, (target,), operands in statements:
             given = [columns[each.number] if isinstance(each, Column) else each for each in operands]

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convdrop._backend.cuda import source
-from convdrop._backend.cuda.ops.elementwise import as_real
-from convdrop._backend.cuda.plan import Field
+from convdrop._backend.cuda.constants import constant, light_operators, operator_numbers
+from convdrop._backend.cuda.plan import Field, as_real
 
-_REGISTERS, _MOST_INSTRUCTIONS, _MOST_NUMBERS, _INSTRUCTION_BYTES = 4, 16, 24, 12
+_REGISTERS, _MOST_INSTRUCTIONS, _MOST_NUMBERS, _NO_INDEX = (
+    constant("ops/interpreter.cu", name) for name in ("kRegisters", "kInstructions", "kNumbers", "kNoIndex")
+)
 _FIRST_NUMBER, _FIRST_ARRAY = _REGISTERS, _REGISTERS + _MOST_NUMBERS
-_NOWHERE = 255
+_INSTRUCTION_BYTES = 12
 
 
 class Load(NamedTuple):
@@ -39,7 +40,10 @@ def assembled(instructions: Sequence[Instruction]) -> Code | None:
         for each in operands
         if type(each) is Result
     }
-    free, registers, numbers, text = list(range(_REGISTERS)), dict[int, int](), list[float](), bytearray()
+    free = list(range(_REGISTERS))
+    registers: dict[int, int] = {}  # by the instruction whose result they hold
+    numbers: list[float] = []
+    text = bytearray()
     for at, (name, operands, store) in enumerate(instructions):
         sources = []
         for operand in operands:
@@ -55,10 +59,10 @@ def assembled(instructions: Sequence[Instruction]) -> Code | None:
             if not free:
                 return None
             registers[at] = free.pop()
-        head = source.operator_numbers()[name], len(sources), registers.get(at, _NOWHERE)
-        text += bytes([*head, _NOWHERE if store is None else store, *sources]).ljust(_INSTRUCTION_BYTES, b"\0")
+        head = operator_numbers()[name], len(sources), registers.get(at, _NO_INDEX)
+        text += bytes([*head, _NO_INDEX if store is None else store, *sources]).ljust(_INSTRUCTION_BYTES, b"\0")
     if len(instructions) > _MOST_INSTRUCTIONS or len(numbers) > _MOST_NUMBERS:
         return None
     packed = memoryview(text.ljust(_MOST_INSTRUCTIONS * _INSTRUCTION_BYTES, b"\0")).cast("Q")
     fields: list[Field] = [len(instructions), *numbers, *[0] * (_MOST_NUMBERS - len(numbers)), *packed]
-    return Code(fields, all(each.operator in source.light_operators() for each in instructions))
+    return Code(fields, all(each.operator in light_operators() for each in instructions))
