@@ -12,7 +12,7 @@ from convdrop._native.step cimport Step
 
 
 cdef enum:
-    kMostCalls = 6
+    kMostCalls = 6  # the planner's PhasesAsChannels makes that many
 
 
 cdef class Runner:
@@ -50,7 +50,7 @@ cdef class ConvStep(Step):
     cdef BoundCall calls[kMostCalls]
     cdef int count, operands, first_array
     cdef bint is_packed, finishes
-    cdef readonly tuple runners
+    cdef tuple runners  # keeps those of `calls` alive
     cdef Finisher finisher
     cdef object fallback
 

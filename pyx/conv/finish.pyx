@@ -11,6 +11,11 @@ from convdrop._native.walk cimport Level, store_number
 
 MOST_LINKS, MOST_ARRAYS = kMostLinks, kMostChainOperands
 
+
+cdef enum:
+    kAllChannels = kOutputAxes - 1  # the axis that joins the groups and their channels
+
+
 cdef dict activations = {None: kIdentity, "relu": kRelu, "clamp": kClamp, "leak": kLeak}
 
 
@@ -68,7 +73,7 @@ cdef void list_loops(const Finish* finish, const int64_t* sizes, int slots, bint
     cdef bint continues
     for level in range(kOutputAxes):
         axis = finish.order[level]
-        if sizes[axis] == 1 or (axis == kGroup and not keeps_channels):
+        if sizes[axis] == 1 or (axis == kAllChannels and not keeps_channels):
             continue
         continues = depth > 0
         for slot in range(slots):
@@ -103,7 +108,7 @@ cdef void run_epilogue(const Finish* finish, const int64_t* start, const int64_t
             for i in range(loops[1].size):
                 igemm_kernels(finish.kernels).finish_pixels(
                     &finish.epilogue, out + i * loops[1].stride[0] + j * loops[2].stride[0] + k * loops[3].stride[0],
-                    loops[0].size, loops[0].stride[0], start[kGroup], sizes[kGroup],
+                    loops[0].size, loops[0].stride[0], start[kAllChannels], sizes[kAllChannels],
                 )
 
 
@@ -133,10 +138,11 @@ cdef void finish_box(const Finish* finish, const int64_t* start, const int64_t* 
     cdef int64_t counts[kOutputAxes]
     cdef int64_t group, together = sizes[kGroup] if sizes[kChannel] == finish.out_channels else 1
     cdef int axis
-    for axis in range(kGroup):
+    for axis in range(kAllChannels):
         first[axis], counts[axis] = start[axis], sizes[axis]
     for group in range(sizes[kGroup] // together):
-        first[kGroup], counts[kGroup] = (start[kGroup] + group) * finish.out_channels + start[kChannel], together * sizes[kChannel]
+        first[kAllChannels] = (start[kGroup] + group) * finish.out_channels + start[kChannel]
+        counts[kAllChannels] = together * sizes[kChannel]
         if finish.has_epilogue and not epilogue_is_done:
             run_epilogue(finish, first, counts)
         if finish.rest != NULL:

@@ -13,6 +13,11 @@ from convdrop._native.runtime cimport kernels_for, run_tasks
 from convdrop._native.strided cimport Nest, add_loop, copy_nest, kAxes
 
 
+cdef enum:
+    kTaps = 9
+    kPackedRows = kTaps + 1  # the last is the bias
+
+
 cdef struct Staging:
     # See Depthwise3x3Tiling. These describe the operands, and the Plane describes their staged copies.
     int64_t source_rows, source_width, source_row, out_row
@@ -116,7 +121,7 @@ cdef class Runner(conv_step.Runner):
         if tiling.staged_rows:
             self.stage(tiling.staged_rows, tiling.staged_columns)
         self.workers, self.scratch_bytes = call.scratch.workers, call.scratch.total
-        self.packed_bytes = 10 * whole_lines(plane.channels * problem.itemsize)
+        self.packed_bytes = kPackedRows * whole_lines(plane.channels * problem.itemsize)
 
     cdef void stage(self, int64_t rows, int64_t columns) noexcept:
         cdef Plane* plane = &self.job.plane
@@ -129,11 +134,11 @@ cdef class Runner(conv_step.Runner):
     cdef void pack_weights(self, const Operands* operands, char* packed) noexcept nogil:
         """With channels last, each tap and then the bias becomes a dense row of channels."""
         cdef const Plane* plane = &self.job.plane
-        cdef int64_t size = self.job.kernels.itemsize, row = self.packed_bytes // 10
+        cdef int64_t size = self.job.kernels.itemsize, row = self.packed_bytes // kPackedRows
         cdef Nest nest
         nest.depth = 0
         add_loop(&nest, plane.channels, size, operands.bias_stride, 0)
-        copy_nest(self.job.kernels, &nest, packed + 9 * row, operands.bias, True)
+        copy_nest(self.job.kernels, &nest, packed + kTaps * row, operands.bias, True)
         nest.depth = 0
         add_loop(&nest, plane.channels, size, self.job.weight_group, 0)
         add_loop(&nest, 3, row, plane.weight_column, 0)
@@ -143,7 +148,7 @@ cdef class Runner(conv_step.Runner):
     cdef bint run(self, const Operands* operands, char* scratch) noexcept nogil:
         cdef Job job = self.job
         cdef Plane* plane = &job.plane
-        cdef int64_t row = self.packed_bytes // 10
+        cdef int64_t row = self.packed_bytes // kPackedRows
         plane.out, plane.source, plane.weight, plane.bias = operands.out, operands.source, operands.weight, operands.bias
         plane.zeros, plane.spare, job.bias_group, job.finish = scratch, scratch + job.row_bytes, operands.bias_stride, operands.finish
         memset(scratch, 0, job.row_bytes)
@@ -151,7 +156,7 @@ cdef class Runner(conv_step.Runner):
             if not operands.is_packed:
                 plane.weight = plane.spare + self.workers * job.worker_bytes
                 self.pack_weights(operands, <char*>plane.weight)
-            plane.bias, plane.weight_row, plane.weight_column = plane.weight + 9 * row, 3 * row, row
+            plane.bias, plane.weight_row, plane.weight_column = plane.weight + kTaps * row, 3 * row, row
             if job.finish != NULL and not plane.transposed and not job.finish.epilogue.adds_residual:
                 plane.epilogue = &job.finish.epilogue
         run_tasks(convolve_planes, &job, ceil_div(job.planes, job.planes_per_task) * job.bands, self.workers)

@@ -91,7 +91,7 @@ cdef void finish_task(const Job* job, const Task* task) noexcept nogil:
     finish_box(job.operands.finish, start, sizes, False)
 
 
-cdef void multiply_block(void* shared, int64_t index, int worker) noexcept nogil:
+cdef void multiply_task(void* shared, int64_t index, int worker) noexcept nogil:
     cdef const Job* job = <Job*>shared
     cdef Task task, coming
     cdef const GemmBlock* following = NULL
@@ -131,5 +131,5 @@ cdef class Runner(conv_step.Runner):
             own.left = own.panels + tiling.panels_bytes
             own.sums = own.left + tiling.left_bytes
             own.bias = own.sums + tiling.sums_bytes
-        run_tasks(multiply_block, &job, tasks, self.workers)
+        run_tasks(multiply_task, &job, tasks, self.workers)
         return True

@@ -30,11 +30,15 @@ CHANNEL_LANES, POINT_LANES, GROUP_LANES, MASKED_LANES = <int>kChannelLanes, <int
 PREFETCH_PIECE_BYTES, POINT_BYTES, MASK_BYTES = kPieceBytes, sizeof(Point), sizeof(LaneMask)
 MAX_PACKED_WIDTH, MAX_WIDE_PACKED_POINTS = kMaxPackedWidth, kMaxWidePackedPoints
 
-cdef Epilogue bias_alone  # all zeros
+cdef Epilogue bias_alone  # all zeros, so it has no stages
+
+
+cdef enum:
+    kCacheLine = 64
 
 
 cdef struct Tiling:
-    # The ConvTiling of the planner's igemm.py.
+    # The ConvTiling of the planner's igemm/forward_call.py.
     Window window
     Panels panels  # the weights: three kernel axes, the input channel, the group, the output channel
     int64_t groups, in_channels, out_channels
@@ -123,16 +127,23 @@ cdef inline int64_t locate_block(Tiling* tiling, int64_t block, const int64_t* s
     return group * strides[kGroup] + out * strides[kChannel]
 
 
+cdef inline const char* locate_weights(const Job* job, int64_t block, int64_t* sizes) noexcept nogil:
+    """The start and the six `sizes` of a block of the unpacked weights."""
+    cdef Tiling* tiling = job.tiling
+    cdef int level
+    for level in range(3):
+        sizes[level] = tiling.window.axes[level + 1].taps
+    sizes[3] = tiling.in_channels
+    return job.operands.weight + locate_block(tiling, block, tiling.panels.source_strides, sizes)
+
+
 cdef void pack_block(const Job* job, int64_t block, char* packed, bint clear) noexcept nogil:
     cdef Tiling* tiling = job.tiling
     cdef const Panels* panels = &tiling.panels
     cdef int64_t sizes[kAxes]
     cdef int64_t strides[kAxes]
     cdef int level
-    cdef const char* weight = job.operands.weight + locate_block(tiling, block, panels.source_strides, sizes)
-    for level in range(3):
-        sizes[level] = tiling.window.axes[level + 1].taps
-    sizes[3] = tiling.in_channels
+    cdef const char* weight = locate_weights(job, block, sizes)
     pack_panels(job.kernels, panels, packed, weight, sizes, clear)
     for level in range(4):
         sizes[level], strides[level] = 1, 0
@@ -164,11 +175,7 @@ cdef void unpack_block(void* shared, int64_t block, int index) noexcept nogil:
     cdef const Job* job = <Job*>shared
     cdef const Panels* panels = &job.tiling.panels
     cdef int64_t sizes[kAxes]
-    cdef int level
-    cdef char* weight = <char*>job.operands.weight + locate_block(job.tiling, block, panels.source_strides, sizes)
-    for level in range(3):
-        sizes[level] = job.tiling.window.axes[level + 1].taps
-    sizes[3] = job.tiling.in_channels
+    cdef char* weight = <char*>locate_weights(job, block, sizes)
     unpack(job.kernels, shared_panels_of(job, block) + panels.header, panels.layout, weight, panels.source_strides, sizes)
 
 
@@ -247,11 +254,12 @@ cdef inline PrefetchStream stream_of(
     const Tiling* tiling, const char* start, int64_t size, int64_t ranges, int64_t stride
 ) noexcept nogil:
     """Paced to end before the slab does, but at no more than a cache line for each step."""
-    return PrefetchStream(start, start + size, min(64, ceil_div(ranges * size * tiling.slabs, tiling.steps)), ranges - 1, size, stride)
+    cdef int64_t rate = min(<int64_t>kCacheLine, ceil_div(ranges * size * tiling.slabs, tiling.steps))
+    return PrefetchStream(start, start + size, rate, ranges - 1, size, stride)
 
 
 cdef PrefetchStream stream_of_source(Tiling* tiling, const BoxTask* task) noexcept nogil:
-    """One range for each index of its outermost axis, or one in all if they touch. None if the ranges are mostly gaps."""
+    """One range for each index of its outermost axis, or one in all if they touch. Empty if they hold too much to stay cached."""
     cdef int64_t sizes[kAxes]
     cdef const int64_t* strides = tiling.window.source_strides
     cdef const char* source = locate_source(&tiling.window, &task.box, task.source, sizes)
@@ -263,7 +271,7 @@ cdef PrefetchStream stream_of_source(Tiling* tiling, const BoxTask* task) noexce
             outermost = level
         size += (sizes[level] - 1) * strides[level]
     ranges = sizes[outermost]
-    if strides[outermost] > size - (ranges - 1) * strides[outermost] + 64:
+    if strides[outermost] > size - (ranges - 1) * strides[outermost] + kCacheLine:
         size -= (ranges - 1) * strides[outermost]
     else:
         ranges = 1
@@ -355,7 +363,7 @@ def bookkeeping_bytes(int64_t points, int64_t runs, int64_t masks):
 
 
 cdef class Runner(conv_step.Runner):
-    """Runs a KernelCall of the planner's igemm.py."""
+    """Runs a KernelCall of the planner's igemm/forward.py or igemm/packed.py."""
 
     cdef Tiling tiling
     cdef const Kernels* kernels

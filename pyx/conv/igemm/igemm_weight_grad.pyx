@@ -28,7 +28,7 @@ CHUNK, TREE_HEADER_BYTES = kWeightGradChunk, sizeof(Tree)
 
 
 cdef struct Tiling:
-    # The WeightGradTiling of the planner's igemm_weight_grad.py.
+    # The WeightGradTiling of the planner's igemm/weight_grad_call.py.
     Window window
     Panels panels  # the output gradient: four position axes, the group, the output channel
     int64_t groups, in_channels, out_channels, positions
@@ -62,7 +62,6 @@ cdef struct Job:
     char* worker_scratch
     int64_t worker_bytes
     char* slots
-    int64_t tree_bytes
     Tree* trees
 
 
@@ -330,7 +329,8 @@ cdef void sum_part(void* shared, int64_t task, int index) noexcept nogil:
     cdef Tree* tree = &job.trees[owner]
     cdef SumsBlock block
     locate_block(job, task % blocks, &block)
-    start_tree(tree, job.kernels, job.slots + owner * job.tree_bytes, tiling.result_bytes, tiling.result_bytes // job.kernels.itemsize)
+    cdef char* slots = job.slots + owner * tiling.tree_bytes
+    start_tree(tree, job.kernels, slots, tiling.result_bytes, tiling.result_bytes // job.kernels.itemsize)
     sum_boxes(job, worker, &block, tree, start, end)
     if tiling.parts == 1:
         write_block(job, block.index, index)
@@ -342,7 +342,7 @@ def bookkeeping_bytes(int64_t points, int64_t runs):
 
 
 cdef class Runner(conv_step.Runner):
-    """Runs a KernelCall of the planner's igemm_weight_grad.py or depthwise_weight_grad.py."""
+    """Runs a KernelCall of the planner's igemm/weight_grad.py or depthwise_weight_grad.py."""
 
     cdef Tiling tiling
     cdef const Kernels* kernels
@@ -359,11 +359,10 @@ cdef class Runner(conv_step.Runner):
         cdef char* slots = scratch + tiling.workers * self.worker_bytes
         cdef Job job = Job(
             self.kernels, tiling, operands.source, operands.weight, operands.out,
-            scratch, self.worker_bytes, slots, tiling.tree_bytes, <Tree*>(slots + self.owners * tiling.tree_bytes),
+            scratch, self.worker_bytes, slots, <Tree*>(slots + self.owners * tiling.tree_bytes),
         )
         cdef Worker* worker
         cdef int index
-        cdef bint exact = True
         for index in range(tiling.workers):
             worker = worker_of(&job, index)
             worker.filling.box, worker.listed_channels, worker.has_packed, worker.met_nonfinite = -1, 0, False, False
@@ -375,5 +374,6 @@ cdef class Runner(conv_step.Runner):
         if tiling.parts > 1:
             run_tasks(write_block, &job, self.blocks, tiling.workers)
         for index in range(tiling.workers):
-            exact = exact and not worker_of(&job, index).met_nonfinite
-        return exact
+            if worker_of(&job, index).met_nonfinite:
+                return False
+        return True
