@@ -1,4 +1,4 @@
-// 3x3 depthwise convolution with padding of at most 1, read in place.
+// 3x3 depthwise convolution with padding of at most 1 on each side, read in place.
 // It has so little arithmetic for each byte that packing a window would double its time.
 //
 // Preconditions: see Plane. The stride is 1 or 2, and the lanes' axis is dense and at least a vector long.

@@ -25,8 +25,8 @@ struct Plane {
 
 constexpr int kMaxNhwcGroup = 8;
 
-// One row of outputs, for depthwise_nhwc.h and depthwise_nhwc_weight_grad.h. Output x meets tap w at column x * stride + first_tap + w
-// * tap_step.
+// One row of outputs, for depthwise_nhwc.h and depthwise_nhwc_weight_grad.h.
+// Output x meets tap w at column x * stride + first_tap + w * tap_step.
 struct NhwcRow {
     const char* source;                // the row that kernel row 0 meets, which need not exist; or a Ring's scratch
     const char* factors;               // the packed weights, or the row of the gradient

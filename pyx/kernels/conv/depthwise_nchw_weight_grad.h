@@ -2,6 +2,7 @@
 // rings that stay in L1.
 //
 // Preconditions: see Planes. There is a whole vector of dense planes, and a ring holds all the rows that the kernel meets at once.
+// A 3x3 depthwise kernel with at most one zero before each row has at most one after it, as NineSums needs.
 #pragma once
 #include "ops/copy.h"
 #include "conv/depthwise_nhwc_weight_grad.h"

@@ -1,6 +1,7 @@
 // The weight gradient of the convolutions of depthwise_nhwc.h, at a stride of 1 or 2.
 //
 // Preconditions: see NhwcRow and by_shape. Channels are dense and fill whole vectors, and `out` holds the sums so far.
+// Every output meets a column of the source with some tap, and a call stays within one chunk. Padding is multiplied as zeros.
 #pragma once
 #include "conv/depthwise_nhwc.h"
 #include "conv/depthwise_weight_grad_kernels.h"

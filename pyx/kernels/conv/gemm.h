@@ -33,7 +33,8 @@ class BlockProduct {
 
     void run() {
         start_job();
-        // As in a binary counter, a chunk merges with as many of the waiting sums as its number ends in ones.
+        // As in a binary counter, a chunk merges with as many of the waiting sums as its number ends in ones. The last merges with
+        // them all, from the latest back. That is the order of the contract's `merge`, which carries an odd value over.
         int waiting = 0;
         for (int64_t first = 0, end; first < shape.depth; first = end) {
             end = end_of_slab(first);

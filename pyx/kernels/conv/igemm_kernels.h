@@ -82,7 +82,7 @@ struct IgemmKernels {
     int tile_points[kMaxTileWidth + 1];  // the most points that fit in registers, by tile width
     void (*multiply)(const Product* product);
     void (*multiply_packed)(const PackedProduct* product);  // only with vectors
-    // Likewise. `next` is the block that this thread will probably take after this one, or null.
+    // gemm.h, also only with vectors. `next` is the block that this thread will probably take after this one, or null.
     void (*multiply_block)(const GemmShape* shape, const GemmBlock* block, const GemmBlock* next, GemmScratch* scratch);
     // Applies an epilogue to biased outputs: `channels` dense ones in each of some pixels.
     void (*finish_pixels)(const Epilogue* epilogue, char* out, int64_t pixels, int64_t pitch, int64_t first_channel, int64_t channels);
