@@ -8,10 +8,11 @@ from convdrop._backend import HOST, StandardFloatMode, Tracing, empty_pool
 from convdrop._backend.protocol import Backend
 from convdrop._freeze import nested
 from convdrop._freeze.library import Library
-from convdrop._freeze.memory import Overlap, are_close, bytes_at, disturb, operand_at, overlaps
+from convdrop._freeze.memory import Overlap, bytes_at, is_empty, operand_at, overlaps
 from convdrop._freeze.prepared import Prepared, Returned
 from convdrop._freeze.state import State, global_generators
 from convdrop._freeze.tensors import flattened, replicas, values_of
+from convdrop._freeze.values import are_close, perturb
 from convdrop._freeze.watch import UNSEEN, Refusal, Watch
 from convdrop._freeze.weights import Weights
 from convdrop._program.constants import Constants
@@ -123,7 +124,7 @@ class Capture:
         """A call on other values, which shows what a trace has taken for a constant and is not one."""
         others = replicas(self.library, tensors)
         for each in others:
-            disturb(self.library.address(each), self.library.layout(each), self.library.backend(each))
+            perturb(self.library.address(each), self.library.layout(each), self.library.backend(each))
         try:
             run = self._checked_run(structure, others)
         except Refusal:
@@ -204,7 +205,7 @@ class Capture:
         places = {id(each): at for at, each in enumerate(inputs)}
         described = [Returned(library.layout(each), places.get(id(each))) for each in results]
         for tensor, (layout, same) in zip(results, described, strict=True):
-            if same is None and 0 not in layout[0]:
+            if same is None and not is_empty(layout):
                 watch.add_output(operand_at(library.address(tensor), layout))
         changed = slots_written(watch.graph.nodes)
         written = [

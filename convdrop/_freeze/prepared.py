@@ -9,7 +9,7 @@ from convdrop._backend import HOST
 from convdrop._core.layout import may_overlap
 from convdrop._freeze import nested
 from convdrop._freeze.library import Library
-from convdrop._freeze.memory import Layout, Overlap, byte_extent
+from convdrop._freeze.memory import Layout, Overlap, byte_extent, is_empty
 from convdrop._freeze.reports.summary import Summary, summary_of
 from convdrop._program.build import Executable, build
 from convdrop._program.graph import Graph
@@ -80,7 +80,7 @@ class Prepared:
             if same is not None:
                 results.append(_Result(same, 0, None))
                 continue
-            if 0 in layout[0]:
+            if is_empty(layout):
                 empties.append(layout)
                 results.append(_Result(len(self.inputs) + len(executable.allocations) + len(empties) - 1, 0, None))
                 continue

@@ -5,7 +5,8 @@ from typing import Any
 
 from convdrop._freeze import nested
 from convdrop._freeze.library import Library
-from convdrop._freeze.memory import copy_elements, overlaps, values_at
+from convdrop._freeze.memory import copy_elements, is_empty, overlaps
+from convdrop._freeze.values import values_at
 
 
 def flattened(library: Library, value: object) -> tuple[nested.Structure, list[Any]]:
@@ -21,7 +22,7 @@ def replicas(library: Library, tensors: Sequence[Any]) -> list[Any]:
     addresses, layouts = list(map(library.address, tensors)), list(map(library.layout, tensors))
     backends = list(map(library.backend, tensors))
     copies = [
-        library.empty(layout, own) if 0 in layout[0] else None for layout, own in zip(layouts, backends, strict=True)
+        library.empty(layout, own) if is_empty(layout) else None for layout, own in zip(layouts, backends, strict=True)
     ]
     for members, offsets, size in overlaps(addresses, layouts):
         widest = max(members, key=lambda at: layouts[at][2].itemsize)

@@ -11,7 +11,8 @@ from convdrop._functions.operands import as_floats
 from convdrop._ops.activation import leak
 from convdrop._tensor import Tensor
 from convdrop.nn._functional import activation as native
-from convdrop.onnx._operators.table import axis_of, operator
+from convdrop.onnx._operators.checks import axis_of
+from convdrop.onnx._operators.table import operator
 
 _ONE_SIXTH = float(np.float32(1 / 6))
 

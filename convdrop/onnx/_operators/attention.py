@@ -12,7 +12,8 @@ from convdrop._functions.shapes import cat, stack
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.attention import grouped_attention
 from convdrop.nn._functional.padding import pad
-from convdrop.onnx._operators.table import chosen, operator, require
+from convdrop.onnx._operators.checks import chosen, require
+from convdrop.onnx._operators.table import operator
 
 
 def _by_heads(x: Tensor, heads: int | None) -> Tensor:

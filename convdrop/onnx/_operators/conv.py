@@ -5,7 +5,8 @@ from collections.abc import Callable
 from convdrop._tensor import Tensor
 from convdrop.nn._functional import conv as native
 from convdrop.nn._functional.padding import pad
-from convdrop.onnx._operators.table import checked_shape, operator, require
+from convdrop.onnx._operators.checks import checked_shape, require
+from convdrop.onnx._operators.table import operator
 from convdrop.onnx._operators.windows import Sizes, axes_given, per_axis, sliding_axes
 
 _FORWARD: list[Callable[..., Tensor]] = [native.conv1d, native.conv2d, native.conv3d]

@@ -13,7 +13,8 @@ from convdrop._host import to_numpy
 from convdrop._ops.resample import Taps
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.interpolation import resampled
-from convdrop.onnx._operators.table import checked_shape, chosen, operator, require
+from convdrop.onnx._operators.checks import checked_shape, chosen, require
+from convdrop.onnx._operators.table import operator
 
 
 def _kept(low: Tensor, high: Tensor, most: int, threshold: float) -> Iterator[int]:

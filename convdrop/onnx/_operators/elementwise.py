@@ -11,7 +11,8 @@ from convdrop._functions import arithmetic, logic, rounding, transcendental, una
 from convdrop._functions.arithmetic import where
 from convdrop._ops import arithmetic as ops
 from convdrop._tensor import Tensor
-from convdrop.onnx._operators.table import chosen, operator
+from convdrop.onnx._operators.checks import chosen
+from convdrop.onnx._operators.table import operator
 from convdrop.onnx._types import HALVES, HELD_IN, rounded
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {

@@ -15,7 +15,8 @@ from convdrop._host import to_numpy
 from convdrop._ops import regions
 from convdrop._ops.selection import checked_indices
 from convdrop._tensor import Tensor
-from convdrop.onnx._operators.table import axis_of, checked_shape, chosen, operator, require
+from convdrop.onnx._operators.checks import axis_of, checked_shape, chosen, require
+from convdrop.onnx._operators.table import operator
 
 _REDUCTIONS = {"mul": arithmetic.mul, "max": arithmetic.maximum, "min": arithmetic.minimum}
 

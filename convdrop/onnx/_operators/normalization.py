@@ -8,7 +8,8 @@ from convdrop._functions.arithmetic import where
 from convdrop._ops.pool import window_sum
 from convdrop._tensor import Tensor
 from convdrop.nn._functional import normalization as native
-from convdrop.onnx._operators.table import axes_of, axis_of, chosen, operator, require
+from convdrop.onnx._operators.checks import axes_of, axis_of, chosen, require
+from convdrop.onnx._operators.table import operator
 
 
 @operator("BatchNormalization")

@@ -14,7 +14,8 @@ from convdrop._functions.operands import uploaded
 from convdrop._functions.scattering import index_copy
 from convdrop._ops.pool import indices_of, window_max, window_sum
 from convdrop._tensor import Tensor
-from convdrop.onnx._operators.table import checked_shape, operator, require
+from convdrop.onnx._operators.checks import checked_shape, require
+from convdrop.onnx._operators.table import operator
 from convdrop.onnx._operators.windows import EXPLICIT_PADS, Axis, Sizes, axes_given, per_axis, sliding_axes
 
 

@@ -3,7 +3,8 @@
 from convdrop._functions import contractions, products
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.linear import linear
-from convdrop.onnx._operators.table import operator, require
+from convdrop.onnx._operators.checks import require
+from convdrop.onnx._operators.table import operator
 
 operator("MatMul", has_products=True, only_floats=True)(lambda a, b: products.matmul(a, b))
 

@@ -11,7 +11,8 @@ from convdrop._functions.scans import cumsum
 from convdrop._random import Generator, default_generator
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.dropout import dropout as native_dropout
-from convdrop.onnx._operators.table import checked_shape, operator, require
+from convdrop.onnx._operators.checks import checked_shape, require
+from convdrop.onnx._operators.table import operator
 from convdrop.onnx._types import HELD_IN
 
 

@@ -10,7 +10,8 @@ from convdrop._tensor import Tensor
 from convdrop.nn._functional import activation as native
 from convdrop.nn._functional.linear import linear
 from convdrop.onnx._operators.activation import hard_sigmoid, softplus, softsign, thresholded_relu
-from convdrop.onnx._operators.table import chosen, operator, require
+from convdrop.onnx._operators.checks import chosen, require
+from convdrop.onnx._operators.table import operator
 
 Activation = Callable[[Tensor], Tensor]
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}

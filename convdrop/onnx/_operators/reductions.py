@@ -8,8 +8,9 @@ from convdrop._functions import extremes, reductions, scans
 from convdrop._functions.shapes import cat, without_axes
 from convdrop._ops.regions import narrow
 from convdrop._tensor import Tensor
+from convdrop.onnx._operators.checks import axes_of, axis_of, require
 from convdrop.onnx._operators.elementwise import div
-from convdrop.onnx._operators.table import axes_of, axis_of, operator, require
+from convdrop.onnx._operators.table import operator
 from convdrop.onnx._types import range_of
 
 # Over at least one axis, which it keeps. It is also given the ONNX type.

@@ -15,7 +15,8 @@ from convdrop._ops.resample import Taps
 from convdrop._tensor import Tensor
 from convdrop.nn._functional import grids
 from convdrop.nn._functional.interpolation import cubic, resampled, upsample_nearest
-from convdrop.onnx._operators.table import axes_of, checked_shape, chosen, operator, require
+from convdrop.onnx._operators.checks import axes_of, checked_shape, chosen, require
+from convdrop.onnx._operators.table import operator
 
 Places = NDArray[Any]
 _ROUNDINGS: dict[str, Callable[[Places], Places]] = {

@@ -15,7 +15,8 @@ from convdrop._functions.arithmetic import where
 from convdrop._ops import regions
 from convdrop._tensor import Tensor
 from convdrop.nn._functional import padding
-from convdrop.onnx._operators.table import axes_of, axis_of, checked_shape, chosen, operator, require
+from convdrop.onnx._operators.checks import axes_of, axis_of, checked_shape, chosen, require
+from convdrop.onnx._operators.table import operator
 from convdrop.onnx._types import HELD_IN
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}

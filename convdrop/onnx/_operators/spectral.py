@@ -3,7 +3,8 @@
 from convdrop._functions.shapes import stack
 from convdrop._tensor import Tensor
 from convdrop.nn._functional import spectral as native
-from convdrop.onnx._operators.table import checked_shape, operator, require
+from convdrop.onnx._operators.checks import checked_shape, require
+from convdrop.onnx._operators.table import operator
 
 
 @operator("STFT", numbers=["step", "length"], has_products=True)

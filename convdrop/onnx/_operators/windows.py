@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from convdrop._core.arguments import LARGEST_ARGUMENT
 from convdrop._tensor import Tensor
-from convdrop.onnx._operators.table import chosen, require
+from convdrop.onnx._operators.checks import chosen, require
 
 Sizes = Sequence[int]
 # The values of `auto_pad` that leave the padding to `pads`.

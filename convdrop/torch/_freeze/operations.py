@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from convdrop._backend import HOST, Tracing
-from convdrop._freeze.memory import bytes_at, values_at
+from convdrop._freeze.memory import bytes_at
+from convdrop._freeze.values import values_at
 from convdrop._freeze.watch import Watch
 from convdrop.torch import _audit, _compat
 from convdrop.torch._aten import BOOKKEEPING, UNINITIALISED, names, tensors_in

@@ -11,7 +11,7 @@ import torch
 
 from convdrop._backend import StandardFloatMode, Tracing, empty_pool
 from convdrop._core.layout import may_overlap
-from convdrop._freeze.memory import values_at
+from convdrop._freeze.values import values_at
 from convdrop._freeze.watch import Refusal
 from convdrop._program import halves
 from convdrop._program.constants import Constants
