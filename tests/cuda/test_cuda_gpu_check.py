@@ -54,6 +54,11 @@ def test_a_failed_build_is_reported(tmp_path):
     assert "| build | FAILED |" in (tmp_path / "report.md").read_text()
 
 
+def test_every_file_that_the_check_names_exists():
+    code = "from check import *; print(*install.SOURCES, *HASHES, *SHARING, *SANITIZED)"
+    assert [name for name in with_tools(code).split() if not (TOOLS.parent / name).exists()] == []
+
+
 def test_a_folder_without_pycuda_is_refused(tmp_path):
     result = python(TOOLS / "gpu_host/check.py", "--wheels", tmp_path)
     assert result.returncode == 2

@@ -6,7 +6,6 @@ It builds in a temporary folder, and changes neither this Python nor the source 
 import argparse
 import importlib.util
 import os
-import platform
 import re
 import shutil
 import signal
@@ -14,30 +13,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parents[2]
-sys.path.append(str(ROOT / "tools/hostcuda"))
-import toolkit  # noqa: E402
+import install
+from install import ROOT, toolkit
 
-# By the name to import. The host's own are used where it has them: its PyTorch was built for its NumPy.
-PACKAGES = {
-    "numpy": "numpy",
-    "ml_dtypes": "ml_dtypes",
-    "safetensors": "safetensors",
-    "tqdm": "tqdm",
-    "xxhash": "xxhash",
-    "pytest": "pytest",
-    "xdist": "pytest-xdist",
-    "wheel": "wheel",
-    "pytools": "pytools",
-    "platformdirs": "platformdirs",
-    "mako": "mako",
-}
-BUILD_TOOLS = ["setuptools>=77", "Cython>=3.1"]
-SOURCES = ["setup.py", "pyproject.toml", "README.md", "LICENSE", "convdrop", "pyx", "gpu"]
 PYTEST = [
     sys.executable,
     "-m",
@@ -48,11 +29,7 @@ PYTEST = [
     "--tb=short",
     "--continue-on-collection-errors",
 ]
-SANITIZED = [
-    *(f"tests/cuda/test_cuda_{name}.py" for name in ("kernels", "one_launch", "programs")),
-    "-k",
-    "not float64",
-]
+SANITIZED = [f"tests/cuda/test_cuda_{name}.py" for name in ("kernels", "one_launch", "programs")]
 HASHES = ["tests/project/test_golden.py", "tests/project/test_demo.py"]
 TAKES_A_DEVICE = re.compile(r"def test_\w+\([^)]*\b(cuda|device|large_cuda|pycuda)\b")
 SHARING = [
@@ -69,18 +46,6 @@ class Row(NamedTuple):
     last_line: str
 
 
-def prepare(folder: Path, python_version: str, machine: str) -> None:
-    platforms = [f"--platform=manylinux{tag}_{machine}" for tag in ("_2_28", "_2_17", "2014")]
-    wanted = [*PACKAGES.values(), *BUILD_TOOLS]
-    toolkit.pip(
-        "download", "--dest", folder, "--only-binary=:all:", f"--python-version={python_version}", *platforms, *wanted
-    )
-    toolkit.download_pycuda(folder)
-    files = list(folder.iterdir())
-    print(f"{folder} has {len(files)} files, {sum(path.stat().st_size for path in files) / 1e6:.0f} MB.")
-    print(f"On the GPU host, run: tools/gpu_check --wheels {folder}")
-
-
 class Check:
     """The report is written afresh after each step, so a run that is cut off still leaves all that it has found."""
 
@@ -90,8 +55,7 @@ class Check:
         self.sections: list[str] = []
         self.failures: dict[str, str] = {}  # the end of each step's output
         self.is_finished = False
-        self.folders = [work / name for name in ("packages", "pycuda", "convdrop")]
-        paths = os.pathsep.join(filter(None, [*map(str, self.folders), os.environ.get("PYTHONPATH")]))
+        paths = os.pathsep.join(filter(None, [*map(str, install.import_folders(work)), os.environ.get("PYTHONPATH")]))
         os.environ.update(PYTHONPATH=paths, PYTHON=sys.executable, XDG_CACHE_HOME=str(work / "cache"))
         os.environ.update(CONVDROP_REQUIRE_CUDA="1", PYTHONDONTWRITEBYTECODE="1", PYTHONUNBUFFERED="1")
 
@@ -103,33 +67,6 @@ class Check:
         if row.outcome not in ("passed", "not run"):
             self.failures[row.name] = output[-6000:]
         self.options.report.write_text(self.report())
-
-    def build(self) -> None:
-        wheels, (packages, pycuda, convdrop) = self.options.wheels, self.folders
-        index = ["--no-index", "--find-links", wheels] if wheels else []
-        missing = [package for module, package in PACKAGES.items() if importlib.util.find_spec(module) is None]
-        toolkit.pip("install", *index, "--target", packages, *BUILD_TOOLS, *missing)
-        sdist = next(wheels.glob("pycuda-*.tar.gz")) if wheels else toolkit.download_pycuda(self.work)
-        source, alone = self.work / "source", ["--no-index", "--no-deps", "--no-build-isolation"]
-        source.mkdir()
-        for name in SOURCES:
-            if (ROOT / name).is_dir():
-                shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
-            else:
-                shutil.copy(ROOT / name, source)
-        with ThreadPoolExecutor() as pool:
-            building = pool.submit(
-                toolkit.install_pycuda, sdist, toolkit.include_folder(self.nvcc), pycuda, "-O1", *alone
-            )
-            # The CPU only supplies the bits to compare with, so one vector instruction set will do.
-            isas = {"CONVDROP_BUILD_ISAS": "avx2"} if platform.machine() == "x86_64" else {}
-            toolkit.pip("install", *alone, "--target", convdrop, source, env={**os.environ, **isas})
-            building.result()
-        # The tests run beside no source, so they see the package as a user would.
-        for name in ("tests", "tools", "docs"):
-            shutil.copytree(ROOT / name, self.work / "run" / name, ignore=shutil.ignore_patterns("__pycache__"))
-        for name in ("pyproject.toml", "README.md"):
-            shutil.copy(ROOT / name, self.work / "run")
 
     def step(self, name: str, share: float, *command: object, **environment: str) -> str:
         """Runs a command with at most `share` of the time that is left, and returns what it printed."""
@@ -172,7 +109,7 @@ class Check:
         """The cheapest and most telling come first. Only a failed build stops the rest."""
         python, stand_in = sys.executable, self.options.stand_in
         try:
-            self.build()
+            install.build(self.work, self.nvcc, self.options.wheels)
         except SystemExit as error:
             self.note(Row("build", "FAILED", self.elapsed(), str(error).rpartition("\n")[2][:140]), str(error))
             return
@@ -197,10 +134,9 @@ class Check:
                 continue
             # PyCUDA and convdrop ask the driver questions whose answer may be an error.
             options = ["--tool", tool, "--error-exitcode=1", "--report-api-errors=no"]
+            tests = [*PYTEST, "-m", "not stand_in", "-k", "not float64", *SANITIZED]
             # The pool would hide an overrun inside its rounded blocks.
-            self.step(
-                name, share, sanitizer, *options, *PYTEST, "-m", "not stand_in", *SANITIZED, CONVDROP_CUDA_POOL="0"
-            )
+            self.step(name, share, sanitizer, *options, *tests, CONVDROP_CUDA_POOL="0")
 
     def report(self) -> str:
         where = "the stand-in, not a GPU" if self.options.stand_in else "a GPU"
@@ -242,7 +178,7 @@ def main() -> None:
     parser.add_argument("--stand-in", action="store_true", help="rehearse on tools/hostcuda, with no GPU")
     options = parser.parse_args()
     if options.prepare:
-        return prepare(options.prepare, options.python_version, options.machine)
+        return install.prepare(options.prepare, options.python_version, options.machine)
     if options.wheels and not list(options.wheels.glob("pycuda-*.tar.gz")):
         parser.error(
             f"{options.wheels} has no PyCUDA sdist. Fill it with `tools/gpu_check --prepare {options.wheels}`."
