@@ -1,4 +1,4 @@
-"""Single layers and small networks, in each library's eager API. A method returns the call to time; that call returns what to check."""
+"""Single layers and small networks, in each library's eager API. A timed call returns what to check."""
 
 from pathlib import Path
 from typing import Any

@@ -1,14 +1,11 @@
-"""Single convolutions and dropout, through the eager API."""
+"""Single convolutions, through the eager API."""
 
-import math
 from dataclasses import replace
-
-import numpy as np
 
 from report import check, heading, row, summarise
 from run import Run
 from workers import LIMIT_TO_AVX2, Worker, race
-from workloads.layers import LAYOUTS, PASSES, Layer, load_layers, operand
+from workloads.layers import LAYOUTS, PASSES, Layer, load_layers
 
 LAYERS = load_layers("conv_layers")
 # The first of each in the list: dense 3x3, 1x1, grouped, depthwise, 1-D and 3-D.
@@ -117,21 +114,6 @@ def small(run: Run) -> None:
     layer = Layer("small", [1, 4, 16, 16], [8, 4, 3, 3], 1, 0, 1, 1, False)
     ours, peer = run.times(run.ours, run.torch, "convolution", layer, "forward", "default", "float32")
     row([f"{ours * 1e6:.1f}", f"{peer * 1e6:.1f}", f"{peer / ours:.2f}x"])
-
-
-def dropout(run: Run) -> None:
-    columns = ["Elements", "Layout", "ns an element", "Of a copy's time", "PyTorch, ns", "Against PyTorch"]
-    heading("Dropout at p=0.3, on shapes of (N, 64, 32, 32)", columns)
-    for layout in LAYOUTS:
-        for batch in (1, 4, 16, 64, 256):
-            shape, p = [batch, 64, 32, 32], 0.3
-            count, workload = math.prod(shape), ("dropout", shape, layout, p)
-            entries = [(run.ours, workload), (run.torch, workload), (run.machine, ("copy", count))]
-            (ours, peer, copy), (found, _, _) = race(entries, run.rounds)
-            check("dropout", found, np.where(found == 0, 0, operand(shape, layout, "float32", 0) / (1 - p)))
-            check("the share dropped", np.mean(found == 0), np.float64(p), 0.03)
-            times = [f"{ours / count * 1e9:.2f}", f"{ours / copy:.2f}x", f"{peer / count * 1e9:.1f}"]
-            row([f"{count:,}", layout, *times, f"{peer / ours:.1f}x"])
 
 
 def growth(run: Run) -> None:
