@@ -7,14 +7,26 @@ from pathlib import Path
 import pytest
 
 import surface
+from cases import python
+from examples import imported
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLES = {
-    f"{page.name} {index}": code
-    for page in PAGES
-    for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-}
+README, MANUAL = ROOT / "README.md", sorted(ROOT.glob("docs/*.md"))
+PAGES = [README, *MANUAL]
+
+
+def examples_of(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+EXAMPLES = {f"{page.name} {index}": code for page in MANUAL for index, code in enumerate(examples_of(page))}
+
+
+def test_the_readmes_examples_run_as_one_program(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len(examples_of(README)) == 4
+    result = python("-c", "\n".join(examples_of(README)))
+    assert result.returncode == 0, result.stderr
 
 
 # PyTorch's ONNX exporter warns of its own code.
@@ -45,6 +57,20 @@ def test_the_tables_of_operations_are_those_of_the_code(name):
     assert refreshed(text) == text, "run python tools/operation_tables.py"
     spoiled = text.replace("| --- |", "| -- |")
     assert refreshed(spoiled) != spoiled, "the page has lost its marked regions"
+
+
+def test_the_readmes_ratios_are_those_of_the_manual():
+    measured = "".join(page.read_text() for page in MANUAL if "<!-- tools/bench:" in page.read_text())
+    ratios = re.findall(r"[\d.]+x\b", README.read_text().partition("## Speed")[2].partition("## Limits")[0])
+    assert ratios
+    assert set(ratios) <= set(re.findall(r"[\d.]+x\b", measured))
+
+
+def test_the_benchmark_writes_only_its_own_regions():
+    filled = imported("bench/manual.py").filled
+    page = "".join(f"<!-- tools/bench: {name} -->\nold\n<!-- end -->\n" for name in ("onnx, summary", "onnx_files"))
+    new = filled(page, "onnx", "\n**Title**\n\n| a |\n\n- mean\n")
+    assert new == page.replace("old\n", "\n- mean\n\n", 1)
 
 
 def test_every_public_name_has_a_docstring():
