@@ -109,8 +109,14 @@ def tensordot(input: Tensor, other: Tensor, dims_self: Sequence[int], dims_other
     left, right = ascii_letters[: input.ndim], list(ascii_letters[input.ndim : input.ndim + other.ndim])
     if len(dims_self) != len(dims_other):
         raise ValueError(f"tensordot: the axes {dims_self} and {dims_other} must be equally many.")
-    for ours, theirs in zip(dims_self, dims_other, strict=True):
-        right[axis("tensordot", theirs, other.ndim)] = left[axis("tensordot", ours, input.ndim)]
+    pairs = {
+        axis("tensordot", theirs, other.ndim): axis("tensordot", ours, input.ndim)
+        for ours, theirs in zip(dims_self, dims_other, strict=True)
+    }
+    if len(set(pairs.values())) < len(dims_self):
+        raise ValueError(f"tensordot: the axes {dims_self} or {dims_other} name an axis twice. Name each once.")
+    for theirs, ours in pairs.items():
+        right[theirs] = left[ours]
     return einsum(f"{left},{''.join(right)}", input, other)
 
 

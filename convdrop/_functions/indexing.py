@@ -147,13 +147,17 @@ def assign(x: Tensor, key: Any, value: Tensor | float) -> None:
         selection.scatter_into(view._array.overwritten(), chosen, values, add=False)
 
 
+def check_index_dtype(call: str, index: Tensor) -> None:
+    if index._array.dtype is not int64:
+        raise TypeError(f"{call}: index has dtype {index.dtype}. Convert it with .long().")
+
+
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The elements at `index` along `dim`. `index` has as many axes as `input`, and gives the result its shape."""
     x, index = as_tensor("gather", "input", input), as_tensor("gather", "index", index)
     check_same_device("gather", "input", x, "index", index)
     along = axis("gather", dim, x.ndim)
-    if index.dtype is not int64:
-        raise TypeError(f"gather: index has dtype {index.dtype}. Convert it with .long().")
+    check_index_dtype("gather", index)
     # As in PyTorch, a 0-D operand counts as 1-D, and an index without elements may have any shape.
     rows, places = x if x.shape else reshape(x, (1,)), index._array if index.shape else index._array.reshaped((1,))
     if not places.size:

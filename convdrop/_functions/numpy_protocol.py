@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +20,12 @@ _TAKE_TENSORS = {
     *(np.shape, np.ndim, np.result_type, np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj),
     *(np.diag_indices_from, np.tril_indices_from, np.triu_indices_from, np.flip, np.take_along_axis, np.trim_zeros),
 }
-_WRITE_TO_FIRST = {np.copyto, np.put, np.place, np.putmask, np.put_along_axis, np.fill_diagonal}
+# These write to their first argument, which has this name.
+_WRITE_TO_FIRST: dict[object, str] = {
+    np.copyto: "dst",
+    **dict.fromkeys([np.put, np.putmask, np.fill_diagonal], "a"),
+    **dict.fromkeys([np.place, np.put_along_axis], "arr"),
+}
 _PLAIN: Any = np.empty(0)
 
 
@@ -40,6 +47,29 @@ def _squeeze(a: Tensor, axis: Any = None) -> Tensor:
 _OWN: dict[object, Callable[..., Any]] = {np.size: _size, np.squeeze: _squeeze}
 
 
+@lru_cache(maxsize=1024)
+def _position_of_out(function: Callable[..., Any]) -> int | None:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # older releases of NumPy give none for compiled functions
+        return None
+    positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return positional.index("out") if "out" in positional else None
+
+
+def _written(function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> object:
+    """The argument that a call overwrites, or None. A backward pass that has saved it must notice."""
+
+    def argument(position: int | None, name: str, default: object = None) -> object:
+        return arguments[position] if position is not None and position < len(arguments) else options.get(name, default)
+
+    if function in _WRITE_TO_FIRST:
+        return argument(0, _WRITE_TO_FIRST[function])
+    if function is np.nan_to_num:
+        return None if argument(1, "copy", True) else argument(0, "x")
+    return argument(_position_of_out(function), "out")
+
+
 def array_function(
     tensor: Tensor,
     function: Callable[..., Any],
@@ -54,7 +84,7 @@ def array_function(
     if function in _OWN:
         return _OWN[function](*arguments, **options)
     if function not in _TAKE_TENSORS:
-        written = arguments[0] if function in _WRITE_TO_FIRST and arguments else options.get("out")
+        written = _written(function, arguments, options)
         arguments, options = _as_arrays(arguments), {name: _as_arrays(value) for name, value in options.items()}
         if is_tensor(written):
             written._array.overwritten()

@@ -47,8 +47,7 @@ def _at_least_1d(x: Tensor) -> Tensor:
 
 
 def _checked_indices(call: str, index: Tensor, size: int) -> Array:
-    if index.dtype is not int64:
-        raise TypeError(f"{call}: index has dtype {index.dtype}. Convert it with .long().")
+    indexing.check_index_dtype(call, index)
     return selection.checked_indices(call, "index", index._array, size, from_end=False)
 
 
@@ -73,6 +72,7 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 def take(input: Tensor, index: Tensor) -> Tensor:
+    indexing.check_index_dtype("take", index)
     return input.flatten()[index.flatten()].reshape(index.shape)
 
 

@@ -5,8 +5,18 @@ import pytest
 
 import convdrop as cd
 from cases import assert_same_bits
-from convdrop._functions import products, reductions, unary
-from convdrop.nn._functional import activation, attention, distance, dropout, interpolation, linear, loss, normalization
+from convdrop._functions import contractions, products, reductions, scattering, unary
+from convdrop.nn._functional import (
+    activation,
+    attention,
+    ctc,
+    distance,
+    dropout,
+    interpolation,
+    linear,
+    loss,
+    normalization,
+)
 
 X, V, HEADS = cd.ones(2, 3, 4), cd.ones(3), cd.ones(2, 5, 4)
 attend = attention.scaled_dot_product_attention
@@ -87,6 +97,10 @@ BAD_CALLS = [
     ("baddbmm: input .* must broadcast", lambda: products.baddbmm(cd.ones(7, 1, 1, 1), X, X.transpose(1, 2))),
     ("dot: .* must both be vectors", lambda: products.dot(X, V)),
     ("mv: .* cannot be multiplied", lambda: products.mv(X[0], V)),
+    ("tensordot: .* an axis twice", lambda: contractions.tensordot(V[:, None] * V, V[:, None] * V, [0, 0], [0, 1])),
+    ("tensordot: .* an axis twice", lambda: contractions.tensordot(V[:, None] * V, V[:, None] * V, [0, 1], [1, -1])),
+    ("take: index has dtype bool", lambda: scattering.take(V, V > 0)),
+    ("ctc_loss: targets .* do not hold the lengths", lambda: ctc.ctc_loss(X, cd.ones(4).long(), [2] * 3, [1] * 3)),
     ("reciprocal: input is a str", lambda: unary.reciprocal("1")),
 ]
 

@@ -166,6 +166,10 @@ def test_writes_by_functions_on_a_tensors_array_are_noticed():
     assert_the_write_is_noticed(x.numpy(), lambda: x.mul_(5))
     assert_the_write_is_noticed(x, lambda: F.relu(x.numpy(), inplace=True))
     assert_the_write_is_noticed(x, lambda: np.copyto(x, 2))
+    assert_the_write_is_noticed(x, lambda: np.copyto(dst=x, src=2))
+    assert_the_write_is_noticed(x, lambda: np.put(a=x, ind=[0], v=[3]))
+    assert_the_write_is_noticed(x, lambda: np.clip(x, 0, 1, x))
+    assert_the_write_is_noticed(x, lambda: np.nan_to_num(x, copy=False))
     assert_the_write_is_noticed(x, lambda: np.sum(np.ones((4, 3)), 0, out=x))
     assert x.tolist() == [4, 4, 4]
 

@@ -26,8 +26,12 @@ def _states(targets: Tensor, lengths: Sequence[int], blank: int, classes: int) -
     """Each target with blanks around its labels, and more of them up to the longest."""
     given, states = targets.long().cpu().numpy(), np.full((len(lengths), 2 * max(lengths) + 1), blank)
     rows = list(given) if given.ndim == 2 else np.split(given, np.cumsum(lengths))[:-1]
-    if given.ndim > 2 or len(rows) != len(lengths) or any(len(row) < n for row, n in zip(rows, lengths, strict=True)):
-        raise ValueError(f"ctc_loss: targets {targets.shape} do not hold the lengths {list(lengths)}. Check both.")
+    fits = given.ndim == 2 or (given.ndim == 1 and len(given) == sum(lengths))
+    if not fits or len(rows) != len(lengths) or any(len(row) < n for row, n in zip(rows, lengths, strict=True)):
+        raise ValueError(
+            f"ctc_loss: targets {targets.shape} do not hold the lengths {list(lengths)}. "
+            "Pass a padded row for each sample, or all the labels end to end."
+        )
     for into, row, length in zip(states, rows, lengths, strict=True):
         into[1 : 2 * length : 2] = row[:length]
     if states.min() < 0 or states.max() >= classes:
