@@ -309,3 +309,32 @@ def test_a_batched_products_operands_may_change_before_its_backward_pass(shapes)
         return cd.autograd.grad(total, leaves)
 
     assert all(map(cd.equal, gradients(True), gradients(False)))
+
+
+def test_once_differentiable_refuses_a_second_derivative():
+    class Cube(cd.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x**3
+
+        @staticmethod
+        @cd.autograd.function.once_differentiable
+        def backward(ctx, grad):
+            return grad * 3 * ctx.saved_tensors[0] ** 2
+
+    x = cd.tensor(2.0, requires_grad=True)
+    (slope,) = cd.autograd.grad(Cube.apply(x), x, create_graph=True)
+    assert slope.item() == 12
+    with pytest.raises(RuntimeError, match="Cube: it is marked once_differentiable"):
+        cd.autograd.grad(slope + x, x)
+
+
+def test_set_grad_enabled_is_a_call_a_block_and_a_decorator():
+    inside = cd.set_grad_enabled(False)(cd.is_grad_enabled)
+    assert (inside(), cd.is_grad_enabled()) == (False, True)
+    with cd.set_grad_enabled(False):
+        assert not cd.is_grad_enabled()
+        cd.set_grad_enabled(True)
+        assert cd.is_grad_enabled()
+    assert cd.is_grad_enabled()

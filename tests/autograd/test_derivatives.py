@@ -131,9 +131,8 @@ class Square(cd.autograd.Function):
     @staticmethod
     def backward(ctx, cotangent):
         (x,) = ctx.saved_tensors
-        return cotangent * {None: 2 * x, "factor": 3 * x, "detached": 2 * x.detach(), "nan": x * np.nan}[
-            ctx.fault
-        ], None
+        slopes = {None: 2 * x, "factor": 3 * x, "detached": 2 * x.detach(), "nan": x * np.nan}
+        return cotangent * slopes[ctx.fault], None
 
 
 def test_the_checks_catch_wrong_rules():

@@ -42,6 +42,7 @@ LAYERS = [
     ("GroupNorm", (2, 4, 5), (2, 4)),
     ("Linear", (2, 4, 5), (5, 3)),
 ]
+NEED_THEIR_DIM = {"Softmax", "LogSoftmax", "softmax", "log_softmax"}  # PyTorch would guess it
 LOSSES = {"MSELoss": "floats", "BCEWithLogitsLoss": "floats", "CrossEntropyLoss": "labels", "NLLLoss": "labels"}
 
 
@@ -108,12 +109,7 @@ def test_positional_arguments_and_defaults_are_pytorchs(owner):
             own, peer = (inspect.signature(getattr(each, name)).parameters for each in (ours, theirs))
         except (TypeError, ValueError):
             continue
-        if any(each.kind is each.VAR_POSITIONAL for each in peer.values()) or name in (
-            "Softmax",
-            "LogSoftmax",
-            "softmax",
-            "log_softmax",
-        ):  # these need their dim here
+        if any(each.kind is each.VAR_POSITIONAL for each in peer.values()) or name in NEED_THEIR_DIM:
             continue
         for mine, other in zip(own.values(), peer.values(), strict=False):
             if mine.kind is mine.POSITIONAL_OR_KEYWORD:
@@ -276,32 +272,3 @@ def test_data_is_written_and_replaced_as_in_pytorch():
     loss.backward()
     weight.data = cd.tensor([5.0, 6])
     assert (weight.grad.tolist(), weight.tolist(), weight.requires_grad) == ([6, 6], [5, 6], True)
-
-
-def test_once_differentiable_refuses_a_second_derivative():
-    class Cube(cd.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x**3
-
-        @staticmethod
-        @cd.autograd.function.once_differentiable
-        def backward(ctx, grad):
-            return grad * 3 * ctx.saved_tensors[0] ** 2
-
-    x = cd.tensor(2.0, requires_grad=True)
-    (slope,) = cd.autograd.grad(Cube.apply(x), x, create_graph=True)
-    assert slope.item() == 12
-    with pytest.raises(RuntimeError, match="Cube: it is marked once_differentiable"):
-        cd.autograd.grad(slope + x, x)
-
-
-def test_set_grad_enabled_is_a_call_a_block_and_a_decorator():
-    inside = cd.set_grad_enabled(False)(cd.is_grad_enabled)
-    assert (inside(), cd.is_grad_enabled()) == (False, True)
-    with cd.set_grad_enabled(False):
-        assert not cd.is_grad_enabled()
-        cd.set_grad_enabled(True)
-        assert cd.is_grad_enabled()
-    assert cd.is_grad_enabled()

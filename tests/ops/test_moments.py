@@ -10,8 +10,8 @@ import convdrop.nn.functional as F
 import convdrop.torch as bridge
 import reference
 from cases import DTYPES, LAYOUTS, assert_same_bits, laid_out, pick
-from convdrop._backend import HOST
 from devices import tensor_on, to_numpy
+from primitives import declined
 
 
 def batch_norm(m, f, x):
@@ -226,14 +226,12 @@ def mixed_results(x):
     return [to_numpy(each) for y in results for each in (y, cd.autograd.grad(y, x, y.detach().sign() + 0.5)[0])]
 
 
-def test_no_layout_device_or_neighbouring_row_changes_a_rescaled_bit(device, monkeypatch):
+def test_no_layout_device_or_neighbouring_row_changes_a_rescaled_bit(device):
     rng = np.random.default_rng(0)
     for length in (40, 17_000):
         sizes = np.array([1e25, 1, 1e-25, 0, 3e37, 1e13])[:, None]
         x = (rng.standard_normal((2, len(sizes), length)) * sizes + sizes).astype(np.float32)
-        with monkeypatch.context() as patch:
-            patch.setattr(HOST, "batch_norm", lambda *arguments: False)
-            patch.setattr(HOST, "batch_norm_backward", lambda *arguments: False)
+        with declined("batch_norm", "batch_norm_backward"):
             alone = [mixed_results(cd.from_numpy(x[:, at : at + 1])) for at in range(len(sizes))]
         expected = [np.concatenate(parts, min(parts[0].ndim - 1, 1)) for parts in zip(*alone, strict=True)]
         assert np.isfinite(expected[0]).all()

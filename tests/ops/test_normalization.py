@@ -9,8 +9,9 @@ import convdrop as cd
 import convdrop.nn.functional as F
 import reference
 from cases import DTYPES, assert_same_bits, laid_out, pick
-from convdrop._backend import HOST, cache
+from convdrop._backend import cache
 from convdrop.nn._functional.normalization import layer_norm
+from primitives import declined, watched
 
 
 def values(rng, shape, dtype):
@@ -58,27 +59,19 @@ def results_of(call, cotangent, *operands):
     return [*without_graph, y.detach(), *running, *alone, *cd.autograd.grad(y, leaves, cotangent)]
 
 
-def assert_primitives_equal_their_operators(names, monkeypatch, *arguments):
+def assert_primitives_equal_their_operators(names, *arguments):
     """Gives those of them that took a call."""
-
-    def watched(name, method, *operands):
-        return method(*operands) and not taken.add(name)
-
-    taken = set()
-    with monkeypatch.context() as patch:
-        for name in names:
-            patch.setattr(HOST, name, partial(watched, name, getattr(HOST, name)))
+    with watched(*names) as answers:
         found = results_of(*arguments)
-        for name in names:
-            patch.setattr(HOST, name, lambda *arguments: False)
+    with declined(*names):
         expected = results_of(*arguments)
     for at, pair in enumerate(zip(found, expected, strict=True)):
         assert_same_bits(*pair, f"result {at} of {arguments[2].shape} with strides {arguments[2].stride()}")
-    return taken
+    return {name for name in names if any(answers[name])}
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_normalisation_at_once_equals_its_operators(kind, isa, seeds, monkeypatch):
+def test_a_normalisation_at_once_equals_its_operators(kind, isa, seeds):
     (random_call, names), taken = KINDS[kind], []
     for seed in seeds(24):
         rng = np.random.default_rng([seed, 1000])
@@ -90,16 +83,16 @@ def test_a_normalisation_at_once_equals_its_operators(kind, isa, seeds, monkeypa
         affine = [laid_out(rng.standard_normal(sizes).astype(dtype), layout, rng) for _ in range(2)]
         affine = [cd.from_numpy(each) if rng.random() < 0.8 else None for each in affine]
         cd.set_num_threads(pick(rng, [1, 2, 3]))
-        taken += assert_primitives_equal_their_operators(names, monkeypatch, call, cotangent, x, *affine)
+        taken += assert_primitives_equal_their_operators(names, call, cotangent, x, *affine)
     assert min(map(taken.count, names)) >= 4
 
 
 @pytest.mark.parametrize("shape", [(8300, 1, 35), (33, 1, 200)])
-def test_layer_norm_sums_its_rows_in_lanes_and_chunks(shape, isa, monkeypatch):
+def test_layer_norm_sums_its_rows_in_lanes_and_chunks(shape, isa):
     rng, names = np.random.default_rng(0), ["layer_norm_backward"]
     operands = [cd.from_numpy(rng.standard_normal(each, np.float32)) for each in (shape, shape, shape[2:], shape[2:])]
     call = last_axes_norm(rng, operands[1])[0]
-    assert assert_primitives_equal_their_operators(names, monkeypatch, call, *operands) == set(names)
+    assert assert_primitives_equal_their_operators(names, call, *operands) == set(names)
 
 
 def test_sums_over_rows_of_any_length_match_the_reference(isa):

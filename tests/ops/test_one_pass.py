@@ -9,12 +9,13 @@ import convdrop as cd
 import convdrop.nn.functional as F
 import reference
 from cases import DTYPES, LAYOUTS, assert_same_bits, laid_out, pick
-from convdrop._backend import HOST, cache
+from convdrop._backend import cache
 from convdrop._native import runtime
 from convdrop.nn._functional.activation import hardsigmoid, hardswish, silu
 from convdrop.nn._functional.interpolation import upsample_nearest
 from convdrop.nn._functional.normalization import layer_norm
 from devices import tensor_on
+from primitives import declined, watched
 
 PHASED = {
     "exp": cd.exp,
@@ -105,22 +106,19 @@ def random_layer_norm(rng, x):
         ("layer_norm", random_layer_norm),
     ],
 )
-def test_rowwise_primitives_equal_their_operators(primitive, random_call, isa, seeds, monkeypatch):
-    def watched(*arguments):
-        taken.append(method(*arguments))
-        return taken[-1]
-
-    taken, method = [], getattr(HOST, primitive)
+def test_rowwise_primitives_equal_their_operators(primitive, random_call, isa, seeds):
+    taken = []
     for seed in seeds(80):
         rng = np.random.default_rng([seed, len(isa), 53])
         call = random_call(rng, awkward_tensor(rng, pick(rng, SHAPES), pick(rng, DTYPES)))
         cd.set_num_threads(pick(rng, [1, 2, 3]))
-        results = []
-        for stand_in in (watched, lambda *arguments: False):
+        with watched(primitive) as answers:
             cache.clear()
-            monkeypatch.setattr(HOST, primitive, stand_in)
-            results.append(call())
-        assert_same_bits(*results, f"seed {seed}")
+            found = call()
+        with declined(primitive):
+            cache.clear()
+            assert_same_bits(found, call(), f"seed {seed}")
+        taken += answers[primitive]
     # The parts of a softmax are not staged, so they need rows that are dense or lie side by side.
     assert np.mean(taken) > (0.4 if primitive == "softmax_with_parts" else 0.9)
 

@@ -9,7 +9,7 @@ import convdrop as cd
 import convdrop.nn.functional as F
 import reference
 from cases import DTYPES, LAYOUTS, assert_same_bits, laid_out, pick
-from convdrop._backend import HOST, cache
+from convdrop._backend import cache
 from convdrop._functions.arithmetic import where
 from convdrop._graph.variable import Saved
 from convdrop._ops import activation
@@ -18,6 +18,7 @@ from convdrop.nn._functional.activation import glu
 from convdrop.nn._functional.ctc import ctc_loss
 from convdrop.nn._functional.loss import huber_loss
 from devices import tensor_on
+from primitives import declined
 
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 3e38, -3e38, 1e-45, 3, -3, 0.7, -0.7, 14.75, -14.3, 1e4, -103]
 
@@ -63,9 +64,8 @@ def test_one_operator_equals_the_recorded_rule(name, isa):
     """tools/activations/run checks the vector kernels on every float32."""
     rng = np.random.default_rng(3)
     anywhere = rng.integers(0, 2**32, 2000, np.uint32).view(np.float32)
-    x = np.concatenate([np.repeat(SPECIAL, len(SPECIAL)), anywhere[np.isfinite(anywhere)], rng.uniform(-16, 16, 6000)])[
-        :8192
-    ]
+    parts = [np.repeat(SPECIAL, len(SPECIAL)), anywhere[np.isfinite(anywhere)], rng.uniform(-16, 16, 6000)]
+    x = np.concatenate(parts)[:8192]
     c = np.concatenate([np.tile(SPECIAL, len(SPECIAL)), rng.standard_normal(8192)])[:8192]
     for dtype in DTYPES:
         for layout in ("default", pick(rng, LAYOUTS)):
@@ -120,7 +120,7 @@ def test_sums_of_a_few_neighbours_match_the_reference(rank, isa):
                 assert_same_bits(cd.from_numpy(laid_out(x, layout, rng)).sum(axes), reference.sum_axes(x, axes), layout)
 
 
-def test_interpolation_at_once_equals_its_taps_to_the_second_derivative(isa, seeds, monkeypatch):
+def test_interpolation_at_once_equals_its_taps_to_the_second_derivative(isa, seeds):
     def derivatives():
         cache.clear()
         y = interpolation.interpolate(x, size, [None] * len(size), *options)
@@ -140,13 +140,12 @@ def test_interpolation_at_once_equals_its_taps_to_the_second_derivative(isa, see
         c = values((*x.shape[:2], *size))
         cd.set_num_threads(pick(rng, [1, 2, 3]))
         found = derivatives()
-        with monkeypatch.context() as patch:
-            patch.setattr(HOST, "resample", lambda *arguments: False)
+        with declined("resample"):
             for pair in zip(found, derivatives(), strict=True):
                 assert_same_bits(*pair, f"seed {seed}")
 
 
-def test_the_recursions_of_ctc_equal_their_operators(isa, seeds, monkeypatch):
+def test_the_recursions_of_ctc_equal_their_operators(isa, seeds):
     def results():
         losses = ctc_loss(x, targets, times, counts, blank, 0, bool(seed % 2))
         return losses.detach(), *cd.autograd.grad(losses.sum(), x)
@@ -158,7 +157,6 @@ def test_the_recursions_of_ctc_equal_their_operators(isa, seeds, monkeypatch):
         targets = cd.from_numpy((blank + rng.integers(1, 4, (5, 17))) % 4)
         times, counts = rng.choice([0, 1, 9, 29, 30], 5).tolist(), rng.choice([0, 1, 8, 17], 5).tolist()
         found = results()
-        with monkeypatch.context() as patch:
-            patch.setattr(HOST, "ctc_paths", lambda *arguments: False)
+        with declined("ctc_paths"):
             for pair in zip(found, results(), strict=True):
                 assert_same_bits(*pair, f"seed {seed}")

@@ -5,7 +5,7 @@ import pytest
 
 import convdrop as cd
 from cases import DTYPES, assert_same_bits, laid_out, pick
-from convdrop._backend import HOST
+from primitives import declined, watched
 
 CALLS = {
     "lerp by a number": ("lerp", lambda x, a, b: ((a, 0.1), {})),
@@ -29,7 +29,7 @@ def test_an_update_in_place_has_the_bits_of_the_function(case, dtype, device):
     assert_same_bits(x.cpu(), expected.cpu())
 
 
-def test_a_value_that_it_overwrites_is_missed_by_the_backward_pass():
+def test_a_value_that_it_overwrites_is_noticed_by_the_backward_pass():
     x, weight = cd.ones(4), cd.ones(4, requires_grad=True)
     loss = (x * weight).sum()
     x.addcmul_(x, x)
@@ -46,7 +46,7 @@ OPTIMISERS = {
 
 @pytest.mark.parametrize("shares_a_gradient", [False, True])
 @pytest.mark.parametrize("name", OPTIMISERS)
-def test_a_step_of_all_parameters_at_once_equals_its_operators(name, shares_a_gradient, isa, monkeypatch):
+def test_a_step_of_all_parameters_at_once_equals_its_operators(name, shares_a_gradient, isa):
     def trained():
         rng, weights = np.random.default_rng(9), []
         for shape in [(), (5,), (3, 17, 9), (70, 501), (70, 501)]:
@@ -61,10 +61,10 @@ def test_a_step_of_all_parameters_at_once_equals_its_operators(name, shares_a_gr
             optimizer.step()
         return weights
 
-    taken, method = [], HOST.update
-    monkeypatch.setattr(HOST, "update", lambda *arguments: taken.append(method(*arguments)) or taken[-1])
-    found = trained()
-    assert taken == [not shares_a_gradient] * 3
-    monkeypatch.setattr(HOST, "update", lambda *arguments: False)
-    for pair in zip(found, trained(), strict=True):
+    with watched("update") as answers:
+        found = trained()
+    assert answers["update"] == [not shares_a_gradient] * 3
+    with declined("update"):
+        expected = trained()
+    for pair in zip(found, expected, strict=True):
         assert_same_bits(*(each.detach() for each in pair))
