@@ -33,7 +33,6 @@ TITLES = {
     "shapes": "Shape",
     "unary": "Elementwise, of one operand",
     "arithmetic": "Elementwise, of several",
-    "composed_reductions": "Reductions",
 }
 OPERATORS = {
     **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**", "matmul": "@"},
