@@ -256,7 +256,8 @@ class Backend(Protocol):
 
     def conv_input_grad(self, x: Operand, y: Operand, w: Operand, bias: Operand | None, geometry: Geometry) -> None: ...
 
-    def conv_weight_grad(self, w: Operand, x: Operand, y: Operand, geometry: Geometry) -> None: ...
+    def conv_weight_grad(self, w: Operand, x: Operand, y: Operand, geometry: Geometry) -> None:
+        """Any number of zeros may follow an axis, unless it has one tap and none before it."""
 
     def batched_product(self, out: Operand, a: Operand, b: Operand, chunked: bool) -> bool:
         """(B, M, K) times (B, K, N) in any layouts, or False to leave every such product to a grouped convolution.

@@ -11,11 +11,18 @@ import convdrop.torch as bridge
 import reference
 from cases import DTYPES, LAYOUTS, Layer, assert_same_bits, extreme_layer, laid_out, pick, random_layer
 from convdrop._core.windows import adaptive, sliding
-from convdrop._ops import long_chains, pool
+from convdrop._ops import conv, long_chains, pool
 from convdrop._program.calls import TRACED_AT
 from devices import on, tensor_on, to_numpy
+from kernel_cases import SPECIAL, depthwise_3x3_layer, geometry_of
 
 LONGEST = 65536
+KERNEL_CASES = {
+    **SPECIAL,
+    "3x3, planar": (depthwise_3x3_layer, "default"),
+    "3x3, channels last": (depthwise_3x3_layer, "channels_last"),
+    "any": (random_layer, "default"),
+}
 TENTH = float(np.float32(0.1))
 
 
@@ -108,6 +115,25 @@ def test_same_padding_of_an_even_kernel_equals_explicit_zeros_in_a_long_convolut
     padded = np.pad(x, [(0, 0), (0, 0), (1, 2), (1, 2)])
     expected = reference.conv_forward(Layer.of(1, channels, 1, (6, 6), 4, groups=16), padded, w)
     assert_same_bits(F.conv2d(on(device, x), on(device, w), padding="same", groups=16), expected)
+
+
+@pytest.mark.parametrize("kind", KERNEL_CASES)
+def test_a_weight_gradient_takes_any_number_of_zeros_after_an_axis(kind, device, seeds):
+    """Only long convolutions ask for that, and they are too large to reach each kernel in a quick test."""
+    make_layer, layout = KERNEL_CASES[kind]
+    for seed in seeds(40):
+        rng = np.random.default_rng([seed, 1100])
+        layer = make_layer(rng)
+        x, _, g = layer.operands(rng, pick(rng, DTYPES))
+        size = tuple(
+            max(1, length - pick(rng, [0, 1, 1, 2, 5])) if taps > 1 or before else length
+            for length, taps, before in zip(layer.size, layer.kernel, layer.padding, strict=True)
+        )
+        x = x[:, :, *map(slice, size)]
+        padded = np.pad(x, [(0, whole - kept) for whole, kept in zip(layer.input_shape, x.shape, strict=True)])
+        operands = (tensor_on(device, laid_out(each.copy(), layout, rng)) for each in (x, g))
+        found = conv.conv_weight_grad(*operands, geometry_of(layer)._replace(input_size=size))
+        assert_same_bits(to_numpy(found), reference.conv_weight_grad(layer, padded, g), f"seed {seed}")
 
 
 def test_a_row_keeps_its_bits_in_any_batch_of_a_long_product():

@@ -73,6 +73,7 @@ class Depthwise3x3(Strategy):
             and height.dilation == width.dilation == 1
             and height.stride * height.phases == stride <= 2
             and max(height.padding, width.padding) <= 1
+            and (width.transposed or max(height.padding_after(), width.padding_after()) <= 1)
             and min(width.strides.source, width.strides.output) > 0
             and problem.row_bytes() <= problem.tuning.depthwise_row_bytes
         ):
