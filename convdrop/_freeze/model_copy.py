@@ -53,6 +53,10 @@ def _globals_of(function: FunctionType) -> dict[str, Any]:
     return {name: known[name] for name in _names_in(function.__code__) if name in known}
 
 
+def _attribute_values(value: object) -> list[Any]:
+    return [*(attributes_of(value) or {}).values(), *slots_of(value).values()]
+
+
 def _referents(value: Any) -> Iterable[Any]:
     if isinstance(value, FunctionType):
         defaults = value.__defaults__, value.__kwdefaults__
@@ -64,14 +68,14 @@ def _referents(value: Any) -> Iterable[Any]:
     if isinstance(value, partial):
         return value.func, value.args, value.keywords
     if isinstance(value, dict):
-        return list(value.values())
+        return [*value.values(), *_attribute_values(value)]
     if isinstance(value, list | tuple | set | frozenset | deque):
-        return list(value)
+        return [*value, *_attribute_values(value)]
     if isinstance(value, (*_SHARED, Shared)):
         return ()
     if type(value).__module__.partition(".")[0] in sys.stdlib_module_names and not isinstance(value, SimpleNamespace):
         return ()
-    return [*(attributes_of(value) or {}).values(), *slots_of(value).values()]
+    return _attribute_values(value)
 
 
 def _survey(root: object, library: Library) -> tuple[dict[int, Any], set[int]]:

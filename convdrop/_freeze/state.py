@@ -105,7 +105,8 @@ def _snapshots_of(library: Library, part: object) -> Iterator[_Entries | _Items]
         yield _Entries(part, "")
     elif isinstance(part, list | set | deque | CellType):
         yield _Items(part)
-    elif not isinstance(part, library.tensor | FunctionType):
+    # A subclass of a collection may have attributes as well.
+    if not isinstance(part, library.tensor | FunctionType):
         prefix = f"{type(part).__name__}."
         if (attributes := attributes_of(part)) is not None:
             yield _Entries(attributes, prefix)

@@ -125,5 +125,10 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 
 
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if input1.shape[:-1] != input2.shape[:-1]:
+        raise ValueError(
+            f"bilinear: input1 {input1.shape} and input2 {input2.shape} differ before their last axis. "
+            "Expand them to one batch shape."
+        )
     result = einsum("...i,oij,...j->...o", input1, weight, input2)
     return result if bias is None else result + bias

@@ -172,7 +172,11 @@ def xlogy(input: Tensor | float, other: Tensor | float) -> Tensor:
 
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     (x,) = _floats("logit", input)
-    return _logit(x if eps is None else x.clamp(eps, 1 - eps))
+    if eps is None:
+        return _logit(x)
+    # Where the bounds cross, PyTorch lets the lower one win, and `clamp` the upper.
+    held = x.clamp(eps, 1 - eps)
+    return _logit(where(x < eps, eps, held) if eps > 0.5 else held)
 
 
 @_in_float64(a=lambda c, a: c / (a * (1 - a)))

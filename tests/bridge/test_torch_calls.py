@@ -206,3 +206,12 @@ def test_linspace_is_covered_and_hits_both_ends(steps, dtype):
     assert_identical(found[[0, -1]], expected[[0, -1]])
     torch.testing.assert_close(found, expected, **{"atol": 0.04, "rtol": 0} if dtype is torch.float16 else {})
     assert uncovered(torch.linspace, (0, 1, steps)) == ["aten.linspace"]
+
+
+@pytest.mark.parametrize("eps", [0.1, 0.5, 0.6, 0.9])
+def test_logit_holds_its_input_as_pytorch_does(eps):
+    x = torch.tensor([0, 0.05, 0.3, 0.55, 0.7, 0.95, 1, float("nan")])
+    expected = torch.logit(x, eps)
+    with bridge.enabled(strict=True):
+        found = torch.logit(x, eps)
+    torch.testing.assert_close(found, expected, equal_nan=True)

@@ -368,6 +368,26 @@ def test_a_model_with_state_is_refused(m, forward):
     assert (model.calls, model.log, model.state.tolist()) == (0, [], [0, 0, 0])
 
 
+@pytest.mark.parametrize("base", [dict, OrderedDict, list, set])
+def test_a_collections_own_attributes_are_state_too(m, base):
+    def forward(self, x):
+        if not hasattr(self.table, "ramp"):
+            self.table.ramp = m.ones(1) * len(x)
+        return x * self.table.ramp
+
+    frozen = freeze(m, module_of(m, forward, table=type("Table", (base,), {})()))
+    for size in (3, 4):
+        assert_same(frozen(noise(m, size)), noise(m, size) * size)
+
+
+def test_a_function_that_a_collection_holds_as_an_attribute_gets_its_own_weights(m):
+    layer, table, x = m.nn.Linear(3, 3).eval(), type("Table", (dict,), {})(), noise(m, 2, 3)
+    table.run = lambda x: layer(x)
+    expected, frozen = eager(m, layer, x), freeze(m, lambda x: table.run(x))
+    layer.weight.data.zero_()
+    assert_same(frozen(x), expected)
+
+
 def test_state_outside_the_model_is_refused(m):
     calls, rng = [], np.random.default_rng(0)
     for function in (lambda x: calls.append(1) or x * len(calls), lambda x: x + m.from_numpy(rng.random(3))):

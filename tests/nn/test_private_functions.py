@@ -99,6 +99,7 @@ BAD_CALLS = [
     ("mv: .* cannot be multiplied", lambda: products.mv(X[0], V)),
     ("tensordot: .* an axis twice", lambda: contractions.tensordot(V[:, None] * V, V[:, None] * V, [0, 0], [0, 1])),
     ("tensordot: .* an axis twice", lambda: contractions.tensordot(V[:, None] * V, V[:, None] * V, [0, 1], [1, -1])),
+    ("bilinear: .* differ before their last axis", lambda: contractions.bilinear(X, X[:1], cd.ones(2, 4, 4))),
     ("take: index has dtype bool", lambda: scattering.take(V, V > 0)),
     ("ctc_loss: targets .* do not hold the lengths", lambda: ctc.ctc_loss(X, cd.ones(4).long(), [2] * 3, [1] * 3)),
     ("reciprocal: input is a str", lambda: unary.reciprocal("1")),
