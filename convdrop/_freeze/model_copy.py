@@ -7,19 +7,24 @@ import copy
 import io
 import sys
 import threading
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
+from weakref import ref
 
 from convdrop._freeze.attributes import attributes_of, contents_of, slots_of
 from convdrop._freeze.library import Library
+from convdrop._freeze.relinking import Twins, relink, relinked
 from convdrop._freeze.watch import Refusal
 
 _LIBRARIES = frozenset(["convdrop", "numpy", "torch", *sys.stdlib_module_names]) - {"__main__", "test"}
 _SHARED = (type, ModuleType, io.IOBase, type(threading.Lock()), type(threading.RLock()))
+# The standard library's objects whose attributes are the user's own values.
+_CONTAINERS = (SimpleNamespace, ChainMap, UserDict, UserList)
+_CACHED_FUNCTION = type(lru_cache(len))
 
 
 class Shared:
@@ -65,6 +70,10 @@ def _referents(value: Any) -> Iterable[Any]:
         return contents_of(value)
     if isinstance(value, MethodType):
         return value.__self__, value.__func__
+    if isinstance(value, BuiltinMethodType):
+        return [value.__self__]
+    if type(value) is _CACHED_FUNCTION and isinstance(value.__wrapped__, MethodType):
+        return [value.__wrapped__]
     if isinstance(value, partial):
         return value.func, value.args, value.keywords
     if isinstance(value, dict):
@@ -73,7 +82,7 @@ def _referents(value: Any) -> Iterable[Any]:
         return [*value, *_attribute_values(value)]
     if isinstance(value, (*_SHARED, Shared)):
         return ()
-    if type(value).__module__.partition(".")[0] in sys.stdlib_module_names and not isinstance(value, SimpleNamespace):
+    if type(value).__module__.partition(".")[0] in sys.stdlib_module_names and not isinstance(value, _CONTAINERS):
         return ()
     return _attribute_values(value)
 
@@ -84,6 +93,9 @@ def _survey(root: object, library: Library) -> tuple[dict[int, Any], set[int]]:
     referrers: dict[int, list[int]] = {}
     while pending:
         value = pending.pop()
+        if type(value) is ref:
+            # What only a weak reference leads to is no part of the model.
+            referrers.setdefault(id(value()), []).append(id(value))
         for each in () if isinstance(value, library.tensor) else _referents(value):
             if each is not None and type(each) not in (bool, int, float, str):
                 referrers.setdefault(id(each), []).append(id(value))
@@ -118,18 +130,18 @@ def _check_modules(library: Library, model: object, modules: Sequence[Any]) -> N
         )
 
 
-def _add_bare_functions(functions: Sequence[FunctionType], memo: dict[int, Any]) -> list[dict[str, Any]]:
-    """Gives each a twin in the memo, with empty cells and no defaults, since what those hold may lead back to it.
+def _add_bare_functions(functions: Sequence[FunctionType], twins: Twins) -> list[dict[str, Any]]:
+    """Gives each a twin, with empty cells and no defaults, since what those hold may lead back to it.
 
     The result is the twins' own globals.
     """
-    memo.update({id(cell): CellType() for function in functions for cell in function.__closure__ or ()})
+    twins.update({id(cell): CellType() for function in functions for cell in function.__closure__ or ()})
     scopes = {id(each.__globals__): dict(each.__globals__) for each in functions if _globals_of(each)}
     for function in functions:
         scope = scopes.get(id(function.__globals__), function.__globals__)
-        closure = tuple([memo[id(cell)] for cell in function.__closure__ or ()])
-        memo[id(function)] = FunctionType(function.__code__, scope, function.__name__, None, closure)
-        vars(memo[id(function)]).update(vars(function))
+        closure = tuple([twins[id(cell)] for cell in function.__closure__ or ()])
+        twins[id(function)] = FunctionType(function.__code__, scope, function.__name__, None, closure)
+        twins[id(function)].__dict__.update(vars(function))
     return list(scopes.values())
 
 
@@ -141,6 +153,17 @@ def _fill_function(twin: FunctionType, function: FunctionType, held: Callable[[A
     twin.__globals__.update({name: held(value) for name, value in _globals_of(function).items()})
 
 
+def _add_links(holders: Iterable[Any], twins: Twins, held: Callable[[Any], Any]) -> None:
+    """Gives twins to the other things that `deepcopy` shares."""
+    for value in holders:
+        if type(value) is ref:
+            twins[id(value)] = ref(held(value()))
+        elif type(value) is BuiltinMethodType:
+            twins[id(value)] = getattr(held(value.__self__), value.__name__)
+        elif type(value) is _CACHED_FUNCTION:
+            twins[id(value)] = lru_cache(**value.cache_parameters())(held(value.__wrapped__))
+
+
 def copy_model(library: Library, model: Callable[..., Any]) -> ModelCopy:
     reached, holders = _survey(model, library)
     _check_modules(library, model, [each for each in reached.values() if isinstance(each, library.module)])
@@ -148,19 +171,18 @@ def copy_model(library: Library, model: Callable[..., Any]) -> ModelCopy:
     functions = [
         each for key, each in reached.items() if type(each) is FunctionType and (key in holders or each is model)
     ]
-    scopes = _add_bare_functions(functions, memo)
+    twins: Twins = {}
+    scopes = _add_bare_functions(functions, twins)
 
     def held(value: Any) -> Any:
-        return copy.deepcopy(value, memo) if id(value) in holders else value
+        return relinked(copy.deepcopy(value, memo), twins) if id(value) in holders else value
 
     try:
         library.copy_weights([each for each in reached.values() if isinstance(each, library.tensor)], memo)
-        for key, value in reached.items():
-            if isinstance(value, MethodType) and id(value.__func__) in holders:
-                memo[key] = MethodType(held(value.__func__), held(value.__self__))
+        _add_links([value for key, value in reached.items() if key in holders], twins, held)
         for function in functions:
-            _fill_function(memo[id(function)], function, held)
-        duplicate = copy.deepcopy(model, memo)
+            _fill_function(twins[id(function)], function, held)
+        duplicate = relinked(copy.deepcopy(model, memo), twins)
     except Refusal:
         raise
     except (TypeError, RuntimeError, copy.Error) as error:
@@ -169,4 +191,6 @@ def copy_model(library: Library, model: Callable[..., Any]) -> ModelCopy:
         ) from error
     # Under its own id, the memo keeps the originals alive. A class's `__deepcopy__` may share some of those.
     parts = [value for key, value in memo.items() if key != id(memo) and id(value) not in reached]
-    return ModelCopy(duplicate, [*parts, *scopes])
+    for part in parts if twins else ():
+        relink(part, twins)
+    return ModelCopy(duplicate, [*parts, *twins.values(), *scopes])

@@ -132,4 +132,10 @@ class Watch(Trace):
 
     def add_output(self, operand: Operand) -> None:
         self.use(operand)
+        region = self._region_of(operand)
+        if region is not None and not region.is_variable:
+            # The program will treat it as a variable, but its values are constant, so a cache may keep it.
+            self._allocations = [
+                (owner, start, size) for owner, start, size in self._allocations if start != region.start
+            ]
         super().add_output(operand)

@@ -5,8 +5,10 @@ import dataclasses
 import functools
 import random
 import threading
-from collections import OrderedDict
+import weakref
+from collections import OrderedDict, UserDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +59,54 @@ def test_the_weights_are_copied(m, kind):
         for each in model.parameters():
             each.zero_()
     assert_same(frozen(x), expected)
+
+
+def through(function):
+    return lambda owner, x: function(x)
+
+
+# How a model holds its layer, and how it gets from that to something to call.
+LINKS = {
+    "closure": (lambda model: through(model.layer), lambda link: functools.partial(link, None)),
+    "partial": (lambda model: functools.partial(through(model.layer), None), lambda link: link),
+    "patched method": (lambda model: MethodType(through(model.layer), model), lambda link: link),
+    "built-in method": (lambda model: {0: model.layer}.get, lambda link: link(0)),
+    "cached method": (lambda model: functools.lru_cache(model.get), lambda link: link()),
+    "weak reference": (lambda model: weakref.ref(model.layer), lambda link: link()),
+    "list": (lambda model: [(lambda: model.layer,)], lambda link: link[0][0]()),
+    "set": (lambda model: {lambda: model.layer}, lambda link: min(link)()),
+    "named tuple": (lambda model: namedtuple("Link", "get")(lambda: model.layer), lambda link: link.get()),
+    "UserDict": (lambda model: UserDict(get=lambda: model.layer), lambda link: link["get"]()),
+}
+
+
+@pytest.mark.parametrize("kind", LINKS)
+def test_a_link_within_the_model_leads_to_the_copy(m, kind):
+    (make, follow), x = LINKS[kind], noise(m, 2, 4)
+    model = module_of(m, lambda self, x: follow(self.link)(x), layer=m.nn.Linear(4, 4))
+    type(model).get = lambda self: self.layer
+    link = model.link = make(model)
+    expected, frozen = eager(m, model, x), freeze(m, model)
+    with m.no_grad():
+        model.layer.weight.zero_()
+    assert_same(frozen(x), expected)
+    assert model.link is link
+    assert_same(eager(m, model, x), eager(m, model.layer, x))
+
+
+def test_a_cached_table_may_be_among_the_results(m):
+    class Model(m.nn.Linear):
+        @functools.cached_property
+        def table(self):
+            return self.bias * 2
+
+        def forward(self, x):
+            return x + self.table, self.table
+
+    model, x = Model(4, 4).eval(), noise(m, 2, 4)
+    frozen = freeze(m, model)
+    frozen(x)[1].zero_()
+    assert_same(frozen(x), eager(m, model, x))
 
 
 def test_the_model_is_left_as_it_was(m):
