@@ -183,3 +183,17 @@ def test_a_frozen_model_may_be_called_from_compiled_code():
     fast = torch.compile(lambda x: frozen(x) * 2, backend="convdrop")
     for seed in (1, 2):
         assert_same(fast(image(seed)), eager(torch, model, image(seed)) * 2)
+
+
+def with_gradients(layer, x):
+    with torch.enable_grad():
+        return layer(x)
+
+
+@pytest.mark.parametrize("function", [with_gradients, lambda layer, x: layer.weight.detach()])
+@torch.no_grad()
+def test_a_result_requires_a_gradient_if_the_eager_one_does(function):
+    layer, x = nn.Linear(4, 4), noise(torch, 2, 4)
+    found, expected = torch.compile(function, backend="convdrop")(layer, x), eager(torch, function, layer, x)
+    assert found.requires_grad == expected.requires_grad
+    assert_same(found, expected)

@@ -3,7 +3,7 @@
 Dynamo splits the model wherever it reads a value, and hands over graphs whose inputs include the weights.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -57,6 +57,21 @@ def _is_number(node: torch.fx.Node) -> bool:
     return bool(node.users) and all((user.op, user.target) == ("call_method", "item") for user in node.users)
 
 
+def _changes_requires_grad(graph: torch.fx.Graph) -> bool:
+    """Whether a result, made under `no_grad`, differs from a program's in whether it requires a gradient.
+
+    A program's does just if it is a view of an input that does. A graph may also use `enable_grad`, or `detach`.
+    """
+
+    def examples(nodes: Iterable[torch.fx.Node]) -> list[torch.Tensor]:
+        values = [node.meta.get("example_value") for node in nodes]
+        return [each for each in values if isinstance(each, torch.Tensor) and each.layout is torch.strided]
+
+    storages = [each.untyped_storage() for each in examples(graph.find_nodes(op="placeholder")) if each.requires_grad]
+    (output,) = graph.find_nodes(op="output")
+    return any(each.requires_grad != (each.untyped_storage() in storages) for each in examples(output.all_input_nodes))
+
+
 def _route_subgraphs(module: torch.fx.GraphModule) -> None:
     """PyTorch hides the routing mode from the graphs that an operator such as `cond` is given."""
     for graph_module in [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]:
@@ -83,7 +98,8 @@ class _Compiled:
         self._routed = partial(run_in_scope, strict, None, module)
         self._numbers = [at for at, node in enumerate(module.graph.find_nodes(op="placeholder")) if _is_number(node)]
         # Weights that are not among the inputs could change unseen.
-        self.frozen = None if module.state_dict() else _FrozenGraph(module, strict)
+        stays_routed = module.state_dict() or (not torch.is_grad_enabled() and _changes_requires_grad(module.graph))
+        self.frozen = None if stays_routed else _FrozenGraph(module, strict)
         self.trained = TrainedGraph(module, strict)
 
     def __call__(self, *arguments: Any) -> Any:
