@@ -191,3 +191,17 @@ def test_the_oldest_resizing(opset, mode):
 def test_an_unknown_choice_is_named():
     with pytest.raises(ours.InvalidArgument, match="mode='mirror' is none of"):
         result_of("Pad", noise(3), np.array([1, 1]), mode="mirror")
+
+
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize("mode", ["asymmetric", "half_pixel"])
+def test_a_scale_that_float32_cannot_hold_picks_the_pixels_that_were_meant(mode, rounding):
+    # ONNX Runtime also takes a place for a tie if it is a step of float32 off, as 9 / 1.2 is. These have none such.
+    for scale in (1 / 3, 2 / 3, 0.1, 0.7, 0.8, 1.6):
+        inputs = [np.arange(30, dtype=np.float32).reshape(1, 1, 30), None, np.array([1, 1, scale], np.float32)]
+        proto, feed = built("Resize", inputs, {"coordinate_transformation_mode": mode, "nearest_mode": rounding})
+        assert_same_bits(session(proto).run(None, feed)[0], peer(proto).run(None, feed)[0])
+
+
+def test_a_bound_with_an_axis_does_not_give_clip_one():
+    assert result_of("Clip", np.array(1.5), np.array([0.0]), np.array([1.0])).tolist() == 1

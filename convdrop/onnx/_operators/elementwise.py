@@ -105,6 +105,7 @@ def select(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 @operator("Clip", literals=["min", "max"], only_moves=True)
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    min, max = (each.squeeze() if isinstance(each, Tensor) and each.ndim else each for each in (min, max))
     return x if min is None and max is None else arithmetic.clamp(x, min, max)
 
 

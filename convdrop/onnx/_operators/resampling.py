@@ -29,6 +29,15 @@ _ROUNDINGS: dict[str, Callable[[Places], Places]] = {
 _RADII = {"nearest": 0, "linear": 1, "cubic": 2}
 
 
+def _snapped(quotients: Places) -> Places:
+    """Each that float32 rounds to a whole or half number becomes that, as in ONNX Runtime.
+
+    A file's scale of 1/3 is a little more than a third, so that 1 divided by it would fall short of pixel 3.
+    """
+    halves = np.round(2 * quotients) / 2
+    return np.where(quotients.astype(np.float32) == halves, halves, quotients)
+
+
 class _Axis(NamedTuple):
     """The scale is `over / under`, so that a ratio of sizes is not rounded."""
 
@@ -38,17 +47,19 @@ class _Axis(NamedTuple):
     under: float
     region: Sequence[float]
 
-    def places(self, mode: str) -> Places:
+    def places(self, mode: str, snaps: bool) -> Places:
         """Where each output lies in the input."""
         index, last, (start, end) = np.arange(self.after), self.before - 1, self.region
         width, is_single = self.before * self.over / self.under, self.after == 1
-        centres = (index + 0.5) * self.under / self.over
+        corners, centres = (each * self.under / self.over for each in (index, index + 0.5))
+        if snaps:
+            corners, centres = _snapped(corners), _snapped(centres)
         formulas: dict[str, Callable[[], Places]] = {
             "half_pixel": lambda: centres - 0.5,
             "half_pixel_symmetric": lambda: self.before / 2 * (1 - self.after / width) + centres - 0.5,
             "pytorch_half_pixel": lambda: (centres - 0.5) * (not is_single),
             "tf_half_pixel_for_nn": lambda: centres,
-            "asymmetric": lambda: index * self.under / self.over,
+            "asymmetric": lambda: corners,
             "align_corners": lambda: index * last / (1 if is_single else self.after - 1),
             "tf_crop_and_resize": lambda: (
                 (index + (start + end) * last / 2)
@@ -132,7 +143,8 @@ def resize(
     if 0 in shape:
         return x.new_zeros(shape)
     require(x.numel(), "an empty input cannot grow.")
-    places = {at: axis.places(coordinate_transformation_mode) for at, axis in found.items()}
+    snaps = bool(scales) and not radius
+    places = {at: axis.places(coordinate_transformation_mode, snaps) for at, axis in found.items()}
     places = {at: each for at, each in places.items() if not np.array_equal(each, np.arange(x.shape[at]))}
     if radius:
         y = x if x.is_floating_point() else x.to(float64)
