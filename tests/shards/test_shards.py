@@ -250,3 +250,14 @@ def test_strict_routing_sees_none_of_its_own_work():
             loss.backward()
             mean = shards.mean(loss)
         assert mean > 0
+
+
+def test_a_buffer_may_have_any_strides_or_be_conjugated():
+    model = nn.Module()
+    model.register_buffer("corner", torch.ones(3, 3)[1:2, 0])
+    model.register_buffer("expanded", torch.ones(()).expand(1))
+    model.register_buffer("empty", torch.from_numpy(np.zeros(0)))
+    model.register_buffer("conjugate", torch.tensor([1 + 2j]).conj())
+    for index in Shards(model, 3):
+        model.corner += index
+    assert (model.corner.item(), model.conjugate.item()) == (2, 1 - 2j)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from convdrop.torch._compat import buffers_of, holders_of_memory, version_of
-from convdrop.torch._crossing import is_pooled
+from convdrop.torch._crossing import is_pooled, materialized
 from convdrop.torch._digest import described
 from convdrop.torch._shards.exchange import Kind, Sums
 
@@ -16,7 +16,9 @@ def _reals(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.reshape(-1).contiguous().view(torch.uint8)
+    """A tensor of one element or none counts as contiguous with any stride, but `view` needs a stride of 1."""
+    dense = materialized(tensor).resolve_conj().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 def _is_unshared(tensor: torch.Tensor) -> bool:
