@@ -168,7 +168,11 @@ def lerp(input: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
 
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
     """`input + tensor1 * tensor2 * value`."""
-    return add(input, mul(tensor1, tensor2), alpha=value)
+    product = mul(tensor1, tensor2)
+    if product._array.dtype is uint8:
+        # It has wrapped around, which it must not where `input` is wider.
+        product = mul(*promoted("addcmul", input, tensor1, tensor2)[1][1:])
+    return add(input, product, alpha=value)
 
 
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:

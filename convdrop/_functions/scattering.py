@@ -143,6 +143,8 @@ def _elements(call: str, x: Tensor, dim: int, index: Tensor, src: Tensor | float
 
 def scatter(input: Tensor, dim: int, index: Tensor, src: Tensor | float, *, reduce: str | None = None) -> Tensor:
     """`reduce` is None or "add"."""
+    if reduce is not None:
+        choice("scatter", "reduce", reduce, ["add"])
     chosen, values = _elements("scatter", input, dim, index, src)
     return (_with_added if reduce else _with_placed)(_at_least_1d(input), chosen, values).reshape(input.shape)
 
@@ -154,6 +156,7 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 def scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
+    reduce = {"max": "amax", "min": "amin"}.get(reduce, reduce)  # PyTorch takes both spellings.
     choice("scatter_reduce", "reduce", reduce, ["sum", "mean", "amax", "amin"])
     x, (chosen, values) = _at_least_1d(input), _elements("scatter_reduce", input, dim, index, src)
     if reduce in ("amax", "amin"):

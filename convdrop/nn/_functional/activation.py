@@ -201,6 +201,15 @@ def celu(input: Tensor, alpha: float = 1.0) -> Tensor:
     return where(input > 0, input, expm1(where(input > 0, 0, input) / alpha) * alpha)
 
 
+def scaled_elu(input: Tensor, alpha: float = 1.0, scale: float = 1, input_scale: float = 1) -> Tensor:
+    """ATen's `elu`, which an exported `selu` or `celu` is decomposed into."""
+    if input_scale == 1:
+        result = elu(input, alpha)
+    else:
+        result = where(input > 0, input, expm1(where(input > 0, 0, input) * input_scale) * alpha)
+    return result if scale == 1 else result * scale
+
+
 def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     return where(input.abs() <= real("hardshrink", "lambd", lambd), 0, input)
 

@@ -7,6 +7,7 @@ from convdrop._functions.transcendental import xlogy
 from convdrop._graph.record import record
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.aten_reduction import MEAN, reduced
+from convdrop.nn._functional.loss import check_fits_input
 
 # PyTorch's bounds, which keep `binary_cross_entropy` and its gradient finite at probabilities of 0 and 1.
 _LEAST_LOGARITHM, _LEAST_DIVISOR = -100, 1e-12
@@ -25,7 +26,9 @@ def binary_cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None = 
         ("input", input, lambda c, x, y: c * (x - y) / ((1 - x) * x).clamp(min=_LEAST_DIVISOR), input, target),
         ("target", target, lambda c, x: c * ((-x).log1p() - x.log()), input),
     )
-    return reduced(losses if weight is None else losses * weight, reduction)
+    if weight is not None:
+        check_fits_input("binary_cross_entropy", "weight", weight, input)
+    return reduced(losses if weight is None else losses * weight, reduction).to(input.dtype)
 
 
 def kl_div(input: Tensor, target: Tensor, reduction: int = MEAN, *, log_target: bool = False) -> Tensor:

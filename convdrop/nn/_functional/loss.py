@@ -39,6 +39,11 @@ def _check_same_shape(call: str, x: Tensor, y: Tensor) -> None:
         raise ValueError(f"{call}: input is {x.shape}, but target is {y.shape}. Make them equal with view or expand.")
 
 
+def check_fits_input(call: str, name: str, operand: Tensor, x: Tensor) -> None:
+    if layout.broadcast_shapes(call, x.shape, operand.shape) != x.shape:
+        raise ValueError(f"{call}: {name} {operand.shape} must broadcast to the input's shape, {x.shape}.")
+
+
 def mse_loss(input: Same, target: TensorLike, *, reduction: str = "mean") -> Same:
     """The squared differences. The shapes must be equal."""
     x, y = _scores("mse_loss", input, target, reduction)
@@ -110,8 +115,7 @@ def binary_cross_entropy_with_logits(
         if factor is None:
             return losses
         factor = as_tensor(call, name, factor)
-        if layout.broadcast_shapes(call, x.shape, factor.shape) != x.shape:
-            raise ValueError(f"{call}: {name} {factor.shape} must broadcast to the input's shape, {x.shape}.")
+        check_fits_input(call, name, factor, x)
         return _weighted(call, losses, factor)
 
     # Both terms are positive, so nothing cancels.

@@ -7,10 +7,13 @@ from convdrop._ops import activation
 from convdrop._tensor import Tensor
 from convdrop.nn._functional.aten_reduction import MEAN, reduced
 from convdrop.nn._functional.distance import pairwise_distance
+from convdrop.nn._functional.loss import check_fits_input
 
 
 def soft_margin_loss(input: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
-    return reduced(-activation.logsigmoid(input * target), reduction)
+    check_fits_input("soft_margin_loss", "target", target, input)
+    losses = reduced(-activation.logsigmoid(input * target), reduction)
+    return losses.to(input.dtype) if input.is_floating_point() else losses
 
 
 def margin_ranking_loss(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from convdrop._core.layout import Shape
 from convdrop._functions.shapes import cat, stack
 from convdrop._random import Generator
 from convdrop._tensor import Tensor
@@ -12,9 +13,19 @@ from convdrop.nn._functional.recurrent_cells import CELLS, State
 from convdrop.nn._functional.recurrent_sweep import sweep
 
 
+def _check_states(call: str, states: Sequence[Tensor], leading: Shape) -> None:
+    for state in states:
+        if state.shape[:-1] != leading:
+            raise ValueError(
+                f"{call}: a hidden state has shape {state.shape}, but this input needs {leading} before the last axis. "
+                "Pass a state for each sample."
+            )
+
+
 def cell(
     kind: str, input: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None, b_hh: Tensor | None, *state: Tensor
 ) -> tuple[Tensor, ...]:
+    _check_states(f"{kind}_cell", state, input.shape[:-1])
     return tuple(CELLS[kind].step(linear(input, w_ih, b_ih), linear(state[0], w_hh, b_hh), state))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from convdrop.torch._compat import Parameter, signatures
@@ -22,6 +23,8 @@ _SPELLINGS = {
     "keepdims": "keepdim",
 }
 _PLAIN = frozenset([int, float, bool, str, type(None)])
+# What PyTorch takes for a number, and `item` makes one of.
+_STAND_INS = torch.Tensor, np.integer
 # How many operands these have, and the scales that may come by position among them.
 _SCALED = {
     name + suffix: form
@@ -77,12 +80,12 @@ def _binding(name: str, count: int, keys: tuple[str, ...]) -> _Binding | None:
     return _Binding(appended, keywords, operands + [each in taken for each in keywords.values()])
 
 
-def _as_numbers(value: Any) -> Any:
+def as_numbers(value: Any) -> Any:
     """PyTorch has already checked that a tensor here has one element, and needs no gradient."""
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, _STAND_INS):
         return value.item()
     if isinstance(value, list | tuple) and not _PLAIN.issuperset(map(type, value)):
-        return tuple([each.item() if isinstance(each, torch.Tensor) else each for each in value])
+        return tuple([each.item() if isinstance(each, _STAND_INS) else each for each in value])
     return value
 
 
@@ -125,7 +128,7 @@ def bound(name: str, arguments: Arguments, options: Options) -> tuple[Arguments,
         values += [options[key] for key in keywords]
     for at, value in enumerate(values):
         if type(value) not in _PLAIN and not (operands[at] and isinstance(value, torch.Tensor)):
-            values[at] = _as_numbers(value)
+            values[at] = as_numbers(value)
     if not keywords:
         return values, {}
     return values[: -len(keywords)], dict(zip(keywords.values(), values[-len(keywords) :], strict=True))

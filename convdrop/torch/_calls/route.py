@@ -183,6 +183,10 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return is_plain(tensor) and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
+def _is_our_dtype(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype in DTYPES
+
+
 def is_ours(values: Arguments) -> bool:
     """Whether it is arithmetic on real floats in plain tensors."""
     floats = False
@@ -194,7 +198,9 @@ def is_ours(values: Arguments) -> bool:
             if type(value) not in PLAIN and not (is_plain(value) or torch.compiler.is_exporting()):
                 return False
             floats = floats or value.is_floating_point()
-        elif isinstance(value, complex | torch.fx.Proxy) or (isinstance(value, torch.dtype) and value.is_complex):
+        elif isinstance(value, complex | torch.fx.Proxy) or (
+            isinstance(value, torch.dtype) and not _is_our_dtype(value)
+        ):
             return False
     return floats
 

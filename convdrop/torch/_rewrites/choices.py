@@ -19,7 +19,8 @@ _SELECTED_ONE_IN = 8
 
 
 def _is_sortable(tensor: torch.Tensor, options: Options) -> bool:
-    return is_dense(tensor) and options.get("out") is None
+    """ATen calls the tensors to write to `values` and `indices`."""
+    return is_dense(tensor) and options.get("out") is None and "values" not in options
 
 
 @exact("sort")
@@ -45,15 +46,21 @@ def _without_ties(input: torch.Tensor, k: int, dim: int, largest: bool) -> torch
 @exact("topk")
 def _topk(input: torch.Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True, **options: Any) -> Any:
     dim = options.get("axis", dim)
-    if not _is_sortable(input, options) or not 0 <= k <= (input.shape[dim] if input.dim() else 1):
+    if not _is_sortable(input, options) or not 0 <= k <= (input.size(dim) if input.dim() else 1):
         return NotImplemented
     is_few = input.dim() and input.is_cpu and k < input.shape[dim] // _SELECTED_ONE_IN
     selects = is_few and not (active_trace() or _compat.is_tracing() or _compat.is_transforming())
     if selects and (indices := _compat.unwatched(_without_ties, input, k, dim, largest)) is not None:
-        values = call("gather", Route(Tensor.gather), input, dim, indices) if needs_gradient(input) else NotImplemented
+        values = (
+            call("gather", Route(Tensor.gather, row_major), input, dim, indices)
+            if needs_gradient(input)
+            else NotImplemented
+        )
         return torch.return_types.topk((input.gather(dim, indices) if values is NotImplemented else values, indices))
     found = _sort(input, dim, largest)
-    values, indices = (each.narrow(dim, 0, k).clone() if input.dim() else each for each in found)
+    values, indices = (
+        each.narrow(dim, 0, k).clone(memory_format=torch.contiguous_format) if input.dim() else each for each in found
+    )
     return torch.return_types.topk((values, indices))
 
 

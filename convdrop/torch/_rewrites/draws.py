@@ -17,7 +17,7 @@ from convdrop._functions.factorizations import qr
 from convdrop._random import Generator
 from convdrop.torch import _compat
 from convdrop.torch._calls.autograd import is_recorded, run
-from convdrop.torch._calls.binding import Arguments, Options
+from convdrop.torch._calls.binding import Arguments, Options, as_numbers
 from convdrop.torch._calls.half import WIDE
 from convdrop.torch._calls.route import Route, call, is_dense
 from convdrop.torch._crossing import DTYPES
@@ -201,13 +201,13 @@ def _by_parameters(function: Callable[..., Any], input: torch.Tensor, generator:
 
 
 @_draws("poisson")
-def _poisson(input: torch.Tensor, generator: Any = None) -> Any:
-    return _with_zero_gradients(_by_parameters(_distributions.poisson, input, generator), input)
+def _poisson(input: torch.Tensor, generator: Any = None, out: Any = None) -> Any:
+    return _given_to(out, _with_zero_gradients(_by_parameters(_distributions.poisson, input, generator), input))
 
 
-def _without_gradient(function: Callable[..., Any], input: torch.Tensor, generator: Any = None) -> Any:
+def _without_gradient(function: Callable[..., Any], input: torch.Tensor, generator: Any = None, out: Any = None) -> Any:
     """The gradient through such a draw is PyTorch's own."""
-    return NotImplemented if is_recorded([input]) else _by_parameters(function, input, generator)
+    return NotImplemented if is_recorded([input]) else _given_to(out, _by_parameters(function, input, generator))
 
 
 _draws("_standard_gamma")(partial(_without_gradient, _distributions.gamma))
@@ -240,7 +240,7 @@ def _multinomial(
 def _alpha_dropout(by_channel: bool, in_place: bool, input: torch.Tensor, p: float, train: bool) -> Any:
     if not (train and 0 < p <= 1 and _is_drawable(input) and input.dtype in WIDE and input.dim() >= 2 * by_channel):
         return NotImplemented
-    result = _computed(_distributions.alpha_dropout, input, Generator(draw_seed(None)), p, by_channel)
+    result = _computed(_distributions.alpha_dropout, input, Generator(draw_seed(None)), as_numbers(p), by_channel)
     return input.copy_(result) if in_place else result
 
 
@@ -256,7 +256,7 @@ def _rrelu(
     training: bool = False,
     generator: Any = None,
 ) -> Any:
-    if not _is_drawable(input):
+    if not _is_drawable(input) or lower > upper:
         return NotImplemented
     slopes = _uniform(torch.empty_like(input), lower, upper, generator) if training else (lower + upper) / 2
     result = torch.where(input > 0, input, input * slopes)

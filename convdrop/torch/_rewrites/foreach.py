@@ -67,7 +67,11 @@ def _each(name: str, function: Callable[..., Any], /, *given: Any, **options: An
         return NotImplemented
     if name.startswith(_SCALED) and len(arguments) == 4:
         scales = arguments[3].tolist() if isinstance(arguments[3], torch.Tensor) else arguments[3]
+        if isinstance(scales, list) and {len(scales)} != lengths:
+            return NotImplemented
         arguments, options = arguments[:3], {"value": scales}
+    if name == "norm" and len(arguments) == 3:
+        arguments, options = arguments[:2], {"dtype": arguments[2]}
     if name in _UPDATES and _updated(name, arguments, options):
         return arguments[0]
 

@@ -39,7 +39,10 @@ def _getitem(tensor: torch.Tensor, key: Any) -> Any:
     ):
         return NotImplemented
     plain = [each for each in items if not isinstance(each, torch.Tensor)]
-    is_simple = all(each is None or each is ... or type(each) is slice for each in plain)
+    # PyTorch refuses a negative step, and takes a second `...`.
+    is_simple = sum(each is ... for each in plain) < 2 and all(
+        each is None or each is ... or (type(each) is slice and (each.step is None or each.step > 0)) for each in plain
+    )
     if is_simple and all(each.dim() and each.dtype is torch.int64 and each.device == tensor.device for each in tensors):
         template = [_TENSOR if isinstance(each, torch.Tensor) else each for each in items]
         return call("index", Route(_get), tensor, template, *tensors)
@@ -54,9 +57,10 @@ def _repeat_interleave(tensor: Any = None, *arguments: Any, **options: Any) -> A
 
 
 def _index_put(
-    in_place: bool, input: torch.Tensor, indices: Any, values: torch.Tensor, accumulate: bool = False
+    in_place: bool, input: torch.Tensor, indices: Any, values: torch.Tensor, accumulate: bool = False, out: Any = None
 ) -> Any:
-    if active_trace():
+    """PyTorch refuses values of another dtype, unless they are one number that fills a mask."""
+    if active_trace() or out is not None or values.dtype is not input.dtype:
         return NotImplemented
     moved = [None if each is None else each.to(input.device) for each in indices]
     if any(each is not None and each.dtype is torch.uint8 for each in moved):

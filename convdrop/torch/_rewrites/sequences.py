@@ -10,7 +10,7 @@ from convdrop._backend import active_trace
 from convdrop._functions import contractions
 from convdrop.nn._functional import ctc, recurrent
 from convdrop.nn._functional.recurrent_cells import CELLS
-from convdrop.torch._calls.binding import by_position
+from convdrop.torch._calls.binding import as_numbers, by_position
 from convdrop.torch._calls.route import Route, call, is_ours
 from convdrop.torch._rewrites.registry import exact
 from convdrop.torch._table.streams import stream_options
@@ -53,5 +53,6 @@ def _ctc_loss(log_probs: Any, targets: Any, input_lengths: Any, target_lengths: 
     if active_trace():
         return NotImplemented
     lengths = [torch.as_tensor(each).tolist() for each in (input_lengths, target_lengths)]
-    route = Route(partial(ctc.ctc_loss, **options) if options else ctc.ctc_loss, autocast="float32")
-    return call("ctc_loss", route, log_probs, targets.to(log_probs.device), *lengths, *rest)
+    named = {key: as_numbers(each) for key, each in options.items()}
+    route = Route(partial(ctc.ctc_loss, **named) if named else ctc.ctc_loss, autocast="float32")
+    return call("ctc_loss", route, log_probs, targets.to(log_probs.device), *lengths, *as_numbers(rest))

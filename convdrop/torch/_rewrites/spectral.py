@@ -8,6 +8,7 @@ import torch
 from convdrop._backend import active_trace
 from convdrop._functions import transcendental
 from convdrop.nn._functional import spectral
+from convdrop.torch._calls.binding import as_numbers
 from convdrop.torch._calls.route import Route, call, is_plain
 from convdrop.torch._rewrites.registry import exact
 from convdrop.torch._table.layouts import row_major
@@ -32,7 +33,14 @@ exact("angle")(partial(_of_complex, "atan2", transcendental.atan2))
 
 
 def _frame_sizes(n_fft: int, hop_length: int | None, win_length: int | None) -> tuple[int, int, int]:
+    n_fft, hop_length, win_length = as_numbers((n_fft, hop_length, win_length))
     return n_fft, n_fft // 4 if hop_length is None else hop_length, n_fft if win_length is None else win_length
+
+
+def _as_wide_as(window: torch.Tensor | None, signal: torch.Tensor) -> torch.Tensor:
+    """A window of float64, such as one of NumPy's, widens the result."""
+    is_wider = window is not None and window.dtype is torch.float64 and signal.dtype is torch.float32
+    return signal.double() if is_wider else signal
 
 
 @exact("stft")
@@ -47,19 +55,21 @@ def _stft(
     return_complex: Any = None,
     align_to_window: Any = None,
     *of_another_overload: Any,
+    **named_of_another_overload: Any,
 ) -> Any:
     """`torch.stft` has padded the signal by now."""
     if (
         return_complex is None
         or align_to_window
         or of_another_overload
+        or named_of_another_overload
         or isinstance(onesided, str)
         or n_fft > _LONGEST_FRAME
     ):
         return NotImplemented
     sizes = _frame_sizes(n_fft, hop_length, win_length)
     route = Route(spectral.stft, row_major, autocast="float32")
-    parts = call("stft", route, input, *sizes, window, normalized, onesided is not False)
+    parts = call("stft", route, _as_wide_as(window, input), *sizes, window, normalized, onesided is not False)
     return torch.view_as_complex(parts) if return_complex and parts is not NotImplemented else parts
 
 
@@ -79,8 +89,10 @@ def _istft(
     parts = _parts(input)
     if parts is None or return_complex or active_trace() or n_fft > _LONGEST_FRAME:
         return NotImplemented
-    sizes = _frame_sizes(n_fft, hop_length, win_length)
-    return call("istft", Route(spectral.istft, row_major), parts, *sizes, window, center, normalized, length)
+    sizes, route = _frame_sizes(n_fft, hop_length, win_length), Route(spectral.istft, row_major)
+    if onesided is not None and parts.shape[-3:-2] != (sizes[0] // 2 + 1 if onesided else sizes[0],):
+        return NotImplemented
+    return call("istft", route, _as_wide_as(window, parts), *sizes, window, center, normalized, as_numbers(length))
 
 
 def _window(
@@ -89,8 +101,8 @@ def _window(
     dtype, requires_grad = options.pop("dtype", None) or torch.get_default_dtype(), options.pop("requires_grad", False)
     if not dtype.is_floating_point or active_trace():
         return NotImplemented
+    window_length, alpha, beta = as_numbers((window_length, alpha, beta))
     cosines = {"hann": (0.5, -0.5), "hamming": (alpha, -beta), "blackman": (0.42, -0.5, 0.08), "bartlett": None}[name]
-    window_length = int(window_length)  # It may be a tensor of one element.
     values = torch.from_numpy(spectral.window(f"{name}_window", window_length, periodic, cosines).numpy())
     return torch.empty(window_length, dtype=dtype, **options).copy_(values).requires_grad_(requires_grad)
 

@@ -1,11 +1,16 @@
-"""Calls the native functions whose arguments ATen orders, names or numbers differently. Nothing here computes."""
+"""Calls the native functions whose arguments ATen orders, names or numbers differently, or takes in more forms."""
 
 from collections.abc import Callable
+from functools import partial
+from math import prod
 from typing import Any
 
 import convdrop.nn.functional as F
+from convdrop._core.arguments import axis
+from convdrop._core.layout import broadcast_shapes
+from convdrop._functions.operands import promoted
 from convdrop._tensor import Tensor
-from convdrop.nn._functional import interpolation, loss, normalization
+from convdrop.nn._functional import distance, interpolation, loss, normalization
 
 # By ATen's number for each.
 _REDUCTIONS = ["none", "mean", "sum"]
@@ -72,7 +77,21 @@ def layer_norm(
 def norm_except_dim(v: Tensor, pow: int = 2, dim: int = 0) -> Tensor:
     if dim == -1:
         return v.norm(pow)
-    return v.unsqueeze(-1).norm(pow, [at for at in range(v.ndim + 1) if at != dim % v.ndim], True).squeeze(-1)
+    kept = axis("norm_except_dim", dim, v.ndim)
+    return v.unsqueeze(-1).norm(pow, [at for at in range(v.ndim + 1) if at != kept], True).squeeze(-1)
+
+
+def _adaptive_avg_pool(pool: Callable[..., Tensor], rank: int, input: Tensor, output_size: Any) -> Tensor:
+    """To one element, PyTorch pools an input with any number of leading axes."""
+    is_to_one = output_size in (1, [1] * rank, (1,) * rank)
+    if not is_to_one or input.ndim < rank or input.ndim - rank in (1, 2):
+        return pool(input, output_size)
+    leading = input.shape[:-rank]
+    return pool(input.reshape(1, prod(leading), *input.shape[-rank:]), 1).reshape(*leading, *[1] * rank)
+
+
+adaptive_avg_pool2d = partial(_adaptive_avg_pool, F.adaptive_avg_pool2d, 2)
+adaptive_avg_pool3d = partial(_adaptive_avg_pool, F.adaptive_avg_pool3d, 3)
 
 
 def upsample_nearest(input: Tensor, factors: list[int] | None, *sources: Tensor) -> Tensor:
@@ -87,12 +106,17 @@ def reflected(function: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Te
     return lambda right, left: function(left, right)
 
 
+def _in_dtype_of(operand: Tensor, losses: Tensor) -> Tensor:
+    """For a loss that PyTorch computes in place, so that a wider operand does not widen it."""
+    return losses.to(operand.dtype) if operand.is_floating_point() else losses
+
+
 def l1_loss(input: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
     return loss.l1_loss(input, target, reduction=_REDUCTIONS[reduction])
 
 
 def huber_loss(input: Tensor, target: Tensor, reduction: int = 1, delta: float = 1.0) -> Tensor:
-    return loss.huber_loss(input, target, reduction=_REDUCTIONS[reduction], delta=delta)
+    return _in_dtype_of(input, loss.huber_loss(input, target, reduction=_REDUCTIONS[reduction], delta=delta))
 
 
 def smooth_l1_loss(input: Tensor, target: Tensor, reduction: int = 1, beta: float = 1.0) -> Tensor:
@@ -100,11 +124,22 @@ def smooth_l1_loss(input: Tensor, target: Tensor, reduction: int = 1, beta: floa
 
 
 def mse_loss(input: Tensor, target: Tensor, reduction: int = 1) -> Tensor:
+    if input.shape != target.shape:
+        shape = broadcast_shapes("mse_loss", input.shape, target.shape)
+        input, target = input.expand(shape), target.expand(shape)
+    input = input if input.is_floating_point() else input.to(target.dtype)
     return F.mse_loss(input, target, reduction=_REDUCTIONS[reduction])
 
 
+def _labels(input: Tensor, target: Tensor) -> Tensor:
+    """PyTorch lets the class of an input without a batch come as a vector of one."""
+    return target[0] if input.ndim == 1 and target.shape == (1,) and not target.is_floating_point() else target
+
+
 def nll_loss(input: Tensor, target: Tensor, weight: Any = None, reduction: int = 1, ignore_index: int = -100) -> Tensor:
-    return F.nll_loss(input, target, weight, ignore_index=ignore_index, reduction=_REDUCTIONS[reduction])
+    return F.nll_loss(
+        input, _labels(input, target), weight, ignore_index=ignore_index, reduction=_REDUCTIONS[reduction]
+    )
 
 
 def cross_entropy(
@@ -117,7 +152,7 @@ def cross_entropy(
 ) -> Tensor:
     how = _REDUCTIONS[reduction]
     return F.cross_entropy(
-        input, target, weight, ignore_index=ignore_index, reduction=how, label_smoothing=label_smoothing
+        input, _labels(input, target), weight, ignore_index=ignore_index, reduction=how, label_smoothing=label_smoothing
     )
 
 
@@ -125,4 +160,11 @@ def binary_cross_entropy_with_logits(
     input: Tensor, target: Tensor, weight: Any = None, pos_weight: Any = None, reduction: int = 1
 ) -> Tensor:
     how = _REDUCTIONS[reduction]
-    return F.binary_cross_entropy_with_logits(input, target, weight, reduction=how, pos_weight=pos_weight)
+    losses = F.binary_cross_entropy_with_logits(input, target, weight, reduction=how, pos_weight=pos_weight)
+    return _in_dtype_of(target, losses)
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    if not (x1.is_floating_point() and x2.is_floating_point()):
+        x1, x2 = promoted("cosine_similarity", x1, x2)[1]
+    return distance.cosine_similarity(x1, x2, dim, eps)

@@ -70,7 +70,7 @@ def if_added(
 ) -> Prepared:
     """Unless it multiplies."""
     multiplies = "prod" in rest or options.get("reduce") == "multiply"
-    return None if multiplies else ((input, dim, index, src, *rest), options)
+    return None if multiplies else ((input, dim, index if index.numel() else index.long(), src, *rest), options)
 
 
 def if_interpolated(

@@ -58,7 +58,10 @@ def _add(
             if callable(found := getattr(namespace, name, None)):
                 ROUTES[found] = Route(function, **how)
             if callable(found := getattr(namespace, in_place, None)):
-                ROUTES[found] = Route(function, in_place=True, overwrite=overwrite, **how)
+                # Its target keeps its own layout, and autocast leaves a call in place alone.
+                ROUTES[found] = Route(function, **how)._replace(
+                    in_place=True, overwrite=overwrite, layout=None, autocast=None
+                )
 
 
 def _add_namesakes(kind: str, names: str, module: Any, **how: Any) -> None:
@@ -118,7 +121,8 @@ _add(_kind, "_weight_norm", normalization.weight_norm)
 _add(_kind, "norm_except_dim", adapters.norm_except_dim, layout=row_major, writable=(0,))
 
 _kind = "Pooling"
-_add_namesakes(_kind, _in_each_rank("max_pool", "adaptive_avg_pool"), F, layout=image)
+_add_namesakes(_kind, _in_each_rank("max_pool") + " adaptive_avg_pool1d", F, layout=image)
+_add_namesakes(_kind, "adaptive_avg_pool2d adaptive_avg_pool3d", adapters, layout=image)
 _add_namesakes(_kind, _in_each_rank("avg_pool"), F, layout=image, prepare=conditions.if_divisor_is_positive)
 for _name in _in_each_rank("max_pool").split():
     _add(_kind, f"{_name}_with_indices", partial(getattr(F, _name), return_indices=True), layout=image)
@@ -141,7 +145,7 @@ _add(_kind, "im2col", patches.unfold, layout=row_major, prepare=conditions.if_di
 _add(_kind, "col2im", patches.fold, layout=row_major)
 
 _kind = "Writes through indices"
-_how = {"reads_values": True, "follows_first": True}
+_how = {"layout": row_major, "reads_values": True, "follows_first": True}
 _add_namesakes(_kind, "index_add index_copy scatter_add masked_scatter", scattering, **_how)
 _add_namesakes(_kind, "scatter scatter_reduce", scattering, prepare=conditions.if_added, **_how)
 
@@ -150,9 +154,8 @@ _add(_kind, "relu", F.relu, Tensor.relu_, gate=gates.above_zero)
 _add(_kind, "relu6", *_and_in_place(activation.relu6), gate=partial(gates.between, 0, 6))
 _add(_kind, "hardtanh", *_and_in_place(activation.hardtanh), gate=gates.between)
 _add(_kind, "leaky_relu", *_and_in_place(F.leaky_relu))
-_add_namesakes(
-    _kind, "elu selu celu gelu silu mish softplus hardsigmoid hardswish glu hardshrink softshrink", activation
-)
+_add(_kind, "elu", activation.scaled_elu)
+_add_namesakes(_kind, "selu celu gelu silu mish softplus hardsigmoid hardswish glu hardshrink softshrink", activation)
 _add(_kind, "prelu", activation.prelu, autocast="lower")
 _add(_kind, "log_sigmoid", activation.logsigmoid)
 _add(_kind, "tanh", cd.tanh)
@@ -162,7 +165,7 @@ _add_namesakes(_kind, "softmax log_softmax", cd, layout=row_major)
 _kind = "Reductions"
 _add_namesakes(_kind, "sum mean var std", cd, layout=row_major)
 _add_namesakes(_kind, "logsumexp vector_norm", reductions, layout=row_major)
-_add(_kind, "cosine_similarity", distance.cosine_similarity, layout=row_major)
+_add(_kind, "cosine_similarity", adapters.cosine_similarity, layout=row_major)
 _add_namesakes(_kind, "cumsum cumprod logcumsumexp prod", scans, layout=row_major, prepare=conditions.if_in_floats)
 _add_namesakes(_kind, "pairwise_distance cdist pdist", distance, layout=row_major, autocast="float32")
 _add(_kind, "torch.linalg.norm", reductions.vector_norm, layout=row_major, prepare=conditions.if_vector_norm)
