@@ -116,6 +116,8 @@ class Backend(Protocol):
     """
 
     device: Device
+    # Whether each primitive costs a launch. Callers then ask for as few as they can.
+    is_launch_bound: bool = False
 
     def allocate(self, size: int) -> Memory:
         """`size` uninitialised bytes."""
@@ -213,11 +215,14 @@ class Backend(Protocol):
         is_affine: bool,
         eps: float,
     ) -> bool:
-        """The gradients of the weight and bias are (N, G, C): they are yet to be summed over the samples."""
+        """The gradients of the weight and bias are (N, G, C): they are yet to be summed over the samples.
+
+        A backend that `is_launch_bound` is given (1, G, C), and takes those sums too.
+        """
         return False
 
     def layer_norm_backward(
-        self, gradients: Sequence[Operand | None], cotangent: Operand, x: Operand, weight: Operand, eps: float
+        self, gradients: Sequence[Operand | None], cotangent: Operand, x: Operand, weight: Operand | None, eps: float
     ) -> bool:
         """The gradients of input, weight and bias, for the rows of a matrix. It measures the moments again."""
         return False

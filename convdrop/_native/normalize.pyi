@@ -35,5 +35,5 @@ def group_norm_backward(
     eps: float,
 ) -> Step | None: ...
 def layer_norm_backward(
-    gradients: Sequence[Operand | None], cotangent: Operand, x: Operand, weight: Operand, eps: float
+    gradients: Sequence[Operand | None], cotangent: Operand, x: Operand, weight: Operand | None, eps: float
 ) -> Step | None: ...

@@ -84,8 +84,11 @@ def normalize_channels(x: V, mean: V, variance: V, weight: V | None, bias: V | N
     scale, shift = _times_weight(inverse, weight, shape), _shaped(bias, shape)
     if not (array.size and _is_recorded(scale)) or _is_recorded(center):
         return _normalize(x, center, scale, 0 if shift is None else shift)
-    out = array.empty_like()
-    if not (_may_run_at_once() and array.storage.backend.batch_norm(out, array, given, affine, eps, False)):
+    out, backend = array.empty_like(), array.storage.backend
+    # `batch_norm` would spend a launch on the scales, which are here already.
+    if backend.is_launch_bound or not (
+        _may_run_at_once() and backend.batch_norm(out, array, given, affine, eps, False)
+    ):
         out.assign("normalize", array, center._array, scale._array, 0 if shift is None else shift._array)
     saved = x, center, scale if x._requires_grad else None
     return record_jointly("normalize", out, {"x": x, "scale": scale, "shift": shift}, _channel_gradients, *saved)
@@ -187,11 +190,12 @@ class _Standardization(NamedTuple):
                 return [None if each is None else x._of(each) for each in found]
             del found
         elif self.is_grouped and array.size and _may_run_at_once():
-            found = _empty_gradients(wanted, array, array.shape[:3])
+            shape = self.affine[:3] if backend.is_launch_bound else array.shape[:3]
+            found = _empty_gradients(wanted, array, shape)
             rows = [each.reshaped(array.shape[:2]) for each in measured]
             is_affine = self.parameter_shape != ()
             if backend.group_norm_backward(found, c._array, array, rows, self._by_group(weight), is_affine, self.eps):
-                by_input, *by_sample = _as_variables(x, found, array.shape, array.shape[:3], array.shape[:3])
+                by_input, *by_sample = _as_variables(x, found, array.shape, shape, shape)
                 summed = [None if each is None else sum_to(each, self.affine[:3]) for each in by_sample]
                 return [by_input, *[_shaped(each, self.parameter_shape) for each in summed]]
             del found
@@ -245,24 +249,28 @@ def normalize_last_axes(x: V, axes: Shape, weight: V | None, bias: V | None, eps
     """Layer norm. `weight` and `bias` have the sizes of those axes."""
     array, affine = x._array, (1,) * axes[0] + x._array.shape[axes[0] :]
     is_recorded = _is_recorded(x, weight, bias)
-    if array.size and (weight is not None or not is_recorded):
+    takes_gradients = weight is not None or (array.storage.backend.is_launch_bound and bias is None)
+    if array.size and (takes_gradients or not is_recorded):
         out = Array.empty(array.storage.backend, array.dtype, array.shape)
         operands = {"input": x, "weight": weight, "bias": bias}
         factors = 1 if weight is None else weight._array, 0 if bias is None else bias._array
         if array.storage.backend.layer_norm(out, array, *factors, axes[0], eps):
             plan = _Standardization(axes, affine, False, eps, affine[axes[0] :])
+            if weight is None and is_recorded:
+                plan = plan._replace(affine=reduced_shape(array.shape, axes), parameter_shape=())
             return record_jointly("normalization", out, operands, partial(_layer_gradients, plan), x, weight)
         del out
     return standardize(x, axes, weight, bias, affine, eps)[0]
 
 
-def _layer_gradients(plan: _Standardization, c: V, wanted: Sequence[bool], x: V, weight: V) -> list[V | None]:
+def _layer_gradients(plan: _Standardization, c: V, wanted: Sequence[bool], x: V, weight: V | None) -> list[V | None]:
     """No moments were saved: a row that is in the cache anyway is soon measured again."""
     if not state.recording:
-        shape, length = x._array.shape, prod(plan.parameter_shape)
+        shape = x._array.shape
+        length = prod(shape[plan.axes[0] :])
         cotangent, rows = (_as_rows(each._array, length) for each in (c, x))
         found = _empty_gradients(wanted, rows, (length,))
-        factors = weight._array.reshaped((length,))
+        factors = None if weight is None else weight._array.reshaped((length,))
         if rows.storage.backend.layer_norm_backward(found, cotangent, rows, factors, plan.eps):
             return _as_variables(x, found, shape, plan.parameter_shape, plan.parameter_shape)
         del found, cotangent, rows

@@ -2,7 +2,7 @@
 // A team measures a row, and then reads it again, mostly from the cache.
 #pragma once
 #include "elementwise.h"
-#include "ops/rows.cu"
+#include "ops/sum_pairs.cu"
 
 namespace convdrop {
 
@@ -46,6 +46,16 @@ CONVDROP_INLINE void standardize(const TeamRow<Team, StandardizeParameters::kOpe
     });
 }
 CONVDROP_BY_TEAMS(standardize, StandardizeParameters)
+
+// What an input's gradient gains through the moments: `shift`, and `slope` times the centered input.
+struct ThroughMoments {
+    T shift, slope;
+};
+
+// `totals` are the row's sums of the cotangent and of its centered product, each times its scale.
+CONVDROP_INLINE ThroughMoments through_moments(Sums<2> totals, T count, T inverse, T rescale) {
+    return {totals.at[0] / -count * rescale, totals.at[1] / -count * rescale * (inverse * inverse)};
+}
 
 struct StandardizeBackwardParameters {
     enum { kX, kByInput, kWeight, kCotangent, kMean, kSquares, kRescale, kByWeight, kByBias, kOperands };
@@ -101,13 +111,62 @@ CONVDROP_INLINE void standardize_backward(const TeamRow<Team, StandardizeBackwar
         if (p.parts.count > 1) totals = {{folded(totals.at[0]), folded(totals.at[1])}};
     }
     if (!row.has(P::kByInput)) return;
-    const T shift = totals.at[0] / -count * rescale, slope = totals.at[1] / -count * rescale * (inverse * inverse);
+    const ThroughMoments gain = through_moments(totals, count, inverse, rescale);
     row.template fill<P::kByInput>([&](const auto& index) {
         const T c = row.element(P::kCotangent, index), x = row.element(P::kX, index);
-        return Operator_normalize_backward<T>::value(c, scale(p.operands.row.offset(index, P::kWeight)) * rescale, x, mean, slope,
-                                                     shift, rescale);
+        return Operator_normalize_backward<T>::value(c, scale(p.operands.row.offset(index, P::kWeight)) * rescale, x, mean,
+                                                     gain.slope, gain.shift, rescale);
     });
 }
 CONVDROP_BY_TEAMS(standardize_backward, StandardizeBackwardParameters)
+
+struct ChannelGradientsParameters {
+    enum { kPlainChunks, kCenteredChunks, kWeight, kSquares, kRescale, kByWeight, kByBias, kFactors, kOperands };
+    double count, eps;
+    RowOperands<kOperands> operands;  // the weight and the gradients may be null
+};
+
+// Batch norm's gradients, from chunks that the whole device has summed. The factors are the scale, slope and shift of the
+// operator normalize_backward. Requires: they are a dense [3][channels], and all results lie apart from the other operands.
+CONVDROP_INLINE void channel_gradients(const TeamRow<WarpTeam, ChannelGradientsParameters::kOperands>& row,
+                                       const ChannelGradientsParameters& p) {
+    using P = ChannelGradientsParameters;
+    const Sums<2> sums = merged_pair(row);
+    if (WarpTeam::member() != 0) return;
+    const T count = T(p.count), rescale = row.element(P::kRescale);
+    const T inverse = Operator_inverse_deviation<T>::value(row.element(P::kSquares), count, T(p.eps), rescale);
+    const T scale = row.has(P::kWeight) ? inverse * row.element(P::kWeight) : inverse;
+    const ThroughMoments gain = through_moments({{sums.at[0] * scale, sums.at[1] * scale}}, count, inverse, rescale);
+    if (row.has(P::kByBias)) row.element(P::kByBias) = sums.at[0];
+    if (row.has(P::kByWeight)) row.element(P::kByWeight) = sums.at[1] * inverse;
+    const int64_t channels = p.operands.rows.count;
+    row.element(P::kFactors) = scale * rescale;
+    row.element(P::kFactors, channels) = gain.slope;
+    row.element(P::kFactors, 2 * channels) = gain.shift;
+}
+CONVDROP_BY_TEAM(channel_gradients_by_warp, channel_gradients, ChannelGradientsParameters, WarpTeam)
+
+struct NormalizeBackwardParameters {
+    enum { kX, kByInput, kCotangent, kMean, kScale, kByScale, kByShift, kOperands };
+    RowOperands<kOperands> operands;  // the gradients may be null
+};
+
+// The gradients of the operator normalize, whose moments are given. Requires: they lie apart from the other operands.
+template <class Team>
+CONVDROP_INLINE void normalize_backward(const TeamRow<Team, NormalizeBackwardParameters::kOperands>& row,
+                                        const NormalizeBackwardParameters& p) {
+    using P = NormalizeBackwardParameters;
+    const T mean = row.element(P::kMean), scale = row.element(P::kScale);
+    const Sums<2> sums = Team::template sums<2, kRowLoads / 2>(row.count, [&](int i) {
+        const auto index = p.operands.row.index(i);
+        const T c = row.element(P::kCotangent, index);
+        return Sums<2>{{c, Operator_centered_product<T>::value(c, row.element(P::kX, index), mean, 1)}};
+    });
+    if (Team::member() == 0 && row.has(P::kByShift)) row.element(P::kByShift) = sums.at[0];
+    if (Team::member() == 0 && row.has(P::kByScale)) row.element(P::kByScale) = sums.at[1];
+    if (row.has(P::kByInput))
+        row.template fill<P::kByInput>([&](const auto& index) { return row.element(P::kCotangent, index) * scale; });
+}
+CONVDROP_BY_TEAMS(normalize_backward, NormalizeBackwardParameters)
 
 }  // namespace convdrop

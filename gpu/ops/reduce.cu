@@ -39,7 +39,7 @@ CONVDROP_INLINE T lane_sum(const SumParameters& p, int64_t number, int lane) {
 
 // Requires: `partials` has space for `sums` elements, and every thread of the block calls it.
 template <class Term>
-CONVDROP_INLINE void sum_chunks(int64_t first, const SumParameters& p, T (&lanes)[kSumsInBlock][kLanes + 1]) {
+CONVDROP_INLINE void sum_chunks(int64_t first, const SumParameters& p, T* partials, T (&lanes)[kSumsInBlock][kLanes + 1]) {
     int own = p.along_results ? threadIdx.x % kSumsInBlock : threadIdx.x / kLanes;
     int lane = p.along_results ? threadIdx.x / kSumsInBlock : threadIdx.x % kLanes;
     if (first + own < p.sums) lanes[own][lane] = lane_sum<Term>(p, first + own, lane);
@@ -51,14 +51,43 @@ CONVDROP_INLINE void sum_chunks(int64_t first, const SumParameters& p, T (&lanes
         UNROLLED_FOR (int j = 0; j < kLanes / 2; ++j)
             if (j < width) sums[j] = wrapping(sums[j]) + wrapping(sums[j + width]);
     }
-    p.partials[first + threadIdx.x] = sums[0];
+    partials[first + threadIdx.x] = sums[0];
 }
 
-#define CONVDROP_SUM(term)                                                                   \
-    CONVDROP_KERNEL(sum_##term, SumParameters, kThreads) {                                   \
-        __shared__ T lanes[kSumsInBlock][kLanes + 1];                                        \
-        sum_chunks<Operator_##term<T>>((first_block + blockIdx.x) * kSumsInBlock, p, lanes); \
+#define CONVDROP_SUM(term)                                                                               \
+    CONVDROP_KERNEL(sum_##term, SumParameters, kThreads) {                                               \
+        __shared__ T lanes[kSumsInBlock][kLanes + 1];                                                    \
+        sum_chunks<Operator_##term<T>>((first_block + blockIdx.x) * kSumsInBlock, p, p.partials, lanes); \
     }
 CONVDROP_TERMS(CONVDROP_SUM)
+
+struct SumPairParameters {
+    T* second_partials;
+    SumParameters sum;
+};
+
+struct SecondOperand {
+    static constexpr bool kExists = true;
+    typedef T Signature(T, T);
+    CONVDROP_INLINE T value(T, T second) { return second; }
+};
+
+struct UnscaledCenteredProduct {
+    static constexpr bool kExists = kIsFloat<T>;
+    typedef T Signature(T, T, T);
+    CONVDROP_INLINE T value(T c, T x, T mean) { return Operator_centered_product<T>::value(c, x, mean, 1); }
+};
+
+// Even blocks sum operand 0, and odd ones the term, so that what both read is still in the cache for the later one.
+#define CONVDROP_SUM_PAIR(name, Term)                                                     \
+    CONVDROP_KERNEL(sum_pair_##name, SumPairParameters, kThreads) {                       \
+        __shared__ T lanes[kSumsInBlock][kLanes + 1];                                     \
+        const int64_t block = first_block + blockIdx.x, first = block / 2 * kSumsInBlock; \
+        if (block % 2) sum_chunks<Term>(first, p.sum, p.second_partials, lanes);          \
+        else sum_chunks<Operator_copy<T>>(first, p.sum, p.sum.partials, lanes);           \
+    }
+CONVDROP_SUM_PAIR(second_operand, SecondOperand)
+CONVDROP_SUM_PAIR(centered_product, Operator_centered_product<T>)
+CONVDROP_SUM_PAIR(unscaled_centered_product, UnscaledCenteredProduct)
 
 }  // namespace convdrop

@@ -219,7 +219,7 @@ def layer_norm_backward(gradients, cotangent, x, weight, eps):
     """Prepares `Backend.layer_norm_backward`."""
     cdef NormalizationStep step = start_step(x, (gradients[0], cotangent), 1, 1, x.shape[0], 1, eps)
     # With few rows, the lanes would be most of the work.
-    if step is None or x.shape[0] < kSumLanes:
+    if step is None or weight is None or x.shape[0] < kSumLanes:
         return None
     for vector in (weight, *gradients[1:]):
         if vector is not None and not dense_length(vector, 0):

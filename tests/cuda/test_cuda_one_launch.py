@@ -1,5 +1,7 @@
 """Kernels that stand for many operators have the CPU's bits. test_cuda_stand_in.py runs this file again, sanitized."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,8 @@ import convdrop as cd
 import convdrop.nn.functional as F
 from cases import DTYPES, LAYOUTS, assert_same_bits, laid_out, pick
 from convdrop._backend.cuda.launch import Budget
+from convdrop._backend.cuda.ops import rows
+from convdrop._native import cache
 from convdrop.nn._functional.normalization import instance_norm, layer_norm
 from devices import queue_of, tensor_on, to_numpy
 
@@ -14,8 +18,15 @@ from devices import queue_of, tensor_on, to_numpy
 SHAPES = [(3, 4, 5, 7), (2, 6, 1, 1), (1, 4, 33, 2), (2, 2, 2, 2100), (1, 70, 1, 3)]
 LONG = (1, 2, 17, 4100)
 
+
+def by_running_moments(x, weight, bias):
+    moments = np.random.default_rng(0).random((x.shape[1], 2))
+    return F.batch_norm(x, *cd.tensor(moments, dtype=x.dtype).to(x.device).t(), weight, bias)
+
+
 NORMALIZATIONS = {
     "batch": (lambda x, w, b: F.batch_norm(x, None, None, w, b, True), lambda shape: shape[1:2]),
+    "running": (by_running_moments, lambda shape: shape[1:2]),
     "group": (lambda x, w, b: F.group_norm(x, 2, w, b), lambda shape: shape[1:2]),
     "instance": (lambda x, w, b: instance_norm(x, weight=w, bias=b), lambda shape: shape[1:2]),
     "layer": (lambda x, w, b: layer_norm(x, x.shape[2:], w, b), lambda shape: shape[2:]),
@@ -62,6 +73,67 @@ def test_normalization_and_its_gradients(cuda, name, dtype, seeds):
         found, expected = (results_on(device, function, arrays, cotangent) for device in (cuda, "cpu"))
         for at, pair in enumerate(zip(found, expected, strict=True)):
             assert_same_bits(*pair, f"seed {seed}, result {at}")
+
+
+@pytest.fixture
+def in_chunks(monkeypatch):
+    """Every batch norm is summed by the whole device, as if it were large and had its channels last."""
+    monkeypatch.setattr(rows, "suits_layout", lambda x, axes: False)
+    cache.clear()
+    yield
+    cache.clear()
+
+
+@pytest.mark.usefixtures("in_chunks")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["batch", "running"])
+def test_batch_norm_in_chunks(cuda, name, dtype, seeds):
+    test_normalization_and_its_gradients(cuda, name, dtype, seeds)
+
+
+def assert_same_gradients(cuda, name, shape, wanted=(0, 1, 2)):
+    """Of ordinary values, in which the order of a sum shows. Only the operands in `wanted` require a gradient."""
+    (function, affine_shape), rng = NORMALIZATIONS[name], np.random.default_rng(0)
+    *arrays, cotangent = (rng.standard_normal(each, np.float32) for each in (shape, *[affine_shape(shape)] * 2, shape))
+    cotangent[:, 0] = -0.0
+
+    def gradients_on(device):
+        operands = [tensor_on(device, each).requires_grad_(at in wanted) for at, each in enumerate(arrays)]
+        return cd.autograd.grad(function(*operands), [operands[at] for at in wanted], tensor_on(device, cotangent))
+
+    for pair in zip(gradients_on(cuda), gradients_on("cpu"), strict=True):
+        assert_same_bits(*map(to_numpy, pair), f"{shape}, operands {wanted}")
+
+
+SUBSETS = [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2)]
+
+
+@pytest.mark.parametrize("name", ["running", "group", "layer"])
+def test_some_gradients_without_the_others(cuda, name):
+    for shape, wanted in product([(3, 4, 5, 1), (1, 4, 1, 1), (3, 4, 1, 1)], SUBSETS):
+        assert_same_gradients(cuda, name, shape, wanted)
+
+
+@pytest.mark.usefixtures("in_chunks")
+@pytest.mark.parametrize("name", ["batch", "running"])
+def test_some_gradients_in_chunks_and_more_chunks_than_a_warp_has_lanes(cuda, name):
+    for wanted in SUBSETS:
+        assert_same_gradients(cuda, name, (3, 4, 5, 1), wanted)
+    assert_same_gradients(cuda, name, (1, 2, 67, 4100))
+
+
+@pytest.mark.parametrize(("name", "shape"), [("group", (4100, 2, 2)), ("layer", (2050, 2, 3))])
+def test_weight_and_bias_over_more_rows_than_one_chunk(cuda, name, shape):
+    assert_same_gradients(cuda, name, shape)
+
+
+def test_the_second_derivative_of_layer_norm_without_a_weight(cuda):
+    def derivative_on(device):
+        x = tensor_on(device, np.random.default_rng(0).standard_normal((3, 4, 5), np.float32)).requires_grad_()
+        (first,) = cd.autograd.grad((layer_norm(x, (4, 5)) ** 3 + x * x).sum(), x, create_graph=True)
+        return to_numpy(*cd.autograd.grad((first * first).sum(), x))
+
+    assert_same_bits(derivative_on(cuda), derivative_on("cpu"))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

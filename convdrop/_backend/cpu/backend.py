@@ -10,6 +10,7 @@ from convdrop._native.primitive import active_trace, allocate_in_sight
 
 class CpuBackend:
     allocate = staticmethod(allocate_in_sight)
+    is_launch_bound = False
 
     elementwise = ops.ELEMENTWISE
     sum = ops.SUM

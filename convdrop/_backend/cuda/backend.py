@@ -39,6 +39,7 @@ class CudaBackend(Backend):
     draw: DevicePrimitive
 
     allocate: Callable[..., Memory]
+    is_launch_bound = True
 
     def __init__(self, index: int) -> None:
         self.queue = Queue(index)

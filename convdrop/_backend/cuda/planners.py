@@ -20,6 +20,7 @@ PLANNERS: dict[str, Callable[..., bool | None]] = {
     "group_norm_backward": normalize.group_norm_backward,
     "batch_norm": normalize.batch_norm,
     "batch_norm_backward": normalize.batch_norm_backward,
+    "normalize_backward": normalize.normalize_backward,
     "pool": pool.pool,
     "gather": indexing.gather,
     "scatter": indexing.scatter,

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from convdrop._backend.cuda.constants import SUM_CHUNK
-from convdrop._backend.cuda.ops import chain, reduce, rows
+from convdrop._backend.cuda.ops import chain, reduce, rows, sum_pairs
 from convdrop._backend.cuda.plan import DeviceOperand, Plan, as_real
 from convdrop._backend.protocol import Value
-from convdrop._core.layout import Shape
+from convdrop._core.layout import Shape, dense_strides
 
 _Operands = Sequence[DeviceOperand | None]
 
@@ -60,9 +60,11 @@ def _backward(
     weight_terms = by_weight and plan.temporary(x.dtype, terms_shape)
     bias_terms = plan.temporary(x.dtype, terms_shape) if by_bias and part > 1 else None
     add_kernel(weight_terms, bias_terms)
-    for gradient, terms in ((by_weight, weight_terms), (by_bias, bias_terms or cotangent)):
-        if gradient and terms:
-            reduce.add_up(plan, "copy", gradient, terms_shape, [terms])
+    if by_weight and weight_terms and by_bias:
+        terms = [weight_terms, bias_terms or cotangent]
+        sum_pairs.add_up(plan, "second_operand", by_weight, by_bias, terms_shape, terms)
+    elif gradient := by_weight or by_bias:
+        reduce.add_up(plan, "copy", gradient, terms_shape, [weight_terms or bias_terms or cotangent])
     return True
 
 
@@ -90,11 +92,25 @@ def batch_norm(
     moments, affine, axes = _by_channel(moments, x), _by_channel(affine, x), _all_but_channels(x)
     if not measures:
         _by_given_moments(plan, out, x, moments, affine, eps)
-        return True
-    if not rows.suits_layout(x, axes):
-        return False
-    _forward(plan, out, x, moments, affine, axes, eps)
+    elif rows.suits_layout(x, axes):
+        _forward(plan, out, x, moments, affine, axes, eps)
+    else:
+        _forward_in_chunks(plan, out, x, moments, affine, eps)
     return True
+
+
+def _forward_in_chunks(
+    plan: Plan, out: DeviceOperand, x: DeviceOperand, moments: _Operands, affine: _Operands, eps: float
+) -> None:
+    """The whole device takes each sum. The squares need the mean, and the result needs both."""
+    (mean, squares, rescale), (weight, bias) = filter(None, moments), affine
+    reduce.sum_term(plan, "mean", mean, x.shape, [x])
+    reduce.sum_term(plan, "centered_square", squares, x.shape, [x, mean])
+    reduce.sum_term(plan, "rescale_cubes", rescale, x.shape, [x, mean, squares, eps])
+    scale, count = plan.temporary(x.dtype, mean.shape), rows.length_of(x.shape, _all_but_channels(x))
+    inverse: chain.Link = "inverse_deviation", (squares, count, eps, rescale)
+    chain.chain(plan, scale, [inverse, ("mul", (Value(1), weight or 1)), ("mul", (Value(2), rescale))])
+    chain.operator(plan, "normalize", x.dtype, out, (x, mean, scale, bias or 0))
 
 
 def _by_given_moments(
@@ -119,10 +135,64 @@ def batch_norm_backward(
     weight: DeviceOperand | None,
     eps: float,
 ) -> bool:
+    if not rows.suits_layout(x, _all_but_channels(x)):
+        _backward_in_chunks(plan, gradients, cotangent, x, moments, weight, eps)
+        return True
     by_input, *by_affine = gradients
     weight, *moments = _by_channel([weight, *moments], x)
     gradients, affine = [by_input, *_by_channel(by_affine, x)], (1, x.shape[1], *[1] * (len(x.shape) - 2))
     return _backward(plan, gradients, cotangent, x, moments, weight, _all_but_channels(x), affine, eps)
+
+
+def _backward_in_chunks(
+    plan: Plan,
+    gradients: _Operands,
+    cotangent: DeviceOperand,
+    x: DeviceOperand,
+    moments: _Operands,
+    weight: DeviceOperand | None,
+    eps: float,
+) -> None:
+    """The whole device takes both sums, a warp finishes each channel, and one pass gives the input's gradient."""
+    (by_input, *by_affine), channels = gradients, x.shape[1]
+    mean, _, rescale = filter(None, _by_channel(moments, x))
+    sums = reduce.chunk_sums("sum_pair_centered_product", mean, x.shape, [cotangent, x, mean, rescale])
+    factors, count = plan.temporary(x.dtype, (3, channels)), rows.length_of(x.shape, _all_but_channels(x))
+    vectors = [weight, *moments[1:], *by_affine, factors._replace(shape=(channels,), strides=(1,))]
+    sum_pairs.add_and_merge(plan, sums, "channel_gradients", [as_real(count), as_real(eps)], vectors)
+    if by_input:
+        starts = [factors.address + row * channels * x.dtype.itemsize for row in range(3)]
+        scale, slope, shift = (DeviceOperand(each, mean.shape, dense_strides(mean.shape), x.dtype) for each in starts)
+        chain.operator(
+            plan, "normalize_backward", x.dtype, by_input, (cotangent, scale, x, mean, slope, shift, rescale)
+        )
+
+
+def normalize_backward(
+    plan: Plan,
+    gradients: _Operands,
+    cotangent: DeviceOperand,
+    x: DeviceOperand,
+    mean: DeviceOperand,
+    scale: DeviceOperand,
+) -> bool:
+    by_input, (by_scale, by_shift) = gradients[0], _by_channel(gradients[1:], x)
+    mean, scale = filter(None, _by_channel([mean, scale], x))
+    axes = _all_but_channels(x)
+    length = rows.length_of(x.shape, axes)
+    # The operators do not sum a single term, which shows in the sign of a zero.
+    if length == 1 or not by_scale:
+        return False
+    if rows.suits_layout(x, axes):
+        rows.add(
+            plan, "normalize_backward", [], x, [by_input, cotangent, mean, scale, by_scale, by_shift], axes, length
+        )
+        return True
+    by_shift = by_shift or plan.temporary(x.dtype, by_scale.shape)
+    sum_pairs.add_up(plan, "unscaled_centered_product", by_shift, by_scale, x.shape, [cotangent, x, mean])
+    if by_input:
+        chain.operator(plan, "mul", x.dtype, by_input, (cotangent, scale))
+    return True
 
 
 def layer_norm(
@@ -142,11 +212,16 @@ def layer_norm(
 
 
 def layer_norm_backward(
-    plan: Plan, gradients: _Operands, cotangent: DeviceOperand, x: DeviceOperand, weight: DeviceOperand, eps: float
+    plan: Plan,
+    gradients: _Operands,
+    cotangent: DeviceOperand,
+    x: DeviceOperand,
+    weight: DeviceOperand | None,
+    eps: float,
 ) -> bool:
     by_input, *by_affine = gradients
     gradients = [by_input, *_with_axes(by_affine, 1, 0)]
-    return _backward(plan, gradients, cotangent, x, _NO_MOMENTS, weight, [1], (1, x.shape[1]), eps)
+    return _backward(plan, gradients, cotangent, x, _NO_MOMENTS, weight, [1], (1, x.shape[1] if weight else 1), eps)
 
 
 def group_norm(
@@ -168,7 +243,8 @@ def group_norm_backward(
     is_affine: bool,
     eps: float,
 ) -> bool:
-    (by_input, *by_affine), (samples, groups, channels, _) = gradients, x.shape
-    gradients, (weight,) = [by_input, *_with_axes(by_affine, 0, 1)], _with_axes([weight], 1, 1)
-    affine = samples, groups, channels if is_affine else 1, 1
+    by_weight, by_bias = _with_axes(gradients[1:], 0, 1)
+    gradients, (weight,) = [gradients[0], by_weight, by_bias], _with_axes([weight], 1, 1)
+    wanted = by_weight or by_bias
+    affine = wanted.shape if wanted else (1, 1, x.shape[2] if is_affine else 1, 1)
     return _backward(plan, gradients, cotangent, x, _with_axes(moments, 0, 2), weight, _GROUP_AXES, affine, eps)
