@@ -252,3 +252,11 @@ def test_a_result_may_feed_a_model_that_is_trained():
     for _ in range(2):
         head(backbone(noise(torch, 2, 3, 8, 8)).mul_(2)).sum().backward()
     assert head.weight.grad.any()
+
+
+def test_a_write_reaches_an_input_that_is_conjugated_lazily():
+    frozen, values = bridge.freeze(lambda z: z.mul_(2)), torch.tensor([1 + 2j, 3 - 4j])
+    for _ in range(2):
+        z = values.clone().conj()
+        frozen(z)
+        assert z.tolist() == [2 - 4j, 6 + 8j]

@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from convdrop._backend import fusing
 from convdrop._program.constants import Constants
 from convdrop._program.graph import Graph, Node, Slot, View
-from convdrop._program.passes.nodes import (
-    takes_offsets,
-)
+from convdrop._program.passes.nodes import takes_offsets
 from convdrop._program.passes.views import Relocation, covers, steps
 
 

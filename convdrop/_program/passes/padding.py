@@ -6,9 +6,7 @@ from convdrop._core import layout
 from convdrop._core.geometry import Geometry
 from convdrop._program.graph import Node, View, copy_node
 from convdrop._program.passes.editor import Editor
-from convdrop._program.passes.nodes import (
-    copied,
-)
+from convdrop._program.passes.nodes import copied
 from convdrop._program.passes.views import are_disjoint, broadcast, covers, dense_like, steps
 
 

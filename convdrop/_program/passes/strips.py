@@ -13,9 +13,7 @@ from convdrop._program.build import build
 from convdrop._program.graph import Graph, Node, Slot, View, operands_in, with_operands
 from convdrop._program.passes.editor import Editor
 from convdrop._program.passes.folding import PACKED, pack_weights
-from convdrop._program.passes.nodes import (
-    Convolution,
-)
+from convdrop._program.passes.nodes import Convolution
 from convdrop._program.passes.views import broadcast, dense_like, same_elements
 
 _BATCH, _ROWS = 0, 2

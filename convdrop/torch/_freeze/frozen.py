@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from convdrop._core.arguments import flag
-from convdrop._freeze.frozen import Frozen
+from convdrop._freeze.frozen import Call, Frozen
 from convdrop._freeze.model_copy import ModelCopy
+from convdrop._freeze.prepared import Prepared
 from convdrop.torch import _compat
 from convdrop.torch._freeze.library import Torch
 
@@ -17,6 +18,13 @@ class FrozenTorch(Frozen):
         self._library.check_module(model)
         with torch.inference_mode(False), _compat.without_function_modes():
             return super()._copied(model)
+
+    def _returned(self, call: Call, prepared: Prepared, results: list[Any]) -> list[Any]:
+        for at in prepared.written:
+            # An input that is conjugated or negated lazily reached the program as a copy.
+            if call.tensors[at] is not call.inputs[at]:
+                call.inputs[at].copy_(call.tensors[at])
+        return results
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
