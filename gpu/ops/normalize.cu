@@ -114,8 +114,8 @@ CONVDROP_INLINE void standardize_backward(const TeamRow<Team, StandardizeBackwar
     const ThroughMoments gain = through_moments(totals, count, inverse, rescale);
     row.template fill<P::kByInput>([&](const auto& index) {
         const T c = row.element(P::kCotangent, index), x = row.element(P::kX, index);
-        return Operator_normalize_backward<T>::value(c, scale(p.operands.row.offset(index, P::kWeight)) * rescale, x, mean,
-                                                     gain.slope, gain.shift, rescale);
+        return Operator_normalize_backward<T>::value(c, scale(p.operands.row.offset(index, P::kWeight)) * rescale, x, mean, gain.slope,
+                                                     gain.shift, rescale);
     });
 }
 CONVDROP_BY_TEAMS(standardize_backward, StandardizeBackwardParameters)

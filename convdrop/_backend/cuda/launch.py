@@ -3,8 +3,8 @@
 import struct
 from typing import NamedTuple
 
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.constants import THREADS
+from convdrop._core.counts import ceil_div
 
 Fields = tuple[int, ...]
 

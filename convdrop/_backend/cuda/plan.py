@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-from convdrop._backend.cuda.common.sizes import round_up
 from convdrop._backend.cuda.launch import Launch, words
 from convdrop._backend.cuda.queue import Queue
+from convdrop._core.counts import round_up
 from convdrop._core.dtypes import DType
 from convdrop._core.layout import Shape, Strides, broadcast_strides, dense_strides
 from convdrop._native.launches import Launches

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from convdrop._backend.cpu.planner.plans import PREFERRED, KernelCall, Scratch, Strategy
 from convdrop._backend.cpu.planner.problem import Problem
-from convdrop._backend.cpu.planner.sizes import ceil_div, whole_lines
+from convdrop._backend.cpu.planner.sizes import whole_lines
+from convdrop._core.counts import ceil_div
 from convdrop._native import depthwise_3x3, depthwise_nhwc
 
 

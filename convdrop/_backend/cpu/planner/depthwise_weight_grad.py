@@ -13,7 +13,8 @@ from convdrop._backend.cpu.planner.igemm.weight_grad_blocks import channel_pairs
 from convdrop._backend.cpu.planner.igemm.weight_grad_model import DepthwiseLayout
 from convdrop._backend.cpu.planner.plans import PREFERRED
 from convdrop._backend.cpu.planner.problem import ChannelStrides, Problem
-from convdrop._backend.cpu.planner.sizes import ceil_div, even_block, whole_lines
+from convdrop._backend.cpu.planner.sizes import even_block, whole_lines
+from convdrop._core.counts import ceil_div
 
 
 def _suits_rings(problem: Problem) -> bool:

@@ -9,7 +9,8 @@ from typing import ClassVar, NamedTuple, TypedDict
 
 from convdrop._backend.cpu.planner.plans import PREFERRED, KernelCall, Scratch, Strategy
 from convdrop._backend.cpu.planner.problem import Problem
-from convdrop._backend.cpu.planner.sizes import CACHE_LINE, ceil_div, even_block, round_up, spread, whole_lines
+from convdrop._backend.cpu.planner.sizes import CACHE_LINE, even_block, spread, whole_lines
+from convdrop._core.counts import ceil_div, round_up
 from convdrop._native import gemm, igemm_weight_grad
 
 

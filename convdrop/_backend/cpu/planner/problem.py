@@ -11,7 +11,8 @@ from math import gcd
 from typing import NamedTuple
 
 from convdrop._backend.cpu.planner.machine import Machine
-from convdrop._backend.cpu.planner.sizes import CACHE_LINE, ceil_div, round_up
+from convdrop._backend.cpu.planner.sizes import CACHE_LINE
+from convdrop._core.counts import ceil_div, round_up
 from convdrop._core.geometry import Geometry
 from convdrop._core.layout import Strides
 

@@ -3,17 +3,11 @@
 from collections.abc import Callable
 from math import isqrt
 
+from convdrop._core.counts import ceil_div, round_up
+
 CACHE_LINE = 64
 _ALIASING_PITCH = 512  # rows that lie a multiple of this apart fall into few of L1's sets
 _SEARCH_PRECISION = 16  # `largest` stops within one part in this many
-
-
-def ceil_div(count: int, divisor: int) -> int:
-    return -(-count // divisor)
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
 
 
 def whole_lines(size: int) -> int:

@@ -8,8 +8,8 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from convdrop._backend.cpu.planner.machine import Machine
-from convdrop._backend.cpu.planner.sizes import ceil_div, round_up
 from convdrop._backend.cpu.planner.tuning import Tuning
+from convdrop._core.counts import ceil_div, round_up
 from convdrop._core.geometry import Geometry
 
 

@@ -1,10 +1,10 @@
 """Plans gpu/common/pairwise.cu, which merges chunks."""
 
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import ThreadLoop, divisors, nest, volume
 from convdrop._backend.cuda.constants import constant
 from convdrop._backend.cuda.launch import Launch, over_threads
 from convdrop._backend.cuda.plan import Plan, Pointer
+from convdrop._core.counts import ceil_div
 from convdrop._core.dtypes import DType
 
 _RADIX = constant("common/pairwise.cu", "kMergeRadix")

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.launch import INT32_LIMIT, Fields
+from convdrop._core.counts import ceil_div
 from convdrop._core.layout import MAX_RANK, Shape, Strides
 
 

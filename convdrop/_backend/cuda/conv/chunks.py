@@ -2,11 +2,11 @@
 
 from math import prod
 
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import divisors
 from convdrop._backend.cuda.constants import constant
 from convdrop._backend.cuda.conv.problem import LeadingStrides, OperandStrides, three_axes
 from convdrop._backend.cuda.launch import Fields
+from convdrop._core.counts import ceil_div
 from convdrop._core.geometry import Geometry
 
 CHUNK = constant("contract.h", "kWeightGradChunk")  # positions

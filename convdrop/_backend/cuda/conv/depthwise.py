@@ -1,9 +1,9 @@
 """Plans gpu/conv/depthwise.cu."""
 
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import divisors
 from convdrop._backend.cuda.conv.window import GatherWindow
 from convdrop._backend.cuda.launch import Launch, over_threads
+from convdrop._core.counts import ceil_div
 
 
 def plan(window: GatherWindow) -> Launch:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from math import prod
 
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import small_divisors
 from convdrop._backend.cuda.constants import THREADS, constant
 from convdrop._backend.cuda.conv.window import CHANNEL_AXIS, GatherAxis, GatherWindow, has_quads_along
 from convdrop._backend.cuda.launch import INT32_LIMIT, Fields, Launch, half_words
 from convdrop._backend.cuda.ops import chain
 from convdrop._backend.cuda.plan import DeviceOperand, Field, Plan, Pointer
+from convdrop._core.counts import ceil_div
 from convdrop._core.layout import dense_strides, extent
 
 _MOST_PHASES = constant("conv/depthwise_2d.cu", "kMostPhases")

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import divisors, small_divisors
 from convdrop._backend.cuda.constants import THREADS, constant
 from convdrop._backend.cuda.conv.chunks import CHUNK, WeightGradProblem
 from convdrop._backend.cuda.conv.micro_kernel import LARGEST_COORDINATE
 from convdrop._backend.cuda.launch import Launch, half_words, words
+from convdrop._core.counts import ceil_div
 
 _PATCH_BYTES = constant("conv/depthwise_weight_grad.cu", "kPatchBytes")
 _SLABS = [CHUNK >> halvings for halvings in range(5)]  # the positions that may be staged at a time

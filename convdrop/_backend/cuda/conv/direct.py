@@ -1,10 +1,10 @@
 """Plans gpu/conv/direct.cu."""
 
-from convdrop._backend.cuda.common.sizes import ceil_div, round_up
 from convdrop._backend.cuda.common.strided import divisors
 from convdrop._backend.cuda.conv.panels import WeightPacking
 from convdrop._backend.cuda.conv.window import GatherWindow
 from convdrop._backend.cuda.launch import Launch, over_threads
+from convdrop._core.counts import ceil_div, round_up
 
 
 def plan(window: GatherWindow, packing: WeightPacking) -> Launch:

@@ -1,10 +1,10 @@
 """Plans gpu/conv/direct_weight_grad.cu."""
 
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import divisors
 from convdrop._backend.cuda.constants import THREADS
 from convdrop._backend.cuda.conv.chunks import WeightGradProblem
 from convdrop._backend.cuda.launch import Launch, over_threads
+from convdrop._core.counts import ceil_div
 
 
 def plan(problem: WeightGradProblem) -> Launch:

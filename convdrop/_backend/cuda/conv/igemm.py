@@ -2,12 +2,12 @@
 
 from math import prod
 
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import divisors
 from convdrop._backend.cuda.conv.micro_kernel import LARGEST_COORDINATE, THIN_TILES, TILES, choose_tile
 from convdrop._backend.cuda.conv.panels import WeightPacking
 from convdrop._backend.cuda.conv.window import GatherWindow
 from convdrop._backend.cuda.launch import Launch, words
+from convdrop._core.counts import ceil_div
 
 
 def fits(window: GatherWindow, packing: WeightPacking) -> bool:

@@ -2,11 +2,11 @@
 
 from math import prod
 
-from convdrop._backend.cuda.common.sizes import ceil_div, round_up
 from convdrop._backend.cuda.common.strided import divisors
 from convdrop._backend.cuda.conv.chunks import CHUNK, WeightGradProblem
 from convdrop._backend.cuda.conv.micro_kernel import LARGEST_COORDINATE, TILES, choose_tile
 from convdrop._backend.cuda.launch import Launch, words
+from convdrop._core.counts import ceil_div, round_up
 
 
 def pitch_of(problem: WeightGradProblem) -> int:

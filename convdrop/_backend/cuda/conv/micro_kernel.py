@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from convdrop._backend.cuda.common.sizes import ceil_div, round_up
+from convdrop._core.counts import ceil_div, round_up
 
 # The cost model, in issued instructions. An FMA is 1.
 _SHARED_LOAD, _GLOBAL_LOAD = 1.5, 8

@@ -2,10 +2,10 @@
 
 from math import prod
 
-from convdrop._backend.cuda.common.sizes import round_up
 from convdrop._backend.cuda.common.strided import divisors
 from convdrop._backend.cuda.conv.window import GatherWindow
 from convdrop._backend.cuda.launch import Fields, Launch, over_threads
+from convdrop._core.counts import round_up
 
 
 class WeightPacking:

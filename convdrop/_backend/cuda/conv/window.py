@@ -3,10 +3,10 @@
 from math import gcd, prod
 from typing import NamedTuple
 
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import divisors
 from convdrop._backend.cuda.conv.problem import LeadingStrides, OperandStrides, SpatialAxis, three_axes
 from convdrop._backend.cuda.launch import Fields
+from convdrop._core.counts import ceil_div
 from convdrop._core.geometry import Geometry
 from convdrop._core.layout import Shape, Strides
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import is_small, loops_in_memory_order, padded_loops, small_divisors, volume
 from convdrop._backend.cuda.constants import THREADS, constant
 from convdrop._backend.cuda.launch import Launch, half_words
@@ -10,6 +9,7 @@ from convdrop._backend.cuda.ops import elementwise
 from convdrop._backend.cuda.ops.interpreter import Instruction, Load, Result, assembled
 from convdrop._backend.cuda.plan import DeviceOperand, Plan
 from convdrop._backend.protocol import Value
+from convdrop._core.counts import ceil_div
 from convdrop._core.dtypes import DType
 from convdrop._core.layout import strides_like
 

@@ -3,12 +3,12 @@
 from functools import lru_cache
 from math import prod
 
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import ThreadLoop, loops_in_memory_order, nest, quad_axis, volume
 from convdrop._backend.cuda.constants import constant
 from convdrop._backend.cuda.launch import Launch, over_threads
 from convdrop._backend.cuda.plan import DeviceOperand, Plan
 from convdrop._backend.protocol import Draw, Mask
+from convdrop._core.counts import ceil_div
 from convdrop._core.layout import Shape, Strides, dense_strides
 
 _ROW_QUADS = constant("ops/dropout.cu", "kRowQuads")

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import loops_in_memory_order, nest, quad_axis, volume
 from convdrop._backend.cuda.constants import constant, operator_numbers
 from convdrop._backend.cuda.launch import over_threads
 from convdrop._backend.cuda.plan import DeviceOperand, Field, Number, Plan, as_real
+from convdrop._core.counts import ceil_div
 from convdrop._core.dtypes import DType
 
 _MOST_OPERANDS = constant("elementwise.h", "kMaxOperands")

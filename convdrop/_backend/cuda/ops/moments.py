@@ -1,10 +1,10 @@
 """Plans gpu/ops/moments.cu."""
 
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import loops_over, nest, reduction_axes, volume
 from convdrop._backend.cuda.constants import SUM_CHUNK, THREADS
 from convdrop._backend.cuda.launch import Launch, words
 from convdrop._backend.cuda.plan import DeviceOperand, Plan, address_or_null, as_real, strides_or_zeros
+from convdrop._core.counts import ceil_div
 from convdrop._core.layout import Shape
 
 # In the order of `Rescaling` in include/moments.h, with the kernel of each.

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from convdrop._backend.cuda.common import pairwise
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import divisors, loops_over, nest, reduction_axes, volume
 from convdrop._backend.cuda.constants import SUM_CHUNK, SUM_LANES, constant
 from convdrop._backend.cuda.launch import Launch, over_threads
 from convdrop._backend.cuda.ops import moments
 from convdrop._backend.cuda.plan import DeviceOperand, Plan, Pointer
+from convdrop._core.counts import ceil_div
 from convdrop._core.layout import Shape
 
 _TERM_OPERANDS = constant("ops/reduce.cu", "kTermOperands")

@@ -6,11 +6,11 @@ A row is the elements along `axes`.
 from collections.abc import Sequence
 from math import prod
 
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import loops_over, nest, padded_loops, small_divisors, volume
 from convdrop._backend.cuda.constants import SUM_CHUNK, WARP, constant
 from convdrop._backend.cuda.launch import INT32_LIMIT, Launch, half_words, words
 from convdrop._backend.cuda.plan import DeviceOperand, Field, Plan, address_or_null, strides_or_zeros
+from convdrop._core.counts import ceil_div
 from convdrop._core.layout import Shape, Strides
 
 _RANK = constant("ops/rows.cu", "kRowRank")

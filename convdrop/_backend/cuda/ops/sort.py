@@ -1,9 +1,9 @@
 """Plans gpu/ops/sort.cu."""
 
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import divisors
 from convdrop._backend.cuda.launch import over_threads
 from convdrop._backend.cuda.plan import DeviceOperand, Plan, Pointer
+from convdrop._core.counts import ceil_div
 from convdrop._core.dtypes import DType, int64
 
 _FIRST_RUN = 32  # keys that are sorted by counting, before any merge

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from math import prod
 
-from convdrop._backend.cuda.common.sizes import ceil_div
 from convdrop._backend.cuda.common.strided import loops_in_memory_order
 from convdrop._backend.cuda.constants import THREADS, constant
 from convdrop._backend.cuda.launch import INT32_LIMIT, Launch
@@ -11,6 +10,7 @@ from convdrop._backend.cuda.ops import chain
 from convdrop._backend.cuda.ops.interpreter import Code, Instruction, Load, Result, assembled
 from convdrop._backend.cuda.plan import DeviceOperand, Extent, Field, Plan
 from convdrop._backend.protocol import Column, Statement
+from convdrop._core.counts import ceil_div
 from convdrop._core.layout import extent
 
 _TABLE_WORDS = constant("ops/update.cu", "kTableWords")

@@ -12,8 +12,8 @@ from convdrop._backend.cpu.planner.igemm.layouts import Block, WindowOrder
 from convdrop._backend.cpu.planner.igemm.micro_kernel import NO_SKIPS, Skips
 from convdrop._backend.cpu.planner.plans import KernelCall
 from convdrop._backend.cpu.planner.problem import ActivationStrides
-from convdrop._backend.cpu.planner.sizes import ceil_div, round_up
 from convdrop._backend.cpu.planner.tuning import Lanes
+from convdrop._core.counts import ceil_div, round_up
 
 
 class Igemm(ForwardModel):

@@ -4,8 +4,9 @@ from math import prod
 
 from convdrop._backend.cpu.planner.igemm.forward_model import ForwardModel
 from convdrop._backend.cpu.planner.igemm.layouts import Block
-from convdrop._backend.cpu.planner.sizes import ceil_div, even_block, largest, round_up
+from convdrop._backend.cpu.planner.sizes import even_block, largest
 from convdrop._backend.cpu.planner.tuning import Lanes
+from convdrop._core.counts import ceil_div, round_up
 from convdrop._native import igemm
 
 

@@ -23,8 +23,9 @@ from convdrop._backend.cpu.planner.igemm.layouts import (
 from convdrop._backend.cpu.planner.igemm.micro_kernel import tiles_of
 from convdrop._backend.cpu.planner.plans import KernelCall, Scratch
 from convdrop._backend.cpu.planner.problem import ActivationStrides
-from convdrop._backend.cpu.planner.sizes import ceil_div, round_up, spread, whole_lines
+from convdrop._backend.cpu.planner.sizes import spread, whole_lines
 from convdrop._backend.cpu.planner.tuning import Lanes
+from convdrop._core.counts import ceil_div, round_up
 from convdrop._native import igemm
 
 

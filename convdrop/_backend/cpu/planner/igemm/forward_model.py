@@ -5,8 +5,8 @@ from math import prod
 from convdrop._backend.cpu.planner.igemm.layouts import Block, WindowOrder
 from convdrop._backend.cpu.planner.igemm.micro_kernel import NO_SKIPS, MicroKernelStrategy, Skips
 from convdrop._backend.cpu.planner.problem import ActivationStrides, Problem
-from convdrop._backend.cpu.planner.sizes import ceil_div
 from convdrop._backend.cpu.planner.tuning import Lanes
+from convdrop._core.counts import ceil_div
 
 
 class ForwardModel(MicroKernelStrategy):

@@ -10,8 +10,9 @@ from math import gcd, prod
 from typing import Literal, NamedTuple, TypedDict
 
 from convdrop._backend.cpu.planner.problem import ActivationStrides, Problem, WeightStrides
-from convdrop._backend.cpu.planner.sizes import ceil_div, round_up, spread, whole_lines
+from convdrop._backend.cpu.planner.sizes import spread, whole_lines
 from convdrop._backend.cpu.planner.tuning import Lanes
+from convdrop._core.counts import ceil_div, round_up
 
 INNERMOST, GROUP, CHANNEL = 3, 4, 5
 

@@ -11,8 +11,8 @@ from typing import ClassVar, NamedTuple
 from convdrop._backend.cpu.planner.igemm.layouts import Block, RegisterTile
 from convdrop._backend.cpu.planner.plans import Strategy
 from convdrop._backend.cpu.planner.problem import POSITION_AXES, Problem
-from convdrop._backend.cpu.planner.sizes import ceil_div
 from convdrop._backend.cpu.planner.tuning import Lanes
+from convdrop._core.counts import ceil_div
 from convdrop._native import igemm
 
 # Whether each axis leaves out the taps that read padding.

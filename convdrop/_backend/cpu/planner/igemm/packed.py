@@ -7,8 +7,9 @@ that is cut into *slabs*, each of which a whole box passes through before the ne
 from convdrop._backend.cpu.planner.igemm.forward import ChannelLanes
 from convdrop._backend.cpu.planner.igemm.layouts import Block
 from convdrop._backend.cpu.planner.problem import Problem
-from convdrop._backend.cpu.planner.sizes import ceil_div, even_block, largest, round_up
+from convdrop._backend.cpu.planner.sizes import even_block, largest
 from convdrop._backend.cpu.planner.tuning import Lanes
+from convdrop._core.counts import ceil_div, round_up
 from convdrop._native import igemm
 
 # Tiles of every height divide this count. The width is chosen for it, so that all shapes share their panels.

@@ -10,8 +10,8 @@ from convdrop._backend.cpu.planner.igemm.weight_grad_call import kernel_call
 from convdrop._backend.cpu.planner.igemm.weight_grad_model import WeightGradModel
 from convdrop._backend.cpu.planner.plans import KernelCall
 from convdrop._backend.cpu.planner.problem import WeightStrides
-from convdrop._backend.cpu.planner.sizes import ceil_div, round_up
 from convdrop._backend.cpu.planner.tuning import Lanes
+from convdrop._core.counts import ceil_div, round_up
 
 
 class IgemmWeightGrad(WeightGradModel):

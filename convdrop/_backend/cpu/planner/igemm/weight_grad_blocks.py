@@ -4,7 +4,8 @@ from math import gcd, isqrt, prod
 
 from convdrop._backend.cpu.planner.igemm.layouts import Block
 from convdrop._backend.cpu.planner.igemm.weight_grad_model import WeightGradModel
-from convdrop._backend.cpu.planner.sizes import ceil_div, even_block, largest, round_up
+from convdrop._backend.cpu.planner.sizes import even_block, largest
+from convdrop._core.counts import ceil_div, round_up
 from convdrop._native import igemm_weight_grad
 from convdrop._native.pairwise import slots_needed
 

@@ -21,8 +21,9 @@ from convdrop._backend.cpu.planner.igemm.weight_grad_blocks import choose_parts
 from convdrop._backend.cpu.planner.igemm.weight_grad_model import DepthwiseLayout, WeightGradModel
 from convdrop._backend.cpu.planner.plans import KernelCall, Scratch
 from convdrop._backend.cpu.planner.problem import WeightStrides
-from convdrop._backend.cpu.planner.sizes import ceil_div, whole_lines
+from convdrop._backend.cpu.planner.sizes import whole_lines
 from convdrop._backend.cpu.planner.tuning import Lanes
+from convdrop._core.counts import ceil_div
 from convdrop._native import igemm_weight_grad
 from convdrop._native.pairwise import slots_needed
 

@@ -5,8 +5,9 @@ from typing import TypedDict
 from convdrop._backend.cpu.planner.igemm.layouts import Block, WindowOrder
 from convdrop._backend.cpu.planner.igemm.micro_kernel import NO_SKIPS, MicroKernelStrategy, Skips
 from convdrop._backend.cpu.planner.problem import Problem, WeightStrides
-from convdrop._backend.cpu.planner.sizes import ceil_div, round_up, spread
+from convdrop._backend.cpu.planner.sizes import spread
 from convdrop._backend.cpu.planner.tuning import Lanes
+from convdrop._core.counts import ceil_div, round_up
 from convdrop._native import igemm_weight_grad
 
 
