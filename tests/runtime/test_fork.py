@@ -26,7 +26,9 @@ def test_a_child_that_first_imports_convdrop_runs_after_its_parent_used_pytorchs
         in_child(child)
         in_child(lambda: in_child(child))
         in_thread(lambda: (torch_work(), in_child(child)))
-        ((threads, found),) = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=loaded)
+        ((threads, found),) = torch.utils.data.DataLoader(
+            [0], num_workers=1, collate_fn=loaded, multiprocessing_context="fork"
+        )
         assert (threads, found) == (1, work())
     """)
 

@@ -5,6 +5,7 @@ import platform
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,8 @@ EVERY_KERNEL = """
 def test_a_python_thread_with_a_small_stack_runs_every_kernel():
     # Python's own minimum is 32 KB. AArch64's C library refuses less than 128, and Windows gives at least 64.
     least = 64 << 10 if os.name == "nt" else max(32 << 10, os.sysconf("SC_THREAD_STACK_MIN"))
+    if sys.version_info >= (3, 14):
+        least = max(least, 52 << 10)  # It keeps a margin for its own check of the stack.
     run(EVERY_KERNEL + f"    threading.stack_size({least}); in_thread(every_kernel)")
 
 

@@ -9,7 +9,12 @@ from itertools import count
 
 
 def _may_deliver(frame, event):
-    name = opname[frame.f_code.co_code[frame.f_lasti]]
+    code, at = frame.f_code.co_code, frame.f_lasti
+    # Python 3.14 can deliver it as an `__enter__` returns, and then skips the `__exit__` of any block, even a lock's.
+    # That is python/cpython#148874, whose mend takes this point away.
+    if event == "opcode" and at and opname[code[at - 2]] == "LOAD_SPECIAL":
+        return False
+    name = opname[code[at]]
     return event == "call" or (event == "opcode" and (name.startswith("CALL") or "JUMP_BACKWARD" in name))
 
 
