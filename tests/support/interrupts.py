@@ -7,14 +7,11 @@ from collections import defaultdict
 from dis import opname
 from itertools import count
 
+import pytest
+
 
 def _may_deliver(frame, event):
-    code, at = frame.f_code.co_code, frame.f_lasti
-    # Python 3.14 can deliver it as an `__enter__` returns, and then skips the `__exit__` of any block, even a lock's.
-    # That is python/cpython#148874, whose mend takes this point away.
-    if event == "opcode" and at and opname[code[at - 2]] == "LOAD_SPECIAL":
-        return False
-    name = opname[code[at]]
+    name = opname[frame.f_code.co_code[frame.f_lasti]]
     return event == "call" or (event == "opcode" and (name.startswith("CALL") or "JUMP_BACKWARD" in name))
 
 
@@ -48,6 +45,23 @@ def _interrupted_at(point, function):
 
 def at_every_point(function, check, step=1):
     """Runs `function` until each point in turn, and calls `check` after each. Returns the number of interrupts."""
+    if sys.version_info >= (3, 14) and _leaves_a_plain_lock_held():
+        pytest.skip("in this Python, Ctrl-C can skip the exit of any `with` block: python/cpython#148874")
+    return _at_every_point(function, check, step)
+
+
+def _leaves_a_plain_lock_held():
+    lock, held = _thread.allocate_lock(), []
+
+    def block():
+        with lock:
+            pass
+
+    _at_every_point(block, lambda: lock.locked() and held.append(lock.release()), 1)
+    return bool(held)
+
+
+def _at_every_point(function, check, step):
     function()  # fills the caches, so that every run takes one path
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
