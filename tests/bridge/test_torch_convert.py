@@ -238,7 +238,7 @@ def batched_backward(model):
     return torch.autograd.grad(model(x), x, torch.ones(3, 2, 5), is_grads_batched=True)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*(deprecated|not supported in Python)")
 @pytest.mark.parametrize(
     ("use", "error", "message"),
     [

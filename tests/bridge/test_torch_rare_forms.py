@@ -77,6 +77,8 @@ def test_a_rare_form_gives_what_pytorch_gives(name):
         total = sum((each * normal(*each.shape)).sum() for each in results if each.requires_grad)
         return results, torch.autograd.grad(total, x) if torch.is_tensor(total) else None
 
+    if name in ("one class as a vector", "integers in mse_loss") and torch.__version__ < "2.13":
+        pytest.skip("an older PyTorch may refuse this form itself")
     expected = outcome(TAKEN[name])
     # Later calls are cached.
     for _ in range(4):

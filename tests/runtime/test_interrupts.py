@@ -15,7 +15,7 @@ from convdrop.autograd import Function, gradcheck
 from convdrop.autograd.function import once_differentiable
 from convdrop.func import functional_call
 from devices import driver_count
-from interrupts import at_every_point
+from interrupts import at_every_point, require_whole_with_blocks
 from programs import needs_posix
 
 
@@ -185,6 +185,7 @@ print(stuck)
 
 
 def assert_survives_real_signals(device):
+    require_whole_with_blocks()
     result = python("-c", REAL_SIGNALS, device)
     assert (result.returncode, result.stdout, result.stderr) == (0, "0\n", "")
 

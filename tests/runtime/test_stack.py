@@ -36,7 +36,7 @@ def test_a_python_thread_with_a_small_stack_runs_every_kernel():
     # Python's own minimum is 32 KB. AArch64's C library refuses less than 128, and Windows gives at least 64.
     least = 64 << 10 if os.name == "nt" else max(32 << 10, os.sysconf("SC_THREAD_STACK_MIN"))
     if sys.version_info >= (3, 14):
-        least = max(least, 52 << 10)  # It keeps a margin for its own check of the stack.
+        least = max(least, 72 << 10)  # It raises RecursionError on reaching the last 36 KB.
     run(EVERY_KERNEL + f"    threading.stack_size({least}); in_thread(every_kernel)")
 
 

@@ -45,9 +45,13 @@ def _interrupted_at(point, function):
 
 def at_every_point(function, check, step=1):
     """Runs `function` until each point in turn, and calls `check` after each. Returns the number of interrupts."""
+    require_whole_with_blocks()
+    return _at_every_point(function, check, step)
+
+
+def require_whole_with_blocks():
     if sys.version_info >= (3, 14) and _leaves_a_plain_lock_held():
         pytest.skip("in this Python, Ctrl-C can skip the exit of any `with` block: python/cpython#148874")
-    return _at_every_point(function, check, step)
 
 
 def _leaves_a_plain_lock_held():
